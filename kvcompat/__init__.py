@@ -1,0 +1,3 @@
+from kvcompat.errors import CompatError, CompatWarning
+
+__all__ = ["CompatError", "CompatWarning"]
