@@ -1,0 +1,56 @@
+"""The installed release, and the changes that cannot be seen in a signature."""
+
+import warnings
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import transformers
+
+from kvcompat.errors import CompatError, CompatWarning
+from kvcompat.release import NEWEST, OLDEST, Release, parse, spell
+
+VERSION: str = transformers.__version__
+RELEASE = parse(VERSION)
+
+LOADS_SAVED_DTYPE_FROM: Release = (5, 0)
+LOADS_ON_META_DEVICE = RELEASE >= (5, 0)
+HAS_ROPE_PARAMETERS = RELEASE >= (5, 0)
+
+
+class Milestones(NamedTuple):
+    """The first release in which a model family behaves as each field says."""
+
+    takes_cache: Release  # attention gets a Cache, not its own pair
+    returns_cache: Release  # the model returns a Cache when it was given none
+    two_results: Release  # the layer expects two results from attention
+
+
+_LLAMA = Milestones(takes_cache=(4, 36), returns_cache=(4, 48), two_results=(4, 48))
+MILESTONES = {
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "qwen2": _LLAMA,
+    "phi3": _LLAMA,
+    "opt": Milestones(takes_cache=(4, 49), returns_cache=(4, 54), two_results=(4, 54)),
+    # These three have always taken a second result alone.
+    "gpt_neox": Milestones(takes_cache=(4, 45), returns_cache=(4, 49), two_results=OLDEST),
+    "gpt2": Milestones(takes_cache=(4, 52), returns_cache=(4, 56), two_results=OLDEST),
+    "falcon": Milestones(takes_cache=(4, 45), returns_cache=(4, 54), two_results=OLDEST),
+}
+
+
+@cache
+def check_supported() -> None:
+    """Refuse what is too old, and warn, once, of what is too new."""
+    if RELEASE < OLDEST:
+        raise CompatError(f"kvcompat needs transformers {spell(OLDEST)} or later, but {VERSION} is installed.")
+    if not hasattr(torch.nn.Module, "_wrapped_call_impl"):
+        raise CompatError(f"The bridge needs torch 2.1 or later, but {torch.__version__} is installed.")
+    if RELEASE > NEWEST:
+        warnings.warn(
+            f"transformers {VERSION} is newer than {spell(NEWEST)}, the newest release that kvcompat was tested on. "
+            "kvcompat probes it and goes on; upgrade kvcompat if it reports something that it cannot translate.",
+            CompatWarning,
+            stacklevel=2,
+        )

@@ -1,0 +1,1 @@
+"""What old code expects to find in transformers."""

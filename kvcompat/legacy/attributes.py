@@ -1,0 +1,64 @@
+"""Attributes that modules once set in `__init__`, computed when old code asks for them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from kvcompat.legacy.caller import called_by_host, old_call
+
+KEPT = "_kvcompat_kept"
+
+
+def kept(module: Any) -> dict[str, Any]:
+    """A module's private store. What it holds is in neither `state_dict()` nor `modules()`."""
+    return vars(module).setdefault(KEPT, {})
+
+
+def own(module: Any, name: str) -> Any:
+    """What the module itself holds under this name, or None."""
+    state = vars(module)
+    for store in (state, state["_modules"], state["_buffers"], state["_parameters"]):
+        if name in store:
+            return store[name]
+    return None
+
+
+class Restored:
+    """A fallback for a module's attribute. torch and transformers do not see it, so old code can still set it."""
+
+    def __init__(self, compute: Callable[[Any], Any], *, in_old_calls_only: bool = False) -> None:
+        self.compute, self.in_old_calls_only = compute, in_old_calls_only
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if module is None:
+            return self
+        hidden = self.in_old_calls_only and old_call.get() is None
+        if hidden or own(module, self.name) is not None or called_by_host():
+            raise AttributeError(self.name)  # hands over to Module.__getattr__
+        return self.compute(module)
+
+
+class Changed:
+    """A module's attribute that still exists, but that tuple-era attention knows in another form."""
+
+    def __init__(self, convert: Callable[[Any, Any], Any]) -> None:
+        self.convert = convert
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if module is None:
+            return self
+        if self.name not in vars(module):
+            raise AttributeError(self.name)
+        value = vars(module)[self.name]
+        return value if old_call.get() is None else self.convert(module, value)
+
+    def __set__(self, module: Any, value: Any) -> None:
+        vars(module)[self.name] = value
+
+    def __delete__(self, module: Any) -> None:
+        del vars(module)[self.name]

@@ -1,0 +1,64 @@
+"""Who is asking. Old meanings go to old code only, and this is the one place that tells the two apart."""
+
+import linecache
+import re
+import sys
+from contextvars import ContextVar
+from functools import lru_cache
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+from kvcompat.release import Release
+
+_LIBRARIES = ("transformers", "torch", "accelerate", "huggingface_hub")
+_ACCESSORS = ("__get__", "__set__", "attr__", "attribute__")
+
+
+class OldCall(NamedTuple):
+    """A call of tuple-era attention that is under way."""
+
+    release: Release
+    device: torch.device
+
+
+old_call: ContextVar[OldCall | None] = ContextVar("old_call", default=None)
+
+
+def is_library(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] in _LIBRARIES
+
+
+def _caller(frame: FrameType) -> FrameType:
+    """The first frame that is not merely passing an attribute access along."""
+    while frame.f_code.co_name.endswith(_ACCESSORS) and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
+def called_by_host() -> bool:
+    """Whether transformers, or a library under it, called the function that asks."""
+    return is_library(_caller(sys._getframe(2)).f_globals.get("__name__"))
+
+
+def called_by_old_code(modern: str) -> bool:
+    """Whether the caller is outside those libraries, in a file where the pattern `modern` does not occur."""
+    frame = _caller(sys._getframe(2))
+    if is_library(frame.f_globals.get("__name__")):
+        return False
+    code = frame.f_code
+    return not (_file_has(code.co_filename, modern) or re.search(modern, " ".join(code.co_names)))
+
+
+def module_called_by_host() -> bool:
+    """`called_by_host` for a module's call, which always arrives through torch."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", "kvcompat.")):
+        frame = frame.f_back
+    return is_library(frame.f_globals.get("__name__"))
+
+
+@lru_cache(maxsize=256)
+def _file_has(filename: str, pattern: str) -> bool:
+    return re.search(pattern, "".join(linecache.getlines(filename))) is not None

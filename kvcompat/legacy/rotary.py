@@ -1,0 +1,162 @@
+"""The old rotary modules: `forward(x, seq_len)` returns tables.
+
+They register no buffers, because 5.x `from_pretrained` leaves those uninitialised. The methods also serve
+transformers' own rotary classes, so they keep their state in `kept` and assume little about `self`.
+"""
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from kvcompat.legacy.attributes import Restored, kept, own
+from kvcompat.legacy.caller import is_library, old_call
+from kvcompat.legacy.rope import Rope
+from kvcompat.release import OLDEST, Release
+
+Tables = tuple[torch.Tensor, torch.Tensor]
+
+FLAT_TABLES_FROM: Release = (4, 35)
+
+
+def rope_of(rotary: Any) -> Rope:
+    """A rotary module's settings as they were first seen: assigning to `base` later never changed its tables."""
+    store = kept(rotary)
+    if "rope" not in store:
+        config = own(rotary, "config")
+        store["rope"] = _rope_from_attributes(rotary) if config is None else Rope.from_config(config)
+    return store["rope"]
+
+
+def _rope_from_attributes(rotary: Any) -> Rope:
+    names = " ".join(cls.__name__ for cls in type(rotary).__mro__)
+    factor = own(rotary, "scaling_factor") or 1.0
+    kind = "dynamic" if "DynamicNTKScaling" in names else "linear" if "LinearScaling" in names else "default"
+    dim = own(rotary, "dim") or rotary.head_dim
+    return Rope(dim, rotary.max_position_embeddings, rotary.base, own(rotary, "rope_type") or kind, factor)
+
+
+def _release(rotary: Any) -> Release:
+    call = old_call.get()
+    return call.release if call else getattr(rotary, "written_for", None) or OLDEST
+
+
+def _shaped(rotary: Any, table: torch.Tensor) -> torch.Tensor:
+    table = table.flatten(0, -2)
+    return table if _release(rotary) >= FLAT_TABLES_FROM else table[None, None]
+
+
+def _shared_table(rotary: Any, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    store = kept(rotary)
+    store["table"] = rope_of(rotary).table(rotary.max_seq_len_cached, device, dtype)
+    return store["table"]
+
+
+def _cached(rotary: Any, which: int) -> torch.Tensor:
+    call = old_call.get()
+    device = call.device if call else torch.device("cpu")
+    return _shaped(rotary, _shared_table(rotary, device, torch.float32)[which])
+
+
+def _rebuild(rotary: Any, length: int, device: Any, dtype: torch.dtype) -> None:
+    arguments = {"seq_len": length, "device": device, "dtype": dtype}
+    if "dtype" not in inspect.signature(rotary._set_cos_sin_cache).parameters:  # GPT-NeoX's took none
+        del arguments["dtype"]
+    rotary._set_cos_sin_cache(**arguments)
+
+
+def build_own_tables(rotary: Any) -> None:
+    """The old constructors ended by calling `_set_cos_sin_cache`, which subclasses override."""
+    home = type(rotary)._set_cos_sin_cache.__module__
+    if home != __name__ and not is_library(home):
+        _rebuild(rotary, rotary.max_position_embeddings, torch.device("cpu"), torch.get_default_dtype())
+
+
+def is_altered(rotary: Any) -> bool:
+    """Whether old code has given one of these modules tables of its own."""
+    return own(rotary, "cos_cached") is not None
+
+
+class RotaryEmbedding(nn.Module):
+    """Tables are `[1, 1, seq_len, dim]` for code written up to 4.34, and `[seq_len, dim]` after it."""
+
+    #: Decides the shape where no bridged call does.
+    written_for: Release | None = None
+    #: Up to 4.34, GPT-NeoX returned whole float32 tables, whatever the length and dtype asked for.
+    returned_whole_tables = False
+
+    inv_freq = Restored(lambda rotary: rope_of(rotary).frequencies()[0])
+    max_seq_len_cached = Restored(lambda rotary: rope_of(rotary).first_length)
+    cos_cached = Restored(lambda rotary: _cached(rotary, 0))
+    sin_cached = Restored(lambda rotary: _cached(rotary, 1))
+
+    def __init__(
+        self,
+        dim: int,
+        max_position_embeddings: int = 2048,
+        base: float = 10000,
+        device: Any = None,
+        scaling_factor: float | None = None,
+    ) -> None:
+        nn.Module.__init__(self)
+        self.remember(dim, max_position_embeddings, base, scaling_factor)
+        build_own_tables(self)
+
+    def remember(self, dim: int, max_positions: int, base: float, scaling_factor: float | None) -> None:
+        vars(self).update(dim=dim, max_position_embeddings=max_positions, base=base)
+        if scaling_factor is not None:  # a subclass may have set it already
+            vars(self)["scaling_factor"] = scaling_factor
+        vars(self).setdefault("scaling_factor", 1.0)
+        rope_of(self)
+
+    @classmethod
+    def from_config(cls, config: Any) -> "RotaryEmbedding":
+        rope = Rope.from_config(config)
+        rotary = cls(rope.dim, rope.max_positions, rope.base, scaling_factor=rope.factor)
+        kept(rotary)["rope"] = rope
+        return rotary
+
+    def _set_cos_sin_cache(self, seq_len: int, device: Any = None, dtype: torch.dtype = torch.float32) -> None:
+        rope, frequencies = rope_of(self), own(self, "inv_freq")
+        if rope.kind == "dynamic" and seq_len > rope.max_positions:
+            rope, frequencies = replace(rope, base=own(self, "base") or rope.base), None
+        for name, table in zip(("cos_cached", "sin_cached"), rope.compute(seq_len, frequencies), strict=True):
+            self._buffers.pop(name, None)
+            vars(self)[name] = _shaped(self, table.to(device, dtype))
+        vars(self)["max_seq_len_cached"] = seq_len
+
+    def forward(self, x: torch.Tensor, position_ids: Any = None, seq_len: int | None = None) -> Tables:
+        """`(x, seq_len)` gives tables, and `(x, position_ids)` gives their rows."""
+        if torch.is_tensor(position_ids) and position_ids.dim() == 2:
+            cos, sin = tables(self, x, int(position_ids.max()) + 1)
+            return cos[position_ids], sin[position_ids]
+        length = int(position_ids if seq_len is None else seq_len)
+        if getattr(self, "returned_whole_tables", False) and _release(self) < FLAT_TABLES_FROM:
+            cos, sin = tables(self, x, length, torch.float32)
+        else:
+            cos, sin = (table[:length] for table in tables(self, x, length))
+        return _shaped(self, cos), _shaped(self, sin)
+
+
+class LinearScalingRotaryEmbedding(RotaryEmbedding):
+    """Divides positions by `scaling_factor`."""
+
+
+class DynamicNTKScalingRotaryEmbedding(RotaryEmbedding):
+    """Raises the base whenever a sequence is longer than any before it, and than `max_position_embeddings`."""
+
+
+def tables(rotary: Any, x: torch.Tensor, length: int, dtype: torch.dtype | None = None) -> Tables:
+    """2-D tables of at least `length` rows, on the device of `x`."""
+    dtype = dtype or x.dtype
+    grows = length > rotary.max_seq_len_cached
+    if not is_altered(rotary):
+        if grows:
+            vars(rotary)["max_seq_len_cached"] = length
+        table = _shared_table(rotary, x.device, dtype)
+        return table[0], table[1]
+    if grows:
+        _rebuild(rotary, length, x.device, dtype)
+    return rotary.cos_cached.flatten(0, -2).to(x.device, dtype), rotary.sin_cached.flatten(0, -2).to(x.device, dtype)
