@@ -1,0 +1,1 @@
+"""Rewrite KV-cache code written for old transformers releases. Imports neither torch nor transformers."""

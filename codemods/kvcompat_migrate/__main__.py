@@ -1,0 +1,3 @@
+from kvcompat_migrate.cli import main
+
+raise SystemExit(main())

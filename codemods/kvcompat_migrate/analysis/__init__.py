@@ -1,0 +1,1 @@
+"""What the code means: the facts that several rules share."""

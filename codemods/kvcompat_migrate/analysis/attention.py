@@ -1,0 +1,256 @@
+"""Find attention forwards, and the convention that each was written for."""
+
+import ast
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+
+from kvcompat_migrate import releases
+from kvcompat_migrate.analysis import families, relevance
+from kvcompat_migrate.analysis.families import GPT_NEOX, LLAMA, OPT, Family
+from kvcompat_migrate.analysis.project import Definition, Module
+from kvcompat_migrate.syntax import match
+from kvcompat_migrate.syntax.tree import Scope
+
+TRIGGERS = ("past_key_value", "layer_past")
+_PROJECTIONS = ("q_proj", "k_proj", "query_key_value", "o_proj")
+_LAYER_PARTS = {"self_attn", "self_attention", "attention", "attn", "mlp", "input_layernorm"}
+_PAIR_METHODS = ("append", "count", "index")
+
+
+class Era(Enum):
+    TUPLE = auto()  # gets its own (key, value) and returns the next
+    CACHE = auto()  # gets the whole Cache and returns it
+    INTERFACE = auto()  # gets the whole Cache and returns two values
+
+
+@dataclass(frozen=True)
+class Exit:
+    """A return statement, taken apart."""
+
+    statement: ast.Return
+    values: ast.Tuple
+    output: ast.expr
+    weights: ast.expr | None
+    present: ast.expr | None
+    extras: tuple[ast.stmt, ...] = ()
+    """The statements that build a GPT-NeoX result before it is returned."""
+
+
+class Forward:
+    def __init__(self, module: Module, scope: Scope, function: match.Function, past: str) -> None:
+        self.module, self.scope, self.function, self.past = module, scope, function, past
+        parent = module.parent(function)
+        self.owner = parent if isinstance(parent, ast.ClassDef) else None
+        self.stock_bases = Definition(module, self.owner).stock_bases() if self.owner else []
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether transformers builds the module, so that it has only the attributes of the installed release."""
+        return self.owner is None or bool(self.stock_bases)
+
+    @cached_property
+    def this(self) -> str:
+        """The expression for the attention module: usually `self`, but a closure may name it otherwise."""
+        first = next(iter(self.scope.parameters))
+        holders = (match.dotted(node.value) for node in self.scope.nodes(ast.Attribute) if node.attr in _PROJECTIONS)
+        return first if self.owner else next(holders, "" if first == self.hidden else first)
+
+    @property
+    def layer_idx(self) -> str:
+        return f"{self.this}.layer_idx"
+
+    @cached_property
+    def hidden(self) -> str:
+        names = [name for name in self.scope.parameters if name != "self"]
+        return "hidden_states" if "hidden_states" in names else names[0]
+
+    def attributes(self) -> list[ast.Attribute]:
+        """Every `self.name` in the function or, for a method, in its class."""
+        scopes = (
+            [self.module.scopes[item] for item in match.methods(self.owner).values()] if self.owner else [self.scope]
+        )
+        for scope in scopes:
+            scopes.extend(scope.inner)
+        return [
+            node for scope in scopes for node in scope.nodes(ast.Attribute) if match.dotted(node.value) == self.this
+        ]
+
+    @cached_property
+    def own_attributes(self) -> set[str]:
+        """What the user's code puts on the module itself."""
+        if not self.owner:
+            return {node.attr for node in self.module.nodes(ast.Attribute) if self._is_planted(node)}
+        nodes = [node for _, owner in Definition(self.module, self.owner).lineage() for node in ast.walk(owner)]
+        stored = (node for node in nodes if isinstance(node, ast.Attribute) and not match.is_read(node))
+        buffers = (node for node in nodes if match.calls(node, "register_buffer"))
+        return {
+            *(node.attr for node in stored if match.dotted(node.value) == "self"),
+            *(node.name for node in nodes if isinstance(node, match.Function)),
+            *(match.string(match.argument(node, 0, "name")) for node in buffers),
+        }
+
+    def _is_planted(self, node: ast.Attribute) -> bool:
+        holder = match.dotted(node.value)
+        in_other_class = holder == "self" and self.module.owner(node) is not None
+        return not match.is_read(node) and not in_other_class and not holder.endswith(("config", "args"))
+
+    @cached_property
+    def models(self) -> set[str]:
+        """The models that this forward is for, by the nearest evidence."""
+        module = self.module
+        name = self.owner.name if self.owner else self.function.name
+        return (
+            {model for base in self.stock_bases for model in families.models_named(base)}
+            or self._patched_models()
+            or families.models_named(name)
+            or families.models_imported(module)
+            or families.models_named(f"{module.path.parent.name}/{module.path.stem}") & {*families.MODELS}
+        )
+
+    def _patched_models(self) -> set[str]:
+        found = set()
+        for target, value in filter(None, map(match.assignment, self.module.nodes(ast.Assign))):
+            if isinstance(target, ast.Attribute) and match.dotted(value) == self.function.name:
+                found |= families.models_named(self.module.stock_name(target.value))
+        return found
+
+    @cached_property
+    def family(self) -> Family | None:
+        by_shape = self._family_by_shape()
+        if self.models:
+            return by_shape if by_shape in map(families.MODELS.get, self.models) else None
+        if by_shape is OPT:
+            return None  # BART and its many relatives have the same signature
+        way_in = r"\.attention\b|NeoX" if by_shape is GPT_NEOX else r"\bself_attn\b|(Llama|M[ia]\w+ral|Qwen2)Attention"
+        return by_shape if self.module.project.mentions(self.module, way_in) else None
+
+    def _family_by_shape(self) -> Family | None:
+        names = self.scope.parameters.keys()
+        if self.past == "layer_past":
+            return None if "alibi" in names or "position_ids" not in names else GPT_NEOX
+        if "hidden_states" not in names:
+            return None
+        is_opt = "layer_head_mask" in names or "key_value_states" in names or self.models == {"opt"}
+        return OPT if is_opt else LLAMA
+
+    @cached_property
+    def era(self) -> Era:
+        uses = [self.module.parent(name) for name in self.scope.reads(self.past)]
+        is_cache = any(isinstance(use, ast.Attribute) and use.attr not in _PAIR_METHODS for use in uses)
+        annotation = self.scope.parameters[self.past].annotation
+        is_cache |= annotation is not None and "Cache" in ast.unparse(annotation) and not self.scope.writes(self.past)
+        results = [self.module.resolve(item.value) for item in self.scope.nodes(ast.Return) if item.value]
+        tuples = [result for result in results if isinstance(result, ast.Tuple)]
+        if any(len(item.elts) > 2 or self.past in map(match.dotted, item.elts) for item in tuples):
+            return Era.CACHE if is_cache else Era.TUPLE
+        is_recent = self.past == "past_key_values" or "position_embeddings" in self.scope.parameters
+        if is_cache and self.past == "layer_past" and any(exit.extras for exit in self.exits or ()):
+            return Era.CACHE
+        return Era.INTERFACE if is_recent or (is_cache and tuples) else Era.CACHE if is_cache else Era.TUPLE
+
+    @cached_property
+    def exits(self) -> list[Exit] | None:
+        """None if any return statement is not understood."""
+        found = [self._exit(statement) for statement in self.scope.nodes(ast.Return)]
+        return [item for item in found if item] if found and all(found) else None
+
+    def _exit(self, statement: ast.Return) -> Exit | None:
+        value = statement.value
+        if self.past == "layer_past":
+            if isinstance(value, ast.Name):
+                return self._grown_exit(statement, value.id)
+            if match.is_tuple(value, 2, 3):
+                return Exit(statement, value, value.elts[0], (*value.elts[2:], None)[0], value.elts[1])
+        elif match.is_tuple(value, 3):
+            return Exit(statement, value, *value.elts)
+        return None
+
+    def _grown_exit(self, statement: ast.Return, name: str) -> Exit | None:
+        """`outputs = (output, present)`, `if output_attentions: outputs += (weights,)`, `return outputs`."""
+        block = self.module.block(statement)
+        extras, weights = block[: block.index(statement)][-2:], None
+        if len(extras) == 2 and isinstance(test := extras[1], ast.If) and len(test.body) == 1 and not test.orelse:
+            grow = test.body[0]
+            if match.dotted(test.test) != "output_attentions" or not isinstance(grow, ast.AugAssign):
+                return None
+            if match.dotted(grow.target) != name or not match.is_tuple(grow.value, 1):
+                return None
+            weights = grow.value.elts[0]
+        else:
+            extras = extras[-1:]
+        first = match.assignment(extras[0]) if extras else None
+        if not first or match.dotted(first[0]) != name or not match.is_tuple(values := first[1], 2):
+            return None
+        return Exit(statement, values, values.elts[0], weights, values.elts[1], tuple(extras))
+
+    def cache(self, target: releases.Release) -> str:
+        """The parameter that holds the `Cache` after the rewrite."""
+        return (self.family and self.family.cache_keyword) or releases.cache_keywords(target)[0]
+
+    def pair(self, target: releases.Release) -> str:
+        """The variable that holds a tuple-era layer's own (key, value) after the rewrite."""
+        return self.past if self.past != self.cache(target) else "past_pair"
+
+    @cached_property
+    def obstacle(self) -> tuple[str, str] | None:
+        """Why the forward cannot be rewritten at all, and what to do."""
+        by_hand = "port it by hand, or run it under kvcompat.patch"
+        if self.family is None and self.models - families.MODELS.keys():
+            return f"attention for {', '.join(sorted(self.models))} is not rewritten", by_hand
+        if self.family is None:
+            return "cannot tell which model this attention is for", f"import that model's attention class, or {by_hand}"
+        if relevance.has_own_layers(self.module):
+            return "this file's own decoder layer calls this attention in the old way", "port the two together, by hand"
+        if not self.owner and any(map(self.module.call_of, (self.scope.outer or self.scope).reads(self.function.name))):
+            return "this forward is also called directly", "port it together with its callers, by hand"
+        if not self.this:
+            return "cannot tell which variable is the attention module", by_hand
+        if self.era is not Era.INTERFACE and self.exits is None:
+            return "what this attention returns is not spelled out in its return statements", by_hand
+        return None
+
+
+def all_forwards(module: Module) -> list[Forward]:
+    """Every function with the shape of an attention forward, whoever calls it."""
+    return module.memo(all_forwards, lambda: [f for scope in module.scopes.values() if (f := _forward(module, scope))])
+
+
+def forwards(module: Module) -> list[Forward]:
+    """The attention forwards that a decoder layer of transformers will call."""
+    return [] if relevance.has_own_model(module) else all_forwards(module)
+
+
+def legacy_forwards(module: Module) -> list[Forward]:
+    """Those from before the attention interface of 4.48 that can be rewritten."""
+    return [item for item in forwards(module) if item.era is not Era.INTERFACE and not item.obstacle]
+
+
+def forward_around(module: Module, node: ast.AST) -> Forward | None:
+    """The forward that contains this node, or whose class does."""
+    inside = set(module.ancestors(node))
+    return next((item for item in all_forwards(module) if (item.owner or item.function) in inside), None)
+
+
+def is_layer_forward(scope: Scope) -> bool:
+    return any(
+        match.called(call) in _LAYER_PARTS and isinstance(call.func, ast.Attribute) for call in scope.nodes(ast.Call)
+    )
+
+
+def cache_parameter(scope: Scope) -> str:
+    return next((name for name in relevance.CACHE_KEYWORDS if name in scope.parameters), "")
+
+
+def _forward(module: Module, scope: Scope) -> Forward | None:
+    function, names, past = scope.function, scope.parameters.keys(), cache_parameter(scope)
+    if not function or not past or names & {"input_ids", "inputs_embeds"} or is_layer_forward(scope):
+        return None
+    if isinstance(module.parent(function), ast.ClassDef) and function.name != "forward":
+        return None
+    if "hidden_states" not in names and not (past == "layer_past" and "attention_mask" in names):
+        return None
+    used = {node.attr for node in scope.nodes(ast.Attribute)}
+    if past == "past_key_values" and not used & {*_PROJECTIONS, "layer_idx"}:
+        return None  # a stack of layers, or a helper that takes the whole cache
+    return Forward(module, scope, function, past)

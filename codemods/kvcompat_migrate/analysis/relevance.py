@@ -1,0 +1,101 @@
+"""Whether a file's cache is transformers' at all. Other libraries use the same words."""
+
+import ast
+
+from kvcompat_migrate.analysis.project import Definition, Module
+from kvcompat_migrate.syntax import match
+
+IMPORTS_TRANSFORMERS = r"^[ \t]*(?:from|import)[ \t]+(?:[\w., ]*, *)?transformers\b"
+CACHE_KEYWORDS = ("past_key_value", "past_key_values", "layer_past")
+_OTHER_FRAMEWORKS = {
+    *("flax", "jax", "keras", "mindspore", "mindnlp", "mlx", "oneflow", "onnxruntime", "openvino"),
+    *("paddle", "paddlenlp", "tensorflow", "tensorrt_llm", "tinygrad", "vllm"),
+}
+
+
+def is_about_transformers(module: Module) -> bool:
+    packages = {origin.partition(".")[0] for origin in module.imports.values()}
+    if packages & _OTHER_FRAMEWORKS and not {"torch", "transformers"} <= packages:
+        return False
+    if has_own_layers(module) and not _builds_on_transformers(module):
+        return False
+    if "transformers" in packages:
+        return True
+    return _calls_like_transformers(module) or module.project.mentions(module, IMPORTS_TRANSFORMERS)
+
+
+def _calls_like_transformers(module: Module) -> bool:
+    """A script that reads `past_key_values` from a model which it does not define."""
+    if any(match.last_name(base) == "Module" for owner in module.nodes(ast.ClassDef) for base in owner.bases):
+        return False
+    reads = (node for node in module.nodes(ast.Attribute) if node.attr == "past_key_values" and match.is_read(node))
+    return any(match.dotted(node.value) != "self" for node in reads) and not module.project.mentions(
+        module, r"\(nn\.Module\)"
+    )
+
+
+def _builds_on_transformers(module: Module) -> bool:
+    model_code = ("transformers.models.", "transformers.cache_utils.")
+    if any(origin.startswith(model_code) or origin.endswith("Cache") for origin in module.imports.values()):
+        return any(origin.startswith("transformers") for origin in module.imports.values())
+    return any(Definition(module, owner).stock_bases() for owner in module.nodes(ast.ClassDef))
+
+
+def layer_calls(module: Module) -> list[ast.Call]:
+    """Calls that hand one layer's cache, under an old keyword, to something that is not a plain function."""
+
+    def find() -> list[ast.Call]:
+        found = (call for call in module.nodes(ast.Call) if match.keyword(call, "past_key_value", "layer_past"))
+        return [call for call in found if not match.calls(call, "dict") and not _is_function(module, call.func)]
+
+    return module.memo(layer_calls, find)
+
+
+def _is_function(module: Module, node: ast.expr) -> bool:
+    found = module.definition(node)
+    return found is not None and isinstance(found.node, match.Function) and found.node.name != "forward"
+
+
+def has_own_layers(module: Module) -> bool:
+    """Whether the file builds the attention modules that it calls, and so sets their convention itself."""
+    return module.memo(has_own_layers, lambda: any(_owns_attention(module, c) for c in module.nodes(ast.ClassDef)))
+
+
+def _owns_attention(module: Module, owner: ast.ClassDef) -> bool:
+    methods = match.methods(owner)
+    if "forward" not in methods or "__init__" not in methods:
+        return False
+    attributes = module.scopes[methods["__init__"]].nodes(ast.Attribute)
+    built = {match.dotted(node) for node in attributes if not match.is_read(node)}
+    return any(
+        match.dotted(call.func) in built and _passes_cache(call) and ("att" in match.called(call).lower())
+        for call in module.scopes[methods["forward"]].nodes(ast.Call)
+    )
+
+
+def _passes_cache(call: ast.Call) -> bool:
+    return bool(match.keyword(call, *CACHE_KEYWORDS)) or any(match.last_name(a) in CACHE_KEYWORDS for a in call.args)
+
+
+def has_own_model(module: Module) -> bool:
+    """Whether the file is a whole modeling file, whose layers transformers never calls."""
+    bases = (name for owner in module.nodes(ast.ClassDef) for name in Definition(module, owner).stock_bases())
+    return has_own_layers(module) and any(name.endswith("PreTrainedModel") for name in bases)
+
+
+def has_tuple_model(module: Module) -> bool:
+    """A whole modeling file from before `Cache`: its callers must go on passing tuples."""
+    uses_cache = any(origin.startswith("transformers") and "Cache" in origin for origin in module.imports.values())
+    return has_own_layers(module) and not uses_cache and (has_own_model(module) or not _builds_on_transformers(module))
+
+
+def imported_tuple_model(module: Module) -> Module | None:
+    """A model with a tuple cache of its own that this file imports, directly or through other files."""
+    project, queue = module.project, [module.path]
+    for path in queue:
+        text = module.text if path == module.path else project.text(path)
+        may_be_model = "past_key_value" in text and "def forward" in text and path != module.path
+        if may_be_model and (other := project.load(path)) and has_tuple_model(other):
+            return other
+        queue.extend(found for found in project.imported(text, path) if found not in queue)
+    return None

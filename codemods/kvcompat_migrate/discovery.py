@@ -1,0 +1,70 @@
+"""Find the Python files and notebooks under a folder."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+SUFFIXES = (".py", ".ipynb")
+_SKIPPED = {".git", ".hg", ".ipynb_checkpoints", ".nox", ".tox", "__pycache__", "node_modules", "site-packages"}
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
+
+Ignores = list[tuple[Path, GitIgnoreSpec]]
+
+
+def _nearest(folder: Path, marks: tuple[str, ...]) -> Path | None:
+    for candidate in (folder, *folder.parents):
+        if candidate.name == "site-packages":
+            return None
+        if any(os.path.exists(candidate / mark) for mark in marks):
+            return candidate
+    return None
+
+
+def project_root(folder: Path) -> Path | None:
+    return _nearest(folder, _PROJECT_MARKS)
+
+
+def walk(folder: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
+    """Absolute paths, in a fixed order. Links to folders are not followed."""
+    folder = Path(os.path.abspath(folder))
+    repository = _nearest(folder, (".git",))
+    above = [parent for parent in reversed(folder.parents) if repository and parent.is_relative_to(repository)]
+    ignores = [rules for parent in above for rules in _gitignore(parent)]
+    # Naming an ignored folder overrules the rules that ignore it.
+    yield from _walk(folder, [] if is_ignored(folder, ignores, is_folder=True) else ignores, on_error)
+
+
+def _walk(folder: Path, ignores: Ignores, on_error: Callable[[OSError], None]) -> Iterator[Path]:
+    try:
+        ignores = [*ignores, *_gitignore(folder)]
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        on_error(error)
+        return
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False):
+            path = Path(entry.path)
+            is_environment = any(os.path.exists(path / mark) for mark in _ENVIRONMENT_MARKS)
+            if entry.name not in _SKIPPED and not is_environment and not is_ignored(path, ignores, is_folder=True):
+                yield from _walk(path, ignores, on_error)
+        elif entry.name.endswith(SUFFIXES) and not is_ignored(Path(entry.path), ignores):
+            yield Path(entry.path)
+
+
+def _gitignore(folder: Path) -> Ignores:
+    path = folder / ".gitignore"
+    if not path.is_file():
+        return []
+    return [(folder, GitIgnoreSpec.from_lines(path.read_text("utf-8-sig", errors="replace").splitlines()))]
+
+
+def is_ignored(path: Path, ignores: Ignores, is_folder: bool = False) -> bool:
+    for base, spec in reversed(ignores):
+        if path.is_relative_to(base):
+            verdict = spec.check_file(path.relative_to(base).as_posix() + "/" * is_folder).include
+            if verdict is not None:
+                return verdict
+    return False

@@ -1,0 +1,51 @@
+"""One rule per file. docs/rules.md shows a before and after for each."""
+
+from kvcompat_migrate.rules import (
+    attention_attributes,
+    attention_mask,
+    attention_signature,
+    cache_converters,
+    cache_crop,
+    cache_lengths,
+    cache_lists,
+    cache_reuse,
+    cache_subclass,
+    generate_hooks,
+    layer_calls,
+    layer_idx,
+    mask_builders,
+    model_forward,
+    removed_names,
+    rope_settings,
+    rotary,
+    todo,
+    tuple_cache,
+    tuple_passing,
+    tuple_reads,
+)
+
+# The order matters twice: lines added at the top of a forward appear in this order, and layer-idx must know
+# which classes the rules before it have left to a person.
+RULES = (
+    attention_signature.RULE,
+    attention_mask.RULE,
+    tuple_cache.RULE,
+    attention_attributes.RULE,
+    rotary.RULE,
+    rope_settings.RULE,
+    mask_builders.RULE,
+    tuple_reads.RULE,
+    tuple_passing.RULE,
+    cache_reuse.RULE,
+    cache_lengths.RULE,
+    cache_lists.RULE,
+    cache_converters.RULE,
+    cache_crop.RULE,
+    cache_subclass.RULE,
+    model_forward.RULE,
+    generate_hooks.RULE,
+    layer_calls.RULE,
+    removed_names.RULE,
+    todo.RULE,
+    layer_idx.RULE,
+)

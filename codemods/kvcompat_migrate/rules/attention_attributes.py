@@ -1,0 +1,133 @@
+"""The stock attention modules lost their sizes, their helper methods and GPT-NeoX's buffers."""
+
+import ast
+
+from kvcompat_migrate.analysis import attention, families
+from kvcompat_migrate.analysis.attention import Era, Forward
+from kvcompat_migrate.analysis.families import GPT_NEOX, LLAMA, OPT
+from kvcompat_migrate.plan import Plan, Rule
+from kvcompat_migrate.syntax import match
+from kvcompat_migrate.syntax.editor import atom
+
+_NEOX_HELPERS = {"_merge_heads": "merge_heads", "_split_heads": "split_heads"}
+_NO_LONGER_CALLED = ("_attn", "_init_rope", "_shape", "_flash_attention_forward", "_merge_heads", "_split_heads")
+
+
+def run(plan: Plan) -> None:
+    legacy = attention.legacy_forwards(plan.module)
+    for forward in legacy:
+        if forward.is_stock:
+            for node in forward.attributes():
+                if match.is_read(node) and node.attr not in forward.own_attributes:
+                    _stock_attribute(plan, forward, node)
+            _check_helpers(plan, forward)
+        if forward.family is GPT_NEOX:
+            _unsave_buffers(plan, forward)
+    _overrides(plan)
+    _reads_from_outside(plan)
+
+
+def _stock_attribute(plan: Plan, forward: Forward, node: ast.Attribute) -> None:
+    family, this, call = forward.family, forward.this, plan.module.call_of(node)
+    assert family
+    if node.attr in family.in_config:
+        plan.replace(node, f"{this}.config.{family.in_config[node.attr]}")
+    elif node.attr == "rope_theta":
+        plan.replace(node, f"{plan.name('get_rope_theta')}({this}.config)")
+    elif node.attr == "is_decoder" and family is OPT:
+        plan.replace(node, "True")
+    elif node.attr == "_shape" and call and len(call.args) == 3 and not match.has_unpacking(call):
+        tensor, length, batch = call.args
+        sizes = f", {this}.config.num_attention_heads, {this}.head_dim)"
+        plan.replace(call, *atom(tensor), ".view(", batch, ", ", length, sizes, ".transpose(1, 2).contiguous()")
+    elif family is GPT_NEOX and call and node.attr in _NEOX_HELPERS:
+        plan.replace(node, plan.name(_NEOX_HELPERS[node.attr]))
+    elif family is GPT_NEOX and call and node.attr == "_attn" and call.args:
+        plan.replace(node, plan.name("neox_attention"))
+        plan.replace(call.args[0], f"{this}, ", call.args[0])
+    elif node.attr in (*family.gone, "_shape", "_attn", *_NEOX_HELPERS) or (call and node.attr == "attention_dropout"):
+        plan.leave(node, f"the stock attention no longer has `{node.attr}`", "define it yourself")
+
+
+def _check_helpers(plan: Plan, forward: Forward) -> None:
+    """A function that is handed the module may read what the module has lost."""
+    assert forward.family
+    lost = {*forward.family.in_config, *forward.family.gone, "rotary_emb", "rope_theta"} - forward.own_attributes
+    for read in forward.scope.reads(forward.this):
+        call = plan.module.receiver(read)
+        found = plan.module.definition(call.func) if call else None
+        if call and found and isinstance(found.node, match.Function):
+            for use in found.module.scopes[found.node].reads(match.parameter_for(found.node, call, read)):
+                if (member := match.last_name(found.module.parent(use))) in lost:
+                    reason = f"{found.node.name} reads `{member}`, which the stock attention no longer has"
+                    plan.leave(call, reason, "read it from the module's config there")
+
+
+def _unsave_buffers(plan: Plan, forward: Forward) -> None:
+    """The stock module no longer saves these, so a strict load of its weights would miss them."""
+    for node in forward.attributes():
+        call = plan.module.call_of(node) if node.attr == "register_buffer" and forward.era is Era.TUPLE else None
+        if call and match.string(match.argument(call, 0, "name")) in ("bias", "masked_bias"):
+            if not match.argument(call, 2, "persistent"):
+                plan.change_arguments(call, append=("persistent=False",))
+
+
+def _overrides(plan: Plan) -> None:
+    """An override that only the stock code used to call would be bypassed with no error."""
+    module, advice = plan.module, "call it from your own forward or __init__"
+    for owner in module.nodes(ast.ClassDef):
+        if any(module.stock_name(base).endswith(("Attention", "Attention2")) for base in owner.bases):
+            for name, method in match.methods(owner).items():
+                if name in _NO_LONGER_CALLED and not any(match.calls(node, name) for node in ast.walk(owner)):
+                    plan.leave(method, f"the stock attention no longer calls `{name}`", advice)
+    for node in module.nodes(ast.Attribute):
+        is_planted = node.attr in (*_NO_LONGER_CALLED, "rotary_emb") and not match.is_read(node)
+        if (
+            is_planted
+            and _is_attention(plan, node.value)
+            and not any(match.calls(c, node.attr) for c in module.nodes(ast.Call))
+        ):
+            plan.leave(node, f"the stock attention no longer calls `{node.attr}`", advice)
+
+
+def _reads_from_outside(plan: Plan) -> None:
+    module = plan.module
+    for node in module.nodes(ast.Attribute):
+        if (
+            node.attr not in (*LLAMA.in_config, "rotary_emb")
+            or not match.is_read(node)
+            or not _is_attention(plan, node.value)
+        ):
+            continue
+        guards = (test.test for test in module.tests_above(node))
+        if any("hasattr" in match.names_in(guard) for guard in guards):
+            continue
+        if module.project.mentions(module, rf"\.{node.attr} *=[^=]"):
+            continue  # the project's own attention has it
+        if node.attr == "rotary_emb":
+            plan.leave(node, "attention no longer has `rotary_emb`", "use the model's, which takes position_ids")
+        elif families.models_imported(module) <= families.MODELS.keys():
+            plan.replace(node, node.value, f".config.{LLAMA.in_config[node.attr]}")
+
+
+def _is_attention(plan: Plan, node: ast.expr) -> bool:
+    module = plan.module
+    if match.last_name(module.resolve(node)) == "self_attn" or module.stock_name(node).endswith("Attention"):
+        return True
+    checks = (test.test for test in module.tests_above(node) if match.calls(test.test, "isinstance"))
+    return any(
+        len(check.args) == 2
+        and match.same(check.args[0], node)
+        and module.stock_name(check.args[1]).endswith("Attention")
+        for check in checks
+        if isinstance(check, ast.Call)
+    )
+
+
+RULE = Rule(
+    "attention-attributes",
+    "replace the attributes and methods that the stock attention lost",
+    (*attention.TRIGGERS, "self_attn", "Attention"),
+    run,
+    joint=True,
+)

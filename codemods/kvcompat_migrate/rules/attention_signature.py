@@ -1,0 +1,148 @@
+"""Attention returns two values since 4.48, gets keywords it never asked for, and its cache was twice renamed."""
+
+import ast
+
+from kvcompat_migrate import releases
+from kvcompat_migrate.analysis import attention, families
+from kvcompat_migrate.analysis.attention import Era, Forward
+from kvcompat_migrate.plan import Plan, Rule
+from kvcompat_migrate.syntax import match
+
+
+def run(plan: Plan) -> None:
+    for forward in attention.forwards(plan.module):
+        if forward.era is Era.INTERFACE:
+            _recent(plan, forward)
+            continue
+        if forward.owner:
+            plan.join(forward.owner)
+        if forward.obstacle:
+            plan.leave(forward.function, *forward.obstacle)
+        else:
+            _keyword(plan, forward)
+            _other_parameters(plan, forward)
+            _cache_position(plan, forward)
+            _returns(plan, forward)
+
+
+def _recent(plan: Plan, forward: Forward) -> None:
+    """Code for 4.48 or later lacks at most the new keyword and `cache_position`."""
+    keyword = "layer_past" if forward.past == "layer_past" else forward.cache(plan.target)
+    takes_keyword = keyword in forward.scope.parameters or keyword in map(
+        match.string, forward.scope.nodes(ast.Constant)
+    )
+    if forward.past == "past_key_value" and "past_key_values" in forward.scope.parameters:
+        plan.leave(forward.function, "this forward takes the cache under two names", "keep only one")
+    elif not takes_keyword and forward.obstacle:
+        plan.leave(forward.function, f"this attention does not take the cache as `{keyword}`", "rename the parameter")
+    elif not takes_keyword:
+        _keyword(plan, forward)
+    _cache_position(plan, forward)
+
+
+def _keyword(plan: Plan, forward: Forward) -> None:
+    function, scope, cache = forward.function, forward.scope, forward.cache(plan.target)
+    kwargs = function.args.kwarg.arg if function.args.kwarg else "kwargs"
+    for name in {cache} - {forward.past} | (set() if function.args.kwarg else {kwargs}):
+        if scope.mentions(name):
+            plan.leave(function, f"the rewrite needs the name `{name}`, which is in use", "rename that variable")
+    if not function.args.kwarg:
+        plan.change_parameters(function, append=(f"**{kwargs}",))
+    parameter = scope.parameters[forward.past]
+    plan.rename(parameter, cache)
+    if forward.era is Era.TUPLE:
+        _annotate(plan, parameter)
+    else:
+        for name in (*scope.reads(forward.past), *scope.writes(forward.past)):
+            plan.replace(name, cache)
+        for item in scope.nodes(ast.keyword):
+            if item.arg == forward.past and match.calls(call := plan.module.parent(item), "forward"):
+                plan.leave(call, "this hands the cache on to another forward", "port the two together, by hand")
+    if forward.past not in match.defaults(function) and cache != "layer_past":
+        _default_to_none(plan, forward, parameter)
+    if cache != "layer_past":
+        plan.insert_first(function, releases.other_keyword_line(cache, kwargs, plan.target))
+    may_slide = families.may_slide(plan.module) or bool(forward.models - families.NEVER_SLIDE)
+    if forward.era is not Era.INTERFACE and forward.family is families.LLAMA and may_slide:
+        plan.insert_first(function, f"{plan.name('keep_all_tokens')}({cache})")
+
+
+def _default_to_none(plan: Plan, forward: Forward, parameter: ast.arg) -> None:
+    """Give a parameter a default, and with it those that follow."""
+    ordered, defaults = match.parameters(forward.function), match.defaults(forward.function)
+    for item in ordered[ordered.index(parameter) :]:
+        if item.arg not in defaults and item.arg != "use_cache":
+            plan.replace(item, item, " = None" if item.annotation else "=None")
+
+
+def _annotate(plan: Plan, parameter: ast.arg) -> None:
+    old = parameter.annotation
+    if isinstance(old, ast.Subscript) and match.last_name(old.value) == "Optional":
+        old = old.slice
+    elif isinstance(old, ast.BinOp) and match.is_none(old.right):
+        old = old.left
+    if old:
+        plan.replace(old, plan.name("Cache", "transformers"))
+
+
+def _other_parameters(plan: Plan, forward: Forward) -> None:
+    function, scope, cache = forward.function, forward.scope, forward.cache(plan.target)
+    assert forward.family
+    for name in [name for name in scope.parameters if name not in match.defaults(function)]:
+        if name not in {*forward.family.passed, forward.past, forward.this, forward.hidden, "use_cache"}:
+            _default_to_none(plan, forward, scope.parameters[name])
+    dropped = [name for name in ("padding_mask",) if name in scope.parameters and not scope.reads(name)]
+    if "padding_mask" in scope.parameters and not dropped:
+        plan.leave(
+            scope.reads("padding_mask")[0], "`padding_mask` is no longer passed", "derive it from attention_mask"
+        )
+    if "use_cache" in scope.parameters:
+        # Some releases pass use_cache=False while they cache.
+        dropped.append("use_cache")
+        plan.insert_first(function, f"use_cache = {cache} is not None")
+    if dropped:
+        plan.change_parameters(function, drop=tuple(dropped))
+
+
+def _cache_position(plan: Plan, forward: Forward) -> None:
+    if plan.target < releases.NO_CACHE_POSITION or "cache_position" not in forward.scope.parameters:
+        return
+    module = plan.module
+    for read in forward.scope.reads("cache_position"):
+        is_handled = any(
+            (found := match.tested_for_none(test.test)) and match.dotted(found[0]) == "cache_position"
+            for test in forward.scope.nodes(ast.If)
+        ) and forward.scope.writes("cache_position")
+        if not isinstance(module.parent(read), ast.Dict | ast.keyword) and not is_handled:
+            advice = "use position_ids, or count from the cache's get_seq_length(layer_idx)"
+            plan.leave(read, "attention no longer gets `cache_position`", advice)
+    if "cache_position" not in match.defaults(forward.function):
+        _default_to_none(plan, forward, forward.scope.parameters["cache_position"])
+
+
+def _returns(plan: Plan, forward: Forward) -> None:
+    code = plan.source.code
+    for exit in forward.exits or ():
+        if forward.past != "layer_past":
+            plan.keep_elements(exit.values, 2)
+            continue
+        assert exit.statement.value
+        weights = code(exit.weights) if exit.weights else "None"
+        if exit.extras and exit.weights:
+            weights += " if output_attentions else None"
+        plan.replace(exit.statement.value, code(exit.output), ", ", weights)
+        plan.delete(*exit.extras)
+        if any(match.dotted(node) in (forward.this, forward.past) for node in ast.walk(exit.output)):
+            plan.leave(exit.statement, "the output is computed in the result itself", "give it a variable first")
+    annotation = forward.function.returns
+    if isinstance(annotation, ast.Subscript) and match.is_tuple(annotation.slice, 3):
+        plan.keep_elements(annotation.slice, 2)
+
+
+RULE = Rule(
+    "attention-signature",
+    "give attention the new cache keyword, **kwargs and two return values",
+    attention.TRIGGERS,
+    run,
+    joint=True,
+)

@@ -1,0 +1,111 @@
+"""A tuple never changed, so one prefix served many continuations. A model now extends the `Cache` it is given."""
+
+import ast
+
+from kvcompat_migrate.analysis import caches, relevance
+from kvcompat_migrate.analysis.caches import Flow, Form, Variable
+from kvcompat_migrate.analysis.liveness import later_reads
+from kvcompat_migrate.plan import Plan, Rule
+from kvcompat_migrate.rules import tuple_passing, tuple_reads
+from kvcompat_migrate.syntax import match
+
+_HARMLESS_CALLS = ("len", "type", "isinstance", "hasattr")
+
+
+def run(plan: Plan) -> None:
+    module = plan.module
+    if relevance.has_own_model(module):
+        return
+    flow = caches.flow(module)
+    has_tuples = any(not flow.form(node) & Form.BUILT for node in tuple_reads.tuple_uses(flow))
+    for variable, uses in flow.uses.items():
+        form = flow.form(uses[0])
+        if not form & (Form.MODEL | Form.GIVEN) or form & Form.BUILT or _has_cache_members(flow, uses):
+            continue
+        for use in uses:
+            if not match.is_read(use) or tuple_passing.is_pairs(flow, use) and use in flow.handed_over():
+                continue
+            if not (_is_reused(flow, variable, use) or _is_snapshot(flow, variable, use)):
+                continue
+            if has_tuples:
+                plan.wrap(use, plan.name("as_cache"))
+            elif form & Form.MODEL and not _is_recent(flow):
+                reason = "this cache is used again after a model has extended it, which a tuple never was"
+                plan.leave(use, reason, "pass kvcompat.helpers.as_cache(...) for a copy, or opt out if that is meant")
+
+
+def _has_cache_members(flow: Flow, uses: list[ast.expr]) -> bool:
+    return any(isinstance(flow.module.parent(use), ast.Attribute) for use in uses)
+
+
+def _is_recent(flow: Flow) -> bool:
+    return any(origin.startswith("transformers") and "Cache" in origin for origin in flow.module.imports.values())
+
+
+def _extends(flow: Flow, node: ast.expr, seen: frozenset[Variable] = frozenset()) -> bool:
+    """Whether this use hands the cache to a model, directly or by way of a function or another variable."""
+    module = flow.module
+    while isinstance(parent := module.parent(node), ast.IfExp | ast.BoolOp) and node in match.branches(parent):
+        node = parent
+    call, alias = module.receiver(node), match.assignment(module.parent(node))
+    found = flow.parameter(call, node) if call else None
+    if alias and (variable := flow.variable(alias[0])):
+        found = flow, variable
+    if found and found[1] not in seen:
+        other, variable = found
+        return any(
+            match.is_read(use) and _extends(other, use, seen | {variable}) for use in other.uses.get(variable, ())
+        )
+    return call is not None and node in flow.handed_over() and not match.called(call).endswith(("Output", "Past"))
+
+
+def _is_reused(flow: Flow, variable: Variable, use: ast.expr) -> bool:
+    module = flow.module
+    if not _extends(flow, use, frozenset({variable})):
+        return False
+    statement = module.statement(use)
+    reads, survives = later_reads(module, statement, variable[1])
+    reads = [read for read in reads if _looks_inside(flow, read)]
+    repeats = any(isinstance(item, ast.ListComp | ast.GeneratorExp | ast.DictComp) for item in module.ancestors(use))
+    is_kept = survives and variable[0] is not module.scope(use).node and not _is_set_here(flow, variable, use)
+    return bool(reads or repeats or is_kept) and not _feeds_itself(flow, use, reads)
+
+
+def _looks_inside(flow: Flow, read: ast.expr) -> bool:
+    parent = flow.module.parent(read)
+    return not isinstance(parent, ast.Compare) and not match.calls(parent, *_HARMLESS_CALLS)
+
+
+def _is_set_here(flow: Flow, variable: Variable, use: ast.expr) -> bool:
+    return any(
+        not match.is_read(item) and flow.module.scope(item) is flow.module.scope(use) for item in flow.uses[variable]
+    )
+
+
+def _feeds_itself(flow: Flow, use: ast.expr, reads: list[ast.expr]) -> bool:
+    """A loop that feeds each output back in and never takes the new cache can only mean an update in place."""
+    module, call = flow.module, flow.module.receiver(use)
+    loop = next((item for item in module.ancestors(use) if isinstance(item, ast.For | ast.While)), None)
+    if not call or not loop or use not in reads or not flow.handed_over().count(use):
+        return False
+    pairs = [found for node in ast.walk(loop) if (found := match.assignment(node))]
+    derived = {name for target, value in pairs if module.contains(value, call) for name in match.names_in(target)}
+    for _ in pairs:
+        derived |= {
+            name for target, value in pairs if match.names_in(value) & derived for name in match.names_in(target)
+        }
+    return any(match.names_in(value) & derived for value in match.arguments(call))
+
+
+def _is_snapshot(flow: Flow, variable: Variable, use: ast.expr) -> bool:
+    """Whether the cache is put aside here, and then extended."""
+    module = flow.module
+    alias = match.assignment(module.parent(use))
+    is_kept = match.calls(module.receiver(use), "append") or (alias is not None and alias[0] is not use)
+    if not is_kept or use in flow.handed_over():
+        return False
+    reads, _ = later_reads(module, module.statement(use), variable[1])
+    return any(_extends(flow, read, frozenset({variable})) for read in reads if read is not use)
+
+
+RULE = Rule("cache-reuse", "copy a cache that is continued more than once", ("past_key_values",), run)

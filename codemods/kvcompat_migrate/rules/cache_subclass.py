@@ -1,0 +1,45 @@
+"""`Cache` has a constructor since 4.54, its `update` gets other arguments since 5.4, and some overrides go uncalled."""
+
+import ast
+
+from kvcompat_migrate import releases
+from kvcompat_migrate.analysis.project import Definition
+from kvcompat_migrate.plan import Plan, Rule
+from kvcompat_migrate.syntax import match
+
+
+def run(plan: Plan) -> None:
+    module = plan.module
+    for owner in module.nodes(ast.ClassDef):
+        bases, methods = Definition(module, owner).stock_bases(), match.methods(owner)
+        if not any(name.endswith("Cache") for name in bases):
+            continue
+        plan.join(owner)
+        words = match.names_in(owner) | {item.arg for item in ast.walk(owner) if isinstance(item, ast.keyword)}
+        if "Cache" in bases and not words & {"layers", "layer_class_to_replicate"}:
+            plan.leave(
+                owner, "a Cache now keeps its tensors in layer objects", "derive from DynamicCache and use its layers"
+            )
+        if "get_usable_length" in methods:
+            plan.leave(
+                methods["get_usable_length"], "models no longer call `get_usable_length`", "override get_mask_sizes"
+            )
+        if "update" in methods:
+            _update(plan, methods["update"])
+
+
+def _update(plan: Plan, method: match.Function) -> None:
+    scope = plan.module.scopes[method]
+    for read in scope.reads("cache_kwargs"):
+        if not match.calls(plan.module.receiver(read), "update") and plan.target >= releases.NO_CACHE_POSITION:
+            plan.leave(read, "update() no longer gets sin, cos or cache_position", "compute them in the cache")
+    if not method.args.kwarg:
+        with plan.needed_from(releases.CACHE_KEYWORD):
+            plan.change_parameters(method, append=("**kwargs",))
+    if "cache_kwargs" in scope.parameters and "cache_kwargs" not in match.defaults(method):
+        parameter = scope.parameters["cache_kwargs"]
+        with plan.needed_from(releases.NO_CACHE_POSITION):
+            plan.replace(parameter, parameter, " = None" if parameter.annotation else "=None")
+
+
+RULE = Rule("cache-subclass", "bring subclasses of Cache in line with what models call", ("Cache",), run)

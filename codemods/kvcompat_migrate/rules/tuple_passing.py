@@ -1,0 +1,70 @@
+"""Models no longer accept a list of (key, value) pairs as their cache."""
+
+import ast
+
+from kvcompat_migrate.analysis import caches, relevance
+from kvcompat_migrate.analysis.caches import Flow, Form
+from kvcompat_migrate.plan import Plan, Rule
+from kvcompat_migrate.rules import tuple_reads
+from kvcompat_migrate.syntax import match
+
+_SEQUENCES = (ast.List, ast.Tuple, ast.ListComp)
+
+
+def run(plan: Plan) -> None:
+    module = plan.module
+    if relevance.has_own_model(module):
+        return
+    flow = caches.flow(module)
+    values = [value for value in flow.handed_over() if is_pairs(flow, value)]
+    for statement in module.nodes(ast.Return):
+        results = statement.value.elts if isinstance(statement.value, ast.Tuple) else [statement.value]
+        values += [value for value in results if value and flow.returns_pairs(statement, value)]
+    for call in module.nodes(ast.Call):
+        for value in match.arguments(call):
+            found = flow.parameter(call, value) if flow.form(value) & Form.PAIRS else None
+            if found and found[0] is not flow and found[0].of(found[1]) & Form.CACHE:
+                values.append(value)
+    for value in dict.fromkeys(values):
+        if own := module.memo(relevance.imported_tuple_model, lambda: relevance.imported_tuple_model(module)):
+            plan.leave(value, f"this may be the tuple cache of the model in {own.path.name}", "port that model first")
+        elif not _is_converted(flow, value):
+            plan.wrap(value, plan.name("as_cache"))
+
+
+def is_pairs(flow: Flow, value: ast.expr, depth: int = 0) -> bool:
+    """Whether a value that is known to be a cache may be a plain sequence."""
+    for branch in match.branches(value):
+        if flow.form(branch) & Form.PAIRS or isinstance(branch, _SEQUENCES):
+            return True
+        if match.calls(branch, *caches.SEQUENCE_CALLS, "split", "unbind", "load"):
+            return True
+        if depth < 4 and any(is_pairs(other, source, depth + 1) for other, source in _sources(flow, branch)):
+            return True
+    return False
+
+
+def _sources(flow: Flow, node: ast.expr) -> list[tuple[Flow, ast.expr]]:
+    if isinstance(node, ast.Call):
+        found = flow.function(node)
+        if not found:
+            return []
+        other, returns = caches.flow(found.module), found.module.scopes[found.node].nodes(ast.Return)
+        return [(other, item.value) for item in returns if item.value and not other.returns_pairs(item, item.value)]
+    variable = flow.variable(node)
+    writes = (use for use in flow.uses[variable] if not match.is_read(use)) if variable else ()
+    return [(flow, value) for write in writes if (value := flow.module.value_of(write))]
+
+
+def _is_converted(flow: Flow, value: ast.expr) -> bool:
+    """Whether the last thing to happen to a variable, whatever the path, is that it is made a Cache."""
+    module, variable = flow.module, flow.variable(value)
+    uses = flow.uses[variable] if variable else []
+    writes = [use for use in uses if not match.is_read(use) and module.scope(use) is module.scope(value)]
+    last = max((write for write in writes if write.lineno < value.lineno), key=match.position, default=None)
+    dominates = last is not None and module.contains(module.parent(module.statement(last)), value)
+    is_built = last is not None and flow.form(module.value_of(last)) == Form.BUILT
+    return is_built and (dominates or bool(tuple_reads.type_tests(flow, value)))
+
+
+RULE = Rule("tuple-passing", "turn lists of pairs into a Cache before they reach a model", tuple_reads.TRIGGERS, run)

@@ -1,0 +1,148 @@
+"""Migrate many files. Nothing is written until all are planned, so each sees the others as they were."""
+
+import difflib
+import gc
+import os
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvcompat_migrate import files
+from kvcompat_migrate.analysis.project import Project
+from kvcompat_migrate.engine import Finding, migrate
+from kvcompat_migrate.notebook import Notebook
+from kvcompat_migrate.plan import Options
+
+_FILES_PER_PROCESS = 200  # with fewer, starting a process and reading the project again costs more than it saves
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
+_CACHE_IN_MAGIC = re.compile(r"^%(?:time|prun).*(?:past_key_value|key_cache|value_cache|legacy_cache)")
+
+
+@dataclass(frozen=True)
+class Place:
+    rule: str
+    reason: str
+    advice: str
+    cell: int | None
+    line: int
+
+
+@dataclass
+class Result:
+    path: Path
+    data: bytes | None = None
+    """The new content, if there is any."""
+    rules: list[str] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
+    changed_classes: list[str] = field(default_factory=list)
+    diff: str = ""
+    error: str = ""
+    unrelated: bool = False
+
+
+def shown(path: Path) -> str:
+    """A path as the user would type it."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, SyntaxError):
+        return f"syntax error{f' on line {error.lineno}' if error.lineno else ''}: {error.msg}"
+    if isinstance(error, RecursionError | MemoryError):
+        return "nested too deeply to analyse"
+    if isinstance(error, OSError | ValueError):
+        return getattr(error, "strerror", None) or str(error)
+    return f"a fault in kvcompat-migrate ({type(error).__name__}: {error}); please report it"
+
+
+@dataclass
+class Job:
+    project: Project
+    options: Options
+    writes: bool
+    diffs: bool
+
+    def __call__(self, path: Path, data: bytes | None = None) -> Result:
+        try:
+            document = files.read(path) if data is None else files.decode(data, path)
+            return self._migrate(path, document)
+        except Exception as error:  # one file, however odd, must not end the run
+            return Result(path, error=describe(error))
+
+    def _migrate(self, path: Path, document: files.Document) -> Result:
+        old = document.code
+        try:
+            outcome = migrate(old, path, self.project, self.options)
+        except SyntaxError as error:
+            cell, error.lineno = document.locate(old, error.lineno or 1)
+            return Result(path, error=f"cell {cell}: " * bool(cell) + describe(error))
+        result = Result(path, None, outcome.rules, [], outcome.changed_classes, unrelated=outcome.unrelated)
+        for finding in outcome.findings:
+            where = (outcome.code, finding.new_line) if self.writes else (old, finding.line)
+            result.places.append(_place(finding, *document.locate(*where)))
+        for line, magic in document.magics() if isinstance(document, Notebook) else ():
+            if _CACHE_IN_MAGIC.search(magic):
+                reason, advice = "code inside a line magic is not analysed", "give it a cell that starts with %%time"
+                result.places.append(Place("todo", reason, advice, *document.locate(old, line)))
+        if outcome.code != old:
+            result.data = document.encode(outcome.code)
+            result.diff = _diff(path, document, outcome.code) if self.diffs else ""
+        return result
+
+
+def _place(finding: Finding, cell: int | None, line: int) -> Place:
+    return Place(finding.rule, finding.reason, finding.advice, cell, line)
+
+
+def _diff(path: Path, document: files.Document, code: str) -> str:
+    lines: list[str] = []
+    for (cell, old), (_, new) in zip(document.sections(document.code), document.sections(code), strict=True):
+        name = shown(path) + f":cell {cell}" * bool(cell)
+        lines += difflib.unified_diff(_LINE.findall(old), _LINE.findall(new), name, name)
+    return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
+
+
+_worker_job: Callable[[Path], Result]
+
+
+def _start_worker(paths: list[Path], options: Options, writes: bool, diffs: bool) -> None:
+    global _worker_job
+    relax_collector()
+    _worker_job = Job(Project(paths), options, writes, diffs)
+
+
+def _work(path: Path) -> Result:
+    return _worker_job(path)
+
+
+def relax_collector() -> None:
+    """Syntax trees are many small objects, which the collector's default would scan again and again."""
+    gc.set_threshold(100_000)
+
+
+def run(job: Job, processes: int | None) -> Iterator[Result]:
+    paths = job.project.paths
+    processes = min(processes or min(os.cpu_count() or 1, len(paths) // _FILES_PER_PROCESS), len(paths))
+    if processes <= 1:
+        yield from map(job, paths)
+        return
+    setup = (paths, job.options, job.writes, job.diffs)
+    with ProcessPoolExecutor(processes, initializer=_start_worker, initargs=setup) as pool:
+        yield from pool.map(_work, paths, chunksize=max(1, min(16, len(paths) // processes)))
+
+
+def stranded(job: Job, results: list[Result]) -> Iterator[Result]:
+    """Files outside the run that build a class whose constructor the run changes."""
+    classes = {name for result in results for name in result.changed_classes}
+    if not classes:
+        return
+    in_run = set(job.project.paths)
+    for path in job.project.neighbours:
+        text = "" if path in in_run else job.project.text(path)
+        used = sorted(name for name in classes if name in text)
+        if used and ((other := job(path)).places or "layer-idx" in other.rules):
+            line = text.count("\n", 0, text.find(used[0])) + 1
+            reason = f"this file is not part of the run, but uses {used[0]}, which now takes layer_idx"
+            yield Result(path, places=[Place("layer-idx", reason, "migrate it too", None, line)])

@@ -1,0 +1,45 @@
+"""What code rewritten by kvcompat-migrate imports: plain functions for transformers 4.56 or later. They patch nothing."""
+
+from kvcompat.helpers.cache import (
+    as_cache,
+    as_pairs,
+    crop_cache,
+    keep_all_tokens,
+    max_cache_length,
+    read_layer,
+    write_layer,
+)
+from kvcompat.helpers.masks import additive_mask, decoder_mask, expand_mask, make_causal_mask, padding_only
+from kvcompat.helpers.neox import merge_heads, neox_attention, split_heads
+from kvcompat.helpers.rotary import (
+    RotaryTable,
+    get_rope_scaling,
+    get_rope_theta,
+    get_rotary_pct,
+    rotary_at,
+    rotary_table,
+)
+
+__all__ = [
+    "RotaryTable",
+    "additive_mask",
+    "as_cache",
+    "as_pairs",
+    "crop_cache",
+    "decoder_mask",
+    "expand_mask",
+    "get_rope_scaling",
+    "get_rope_theta",
+    "get_rotary_pct",
+    "keep_all_tokens",
+    "make_causal_mask",
+    "max_cache_length",
+    "merge_heads",
+    "neox_attention",
+    "padding_only",
+    "read_layer",
+    "rotary_at",
+    "rotary_table",
+    "split_heads",
+    "write_layer",
+]
