@@ -17,7 +17,7 @@ def clean(before: Tree, text: str, imports: dict[str, tuple[str, str]], dropped:
     # Rules neither add nor remove functions, so the scopes pair up.
     for old, new in zip(before.scopes.values(), editor.tree.scopes.values(), strict=True):
         if new.function and before.source.code(old.node) != editor.source.code(new.node):
-            dead += _dead_statements(editor.tree, old, new)
+            dead += _dead_statements(before, old, editor.tree, new)
     live = _names_read(editor.tree, dead)
     unused = (_names_read(before, []) | dropped) - live
     dead += _edit_imports(editor, unused, {name: imports[name] for name in sorted(imports.keys() & live)})
@@ -25,9 +25,10 @@ def clean(before: Tree, text: str, imports: dict[str, tuple[str, str]], dropped:
     return splice(editor.source, editor.edits)
 
 
-def _dead_statements(tree: Tree, old: Scope, new: Scope) -> list[ast.stmt]:
+def _dead_statements(before: Tree, old: Scope, tree: Tree, new: Scope) -> list[ast.stmt]:
     dead: list[ast.stmt] = []
-    candidates = [name for name in new.variables if new.binds(name) and (old.reads(name) or not old.writes(name))]
+    # What was dead before is the author's business.
+    candidates = [name for name in new.variables if not old.writes(name) or _is_live(before, old, name, [])]
     while True:
         found = [statement for name in candidates for statement in _dead_writes(tree, new, name, dead)]
         found += [item for item in new.nodes(ast.If) if _is_emptied(tree, item, dead)]
@@ -36,16 +37,23 @@ def _dead_statements(tree: Tree, old: Scope, new: Scope) -> list[ast.stmt]:
         dead += fresh
 
 
+def _is_live(tree: Tree, scope: Scope, name: str, dead: list[ast.stmt]) -> bool:
+    return any(tree.statement(read) not in dead for read in scope.reads(name))
+
+
 def _dead_writes(tree: Tree, scope: Scope, name: str, dead: list[ast.stmt]) -> list[ast.stmt]:
-    writes = [tree.statement(target) for target in scope.writes(name)]
-    if any(tree.statement(read) not in (*dead, *writes) for read in scope.reads(name)):
+    writes = scope.writes(name)
+    if not writes or not scope.binds(name) or _is_live(tree, scope, name, dead) or "locals" in scope.variables:
         return []
-    return writes if all(_only_assigns(statement) for statement in writes) else []
+    is_plumbing = all(_only_assigns(tree.parent(target), target) for target in writes)
+    return [tree.statement(target) for target in writes] if is_plumbing else []
 
 
-def _only_assigns(statement: ast.stmt) -> bool:
-    found = (statement.target, statement.value) if isinstance(statement, ast.AugAssign) else match.assignment(statement)
-    return found is not None and isinstance(found[0], ast.Name) and _is_pure(found[1])
+def _only_assigns(statement: ast.AST, target: ast.Name) -> bool:
+    if isinstance(statement, ast.AugAssign):
+        return match.calls(statement.value, "get_seq_length")  # anything else may change an object in place
+    found = match.assignment(statement) if isinstance(statement, ast.stmt) else None
+    return found is not None and found[0] is target and _is_pure(found[1])
 
 
 def _is_emptied(tree: Tree, test: ast.If, dead: list[ast.stmt]) -> bool:

@@ -39,7 +39,8 @@ class Outcome:
 
 def migrate(code: str, path: Path, project: Project, options: Options) -> Outcome:
     root = parse(code)
-    if not any(word in code for rule in options.rules for word in rule.triggers):
+    is_triggered = any(word in code for rule in options.rules for word in rule.triggers)
+    if not is_triggered and not project.imports_attention(code, path):
         return Outcome(code)
     module = Module(code, path, project, root)
     if not is_about_transformers(module):

@@ -27,6 +27,8 @@ class Rule:
     run: Callable[["Plan"], None]
     joint: bool = False
     """The edits that joint rules make to one function only work together."""
+    follows_imports: bool = False
+    """The rule also concerns files that merely import an attention class."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Plan(Editor):
 
     def run(self) -> None:
         for self._rule in self.options.rules:
-            if any(word in self.module.text for word in self._rule.triggers):
+            if self._rule.follows_imports or any(word in self.module.text for word in self._rule.triggers):
                 self._rule.run(self)
 
     def of(self, module: Module) -> "Plan":

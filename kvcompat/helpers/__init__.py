@@ -6,19 +6,20 @@ from kvcompat.helpers.cache import (
     crop_cache,
     keep_all_tokens,
     max_cache_length,
+    new_positions,
     read_layer,
     write_layer,
 )
 from kvcompat.helpers.masks import additive_mask, decoder_mask, expand_mask, make_causal_mask, padding_only
 from kvcompat.helpers.neox import merge_heads, neox_attention, split_heads
-from kvcompat.helpers.rotary import (
-    RotaryTable,
+from kvcompat.helpers.rope_settings import (
     get_rope_scaling,
     get_rope_theta,
     get_rotary_pct,
-    rotary_at,
-    rotary_table,
+    set_rope_scaling,
+    set_rope_theta,
 )
+from kvcompat.helpers.rotary import RotaryTable, rotary_at, rotary_table
 
 __all__ = [
     "RotaryTable",
@@ -36,10 +37,13 @@ __all__ = [
     "max_cache_length",
     "merge_heads",
     "neox_attention",
+    "new_positions",
     "padding_only",
     "read_layer",
     "rotary_at",
     "rotary_table",
+    "set_rope_scaling",
+    "set_rope_theta",
     "split_heads",
     "write_layer",
 ]

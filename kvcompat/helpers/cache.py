@@ -89,6 +89,12 @@ def crop_cache(cache: Any, length: int) -> Any:
     return cache
 
 
+def new_positions(hidden_states: torch.Tensor, cache: Any, layer_idx: int) -> torch.Tensor:
+    """The slots that these tokens will take, once called `cache_position`. Call it before the layer's `update`."""
+    past = 0 if cache is None else cache.get_seq_length(layer_idx)
+    return torch.arange(past, past + hidden_states.shape[1], device=hidden_states.device)
+
+
 def max_cache_length(cache: Any) -> int | None:
     """The capacity of a static cache, or None for one that grows."""
     sizes = [getattr(layer, "max_cache_len", None) for layer in cache.layers]

@@ -1,37 +1,13 @@
-"""Rotary tables that are indexed by position, and the settings behind them."""
+"""Rotary tables that are indexed by position."""
 
 from typing import Any
 
 import torch
 from torch import nn
 
-from kvcompat.host import rope as host
 from kvcompat.legacy.rope import Rope
 
 Tables = tuple[torch.Tensor, torch.Tensor]
-
-
-def get_rope_theta(config: Any, default: Any = 10000.0) -> Any:
-    """The base of the rotary frequencies. The attribute comes first, since a custom config may keep its own."""
-    return _setting(config, "rope_theta", ("rope_theta", "rotary_emb_base"), default)
-
-
-def get_rotary_pct(config: Any, default: Any = 1.0) -> Any:
-    """The part of each head that is rotated."""
-    return _setting(config, "partial_rotary_factor", ("rotary_pct",), default)
-
-
-def get_rope_scaling(config: Any) -> dict[str, Any] | None:
-    """None for an unscaled model, otherwise the settings, with their kind under "type"."""
-    return host.rope_scaling(config)
-
-
-def _setting(config: Any, key: str, attributes: tuple[str, ...], default: Any) -> Any:
-    found = (
-        *(vars(config).get(name) for name in attributes),
-        (getattr(config, "rope_parameters", None) or {}).get(key),
-    )
-    return next((value for value in found if value is not None), default)
 
 
 class RotaryTable(nn.Module):

@@ -100,12 +100,15 @@ class Forward:
         """The models that this forward is for, by the nearest evidence."""
         module = self.module
         name = self.owner.name if self.owner else self.function.name
+        # In a name, "opt" may as well mean optimised.
+        not_meant = {"opt"} if "o_proj" in {node.attr for node in self.scope.nodes(ast.Attribute)} else set()
         return (
             {model for base in self.stock_bases for model in families.models_named(base)}
             or self._patched_models()
-            or families.models_named(name)
+            or families.models_named(name) - not_meant
+            or families.models_named(module.path.stem) - not_meant
             or families.models_imported(module)
-            or families.models_named(f"{module.path.parent.name}/{module.path.stem}") & {*families.MODELS}
+            or families.models_named(module.path.parent.name) - not_meant
         )
 
     def _patched_models(self) -> set[str]:
@@ -188,6 +191,12 @@ class Forward:
         """The parameter that holds the `Cache` after the rewrite."""
         return (self.family and self.family.cache_keyword) or releases.cache_keywords(target)[0]
 
+    def takes_keyword(self, target: releases.Release) -> bool:
+        """Whether the forward already looks for the cache under the target's keyword."""
+        keyword = "layer_past" if self.past == "layer_past" else self.cache(target)
+        words = {*self.scope.parameters, *map(match.string, self.scope.nodes(ast.Constant))}
+        return self.era is Era.INTERFACE and keyword in words
+
     def pair(self, target: releases.Release) -> str:
         """The variable that holds a tuple-era layer's own (key, value) after the rewrite."""
         return self.past if self.past != self.cache(target) else "past_pair"
@@ -230,6 +239,14 @@ def forward_around(module: Module, node: ast.AST) -> Forward | None:
     """The forward that contains this node, or whose class does."""
     inside = set(module.ancestors(node))
     return next((item for item in all_forwards(module) if (item.owner or item.function) in inside), None)
+
+
+def is_mask_row(module: Module, node: ast.expr) -> bool:
+    """The third index in `attention_mask[:, :, rows, :length]`: in 4.38 alone the mask was square."""
+    index = module.parent(node)
+    cut = module.parent(index)
+    is_third = isinstance(index, ast.Tuple) and index.elts[2:3] == [node]
+    return is_third and isinstance(cut, ast.Subscript) and "mask" in match.last_name(cut.value)
 
 
 def is_layer_forward(scope: Scope) -> bool:

@@ -8,13 +8,11 @@ import re
 from collections import defaultdict
 from enum import Flag, auto
 
-from kvcompat_migrate.analysis import attention
+from kvcompat_migrate.analysis import attention, pairs
 from kvcompat_migrate.analysis.project import Definition, Module
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.tree import Scope
 
-KEYWORDS = ("past_key_values", "cache")
-SEQUENCE_CALLS = ("list", "tuple")
 _CACHE_METHODS = {"get_seq_length", "get_usable_length", "to_legacy_cache", "batch_repeat_interleave", "reorder_cache"}
 _TENSOR_MEMBERS = {
     "shape",
@@ -29,7 +27,6 @@ _TENSOR_MEMBERS = {
     "dim",
     "contiguous",
 }
-_SUMMARIES = re.compile(r"shape|size|dtype|device|len|norm|mean|sum|std|var|max|min|numel|nelement|item|tolist|numpy")
 _MAX_ROUNDS = 6
 
 
@@ -39,7 +36,7 @@ class Form(Flag):
     BUILT = auto()  # constructed by this code, so a Cache on every release
     GIVEN = auto()  # a parameter, or known only by its use
     PAIRS = auto()  # a list or tuple of (key, value)
-    DERIVED = auto()  # what an unknown function returned for a cache
+    DERIVED = auto()  # from an unknown function, and so a cache only if it is used as one
     CACHE = MODEL | BUILT | GIVEN
 
 
@@ -122,8 +119,12 @@ class Flow:
         for value in self.handed_over():
             for branch in match.branches(value):
                 variable = self.variable(branch)
-                if variable and not any(map(module.value_of, self._writes(variable))):
+                if variable and not self._writes(variable):
                     self._mark(variable, Form.GIVEN)
+                elif variable:
+                    self._mark(
+                        variable, Form.DERIVED if all(map(module.value_of, self._writes(variable))) else Form.GIVEN
+                    )
 
     def _seed_parameter(self, scope: Scope, name: str, parameter: ast.arg) -> None:
         annotated = parameter.annotation and any(
@@ -134,6 +135,8 @@ class Flow:
             self._mark((scope.node, name), Form.BUILT)
         elif any(self._holds_tensors(read) for read in scope.reads(name)):
             self._excluded.add((scope.node, name))  # one layer's pair, whatever it is called
+        elif getattr(scope.node, "name", "") == "from_legacy_cache":
+            self._excluded.add((scope.node, name))
         elif name == "past_key_values" or (name == "past" and self._is_read_as_layers(scope, name)):
             self._mark((scope.node, name), Form.GIVEN)
 
@@ -220,12 +223,14 @@ class Flow:
         return Form.PAIRS if is_empty and self._is_filled_with_pairs(target) else self.form(value)
 
     def _unpacked(self, target: ast.expr) -> Form:
-        """`logits, past = step(...)`, for a function of the project."""
+        """`logits, past = step(...)`, for a model or a function of the project."""
         names = self.module.parent(target)
         call = self.module.value_of(names) if isinstance(names, ast.Tuple) else None
         found = self.function(call) if isinstance(call, ast.Call) else None
         if not found or not isinstance(names, ast.Tuple):
-            return Form.NONE
+            outputs = call.value if isinstance(call, ast.Subscript) and isinstance(call.slice, ast.Slice) else call
+            is_second = isinstance(names, ast.Tuple) and names.elts[1:2] == [target]
+            return Form.MODEL if is_second and outputs and self._is_model_output(outputs) else Form.NONE
         results = (item.value for item in found.module.scopes[found.node].nodes(ast.Return))
         form = Form.NONE
         for result in results:
@@ -236,47 +241,26 @@ class Flow:
     def _is_filled_with_pairs(self, target: ast.expr) -> bool:
         variable = self.variable(target)
         for use in self.uses[variable] if variable else ():
-            parent, added = self.module.parent(use), None
-            if isinstance(parent, ast.Attribute) and parent.attr == "append" and (call := self.module.call_of(parent)):
-                added = match.argument(call, 0)
-            elif isinstance(parent, ast.AugAssign | ast.BinOp):
-                more = parent.value if isinstance(parent, ast.AugAssign) else parent.right
-                added = more.elts[0] if isinstance(more, ast.Tuple | ast.List) and len(more.elts) == 1 else None
+            added = pairs.appended_to(self.module, use)
             loops = (item.iter for item in self.module.ancestors(use) if isinstance(item, ast.For))
             if added and self._is_layer(added) and (any(map(self._walks_layers, loops)) or self._walks_layers(added)):
                 return True
         return False
 
+    def _is_layer(self, node: ast.expr) -> bool:
+        """A new (key, value), or one taken as it is from a cache."""
+        writes = self.module.scope(node).writes(match.dotted(node))
+        loops = (loop for loop in map(self.module.parent, writes) if isinstance(loop, ast.For | ast.comprehension))
+        is_taken = any(self.form(loop.iter) & (Form.CACHE | Form.PAIRS) for loop in loops)
+        return is_taken or pairs.is_layer(self.module, node)
+
     def _walks_layers(self, node: ast.expr) -> bool:
         inside = (item for item in ast.walk(node) if isinstance(item, ast.Name | ast.Attribute))
         return any(self.form(item) & (Form.CACHE | Form.PAIRS) for item in inside)
 
-    def _is_layer(self, node: ast.expr) -> bool:
-        """Whether an expression gives a (key, value), as opposed to some summary of one."""
-        node = self.module.resolve(node)
-        if match.calls(node, *SEQUENCE_CALLS) and len(node.args) == 1:
-            node = node.args[0]
-        if isinstance(node, ast.GeneratorExp | ast.ListComp):
-            return self._is_tensor(node.elt)
-        return match.is_pair(node) and all(map(self._is_tensor, node.elts))
-
-    def _is_tensor(self, node: ast.expr) -> bool:
-        node = self.module.resolve(node)
-        if isinstance(node, ast.BinOp):
-            return self._is_tensor(node.left) or self._is_tensor(node.right)
-        if isinstance(node, ast.Subscript):
-            is_batch_row = isinstance(node.slice, ast.Tuple) and any(
-                match.integer(i) is not None for i in node.slice.elts
-            )
-            return not is_batch_row and self._is_tensor(node.value)
-        if isinstance(node, ast.Call):
-            on_tensor = not isinstance(node.func, ast.Attribute) or self._is_tensor(node.func.value)
-            return on_tensor and not _SUMMARIES.fullmatch(match.called(node))
-        return isinstance(node, ast.Name | ast.Attribute) and not _SUMMARIES.fullmatch(getattr(node, "attr", ""))
-
     def form(self, node: ast.AST | None) -> Form:
         if isinstance(node, ast.Name | ast.Attribute):
-            return self.of(self.variable(node)) or (Form.MODEL if _is_cache_field(node) else Form.NONE)
+            return self.of(self.variable(node)) or _field_form(node)
         if isinstance(node, ast.IfExp | ast.BoolOp):
             form = Form.NONE
             for branch in match.branches(node):
@@ -285,20 +269,21 @@ class Flow:
         if isinstance(node, ast.Subscript):
             if isinstance(node.slice, ast.Slice) and self.form(node.value) & (Form.CACHE | Form.PAIRS):
                 return Form.PAIRS
-            return Form.MODEL if _is_cache_field(node) or self._is_second_output(node) else Form.NONE
+            is_second_output = match.integer(node.slice) == 1 and self._is_model_output(node.value)
+            return Form.MODEL if _is_cache_field(node) or is_second_output else Form.NONE
         if isinstance(node, ast.ListComp | ast.GeneratorExp):
             walks = self._walks_layers(node.generators[0].iter) or self._walks_layers(node.elt)
             return Form.PAIRS if len(node.generators) == 1 and walks and self._is_layer(node.elt) else Form.NONE
         return self._result(node) if isinstance(node, ast.Call) else Form.NONE
 
-    def _is_second_output(self, node: ast.Subscript) -> bool:
-        call = self.module.resolve(node.value) if match.integer(node.slice) == 1 else None
-        if not isinstance(call, ast.Call) or match.keyword(call, "labels") or match.called(call) == "generate":
+    def _is_model_output(self, node: ast.expr) -> bool:
+        """Whether this is what a model returned when asked for its cache, which then comes second."""
+        call = self.module.resolve(node)
+        if not isinstance(call, ast.Call) or match.calls(call, "generate") or self.function(call):
             return False
-        asks = match.keyword(call, "use_cache", "past_key_values") and not self.function(call)
-        return (
-            bool(asks) and not match.keyword(call, "past_key_value", "layer_past") and "hidden" not in ast.unparse(call)
-        )
+        is_other = match.keyword(call, "labels", "past_key_value", "layer_past", "hidden_states", "position_embeddings")
+        is_model = re.search("model|lm|transformer|decoder$|^self$", match.called(call))
+        return bool(match.keyword(call, "use_cache", "past_key_values") and is_model and not is_other)
 
     def _result(self, call: ast.Call) -> Form:
         name, first = match.called(call), match.argument(call, 0)
@@ -310,7 +295,9 @@ class Flow:
             return Form.MODEL
         if name in ("get", "pop") and match.string(first) == "past_key_values":
             return Form.GIVEN
-        if name in SEQUENCE_CALLS:
+        if name == "map" and first and len(call.args) == 2 and pairs.makes_layer(self.module, first):
+            return Form.PAIRS if self._walks_layers(call.args[1]) else Form.NONE
+        if name in pairs.SEQUENCE_CALLS:
             return Form.PAIRS if self.form(first) & (Form.CACHE | Form.PAIRS) else Form.NONE
         if name in ("deepcopy", "copy"):
             return self.form(first)
@@ -330,6 +317,14 @@ class Flow:
 def _after_return(form: Form) -> Form:
     """Migrated functions return a Cache where they returned pairs, unless they convert on purpose."""
     return form & ~Form.PAIRS | Form.DERIVED | Form.GIVEN if form & Form.PAIRS else form
+
+
+def _field_form(node: ast.Name | ast.Attribute) -> Form:
+    """`outputs.past_key_values` comes from a model; `self.past_key_values` is whatever was put there."""
+    if not isinstance(node, ast.Attribute) or not _is_cache_field(node):
+        return Form.NONE
+    holder = match.last_name(node.value)
+    return Form.GIVEN if holder == "self" or holder.endswith("model") else Form.MODEL
 
 
 def _is_cache_field(node: ast.AST) -> bool:

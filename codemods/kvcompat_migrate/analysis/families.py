@@ -36,11 +36,19 @@ GPT_NEOX = Family(
 )
 OPT = Family(_ALWAYS, gone=frozenset({"_flash_attention_forward", "_flash_attn_uses_top_left_mask"}))
 
-MODELS = {"llama": LLAMA, "mistral": LLAMA, "mixtral": LLAMA, "qwen2": LLAMA, "gpt_neox": GPT_NEOX, "opt": OPT}
+MODELS = {
+    "llama": LLAMA,
+    "mistral": LLAMA,
+    "mixtral": LLAMA,
+    "qwen2": LLAMA,
+    "gemma": LLAMA,
+    "gpt_neox": GPT_NEOX,
+    "opt": OPT,
+}
 NEVER_SLIDE = {"llama", "gpt_neox", "opt"}
 
 _OTHERS = (
-    *("baichuan", "bart", "bert", "bloom", "chatglm", "codegen", "cohere", "deepseek", "falcon", "gemma", "gemma2"),
+    *("baichuan", "bart", "bert", "bloom", "chatglm", "codegen", "cohere", "deepseek", "falcon", "gemma2"),
     *("gpt2", "gpt_bigcode", "gpt_neo", "gptj", "internlm", "internlm2", "mpt", "olmo", "phi", "phi3", "qwen", "qwen3"),
     *("stablelm", "starcoder2", "t5", "whisper", "yi"),
 )
@@ -66,9 +74,10 @@ def models_imported(module: Module) -> set[str]:
     """The models whose code the file takes from transformers."""
 
     def find() -> set[str]:
-        origins = [origin for origin in module.imports.values() if origin.startswith("transformers.")]
+        origins = [origin for origin in module.imports.values() if origin.partition(".")[0] == "transformers"]
         by_path = {*_STOCK_MODULE.findall(" ".join(origins)), *(_STOCK_MODULE.findall(module.text) if origins else ())}
-        return by_path | {model for origin in origins if origin.count(".") == 1 for model in models_named(origin)}
+        top_level = (origin for origin in origins if origin.count(".") == 1 and "Tokenizer" not in origin)
+        return by_path | {model for origin in top_level for model in models_named(origin)}
 
     return module.memo(models_imported, find)
 

@@ -10,7 +10,15 @@ from kvcompat_migrate.analysis.project import Definition, Module
 from kvcompat_migrate.syntax import match
 
 _CACHE_WORD = re.compile(r"cache|past|p?kv", re.IGNORECASE)
+_EVICTION = (
+    r"key_cache\[.*\] *=[^=]|\]\.keys *=[^=]|layer\.keys *=[^=]|write_layer\(|seen_tokens *[-+]?=[^=]|SinkCache\("
+)
 _ONLY_ON_CACHES = {"get_usable_length", "to_legacy_cache", "seen_tokens", "_seen_tokens", "get_max_cache_shape"}
+
+
+def evicts(module: Module) -> bool:
+    """Whether the project may drop tokens, so that a cache's length is not the number that it has seen."""
+    return module.project.mentions(module, _EVICTION)
 
 
 def uses_of(module: Module, *names: str) -> Iterator[ast.Attribute]:
@@ -24,7 +32,8 @@ def is_cache(module: Module, node: ast.expr, member: str) -> bool:
         return caches.cache_subclass(module, node) is not None
     if _is_foreign(module, node, member):
         return False
-    if caches.flow(module).form(node) & (Form.CACHE | Form.DERIVED):
+    form = caches.flow(module).form(node)
+    if form & Form.CACHE or (form & Form.DERIVED and member != "crop"):
         return True
     is_named = bool(_CACHE_WORD.search(match.last_name(node)))
     return (is_named and member != "get_max_length") or (member in _ONLY_ON_CACHES and "seen" not in member)

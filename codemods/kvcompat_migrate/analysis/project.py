@@ -16,7 +16,9 @@ from kvcompat_migrate.syntax.tree import Tree
 T = TypeVar("T")
 
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*|[^\r\n#;]*)", re.MULTILINE)
+_ATTENTION = re.compile(r"past_key_value\b|layer_past|self\.layer_idx|Attention\)")
 _MAX_REEXPORTS = 8
+_STAR_IMPORTED = ("apply_rotary_pos_emb", "LlamaAttention", "MistralAttention", "GPTNeoXAttention", "OPTAttention")
 
 
 class Module(Tree):
@@ -32,6 +34,15 @@ class Module(Tree):
             if then:
                 then(self._memo[key])
         return self._memo[key]
+
+    def origin(self, node: ast.AST) -> str:
+        """Also for the helpers that a star import of a modeling file used to bring."""
+        found = super().origin(node)
+        if found or not isinstance(node, ast.Name) or node.id not in _STAR_IMPORTED or node.id in self.definitions:
+            return found
+        stars = [item.module or "" for item in self.nodes(ast.ImportFrom) if item.names[0].name == "*"]
+        source = next((name for name in reversed(stars) if ".modeling_" in name), None)
+        return f"{source}.{node.id}" if source and not self.home(node).binds(node.id) else ""
 
     def stock_name(self, node: ast.AST) -> str:
         """What transformers calls this, if it was imported from there."""
@@ -86,6 +97,7 @@ class Project:
     def __init__(self, paths: Iterable[Path] = ()) -> None:
         self.paths = [Path(os.path.abspath(path)) for path in paths]
         self.load = lru_cache(maxsize=128)(self._load)
+        self._offers: dict[Path, bool] = {}
         self._mentions: dict[tuple[str, Path], bool] = {}
 
     @cached_property
@@ -142,6 +154,18 @@ class Project:
             for name in (package, *(prefix + name for name in re.findall(r"(?:^|,)[\s(]*([\w.]+)", names))):
                 if name and (path := self.locate(name, importer)):
                     yield path
+
+    def imports_attention(self, text: str, importer: Path) -> bool:
+        """Whether a file may import an attention class, or a subclass of one, judging by words alone."""
+        return any(map(self._offers_attention, self.imported(text, importer)))
+
+    def _offers_attention(self, path: Path) -> bool:
+        if path not in self._offers:
+            self._offers[path] = False  # for as long as it takes to find out, in case of a cycle
+            text = self.text(path)
+            passes_on = "class " in text or path.stem == "__init__"
+            self._offers[path] = passes_on and (bool(_ATTENTION.search(text)) or self.imports_attention(text, path))
+        return self._offers[path]
 
     @cached_property
     def _links(self) -> dict[Path, set[Path]]:

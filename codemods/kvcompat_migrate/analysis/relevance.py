@@ -91,6 +91,10 @@ def has_tuple_model(module: Module) -> bool:
 
 def imported_tuple_model(module: Module) -> Module | None:
     """A model with a tuple cache of its own that this file imports, directly or through other files."""
+    return module.memo(imported_tuple_model, lambda: _find_tuple_model(module))
+
+
+def _find_tuple_model(module: Module) -> Module | None:
     project, queue = module.project, [module.path]
     for path in queue:
         text = module.text if path == module.path else project.text(path)

@@ -8,7 +8,9 @@ from kvcompat_migrate.analysis.project import Module
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.tree import Scope
 
-STOCK_CLASS = re.compile(r"(?:Llama|Mistral|Mixtral|Qwen2|GPTNeoX|)(LinearScaling|DynamicNTKScaling|)RotaryEmbedding")
+STOCK_CLASS = re.compile(
+    r"(?:Llama|Mistral|Mixtral|Qwen2|Gemma|GPTNeoX|)(LinearScaling|DynamicNTKScaling|)RotaryEmbedding"
+)
 _SAME_SHAPE = ("to", "float", "half", "bfloat16", "type_as", "cuda", "cpu", "contiguous", "clone", "detach")
 _MAX_CALL_DEPTH = 4
 

@@ -8,6 +8,7 @@ from kvcompat_migrate.rules import (
     cache_crop,
     cache_lengths,
     cache_lists,
+    cache_position,
     cache_reuse,
     cache_subclass,
     generate_hooks,
@@ -22,6 +23,7 @@ from kvcompat_migrate.rules import (
     tuple_cache,
     tuple_passing,
     tuple_reads,
+    unsaved_buffers,
 )
 
 # The order matters twice: lines added at the top of a forward appear in this order, and layer-idx must know
@@ -30,6 +32,7 @@ RULES = (
     attention_signature.RULE,
     attention_mask.RULE,
     tuple_cache.RULE,
+    cache_position.RULE,
     attention_attributes.RULE,
     rotary.RULE,
     rope_settings.RULE,
@@ -45,6 +48,7 @@ RULES = (
     model_forward.RULE,
     generate_hooks.RULE,
     layer_calls.RULE,
+    unsaved_buffers.RULE,
     removed_names.RULE,
     todo.RULE,
     layer_idx.RULE,

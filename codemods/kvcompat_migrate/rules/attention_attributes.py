@@ -35,7 +35,14 @@ def _stock_attribute(plan: Plan, forward: Forward, node: ast.Attribute) -> None:
     elif node.attr == "rope_theta":
         plan.replace(node, f"{plan.name('get_rope_theta')}({this}.config)")
     elif node.attr == "is_decoder" and family is OPT:
-        plan.replace(node, "True")
+        test = plan.module.parent(node)
+        is_simple = (
+            isinstance(test, ast.If) and not test.orelse and len(test.body) == 1 and match.assignment(test.body[0])
+        )
+        if isinstance(test, ast.If) and is_simple and plan.source.code(test).startswith("if"):
+            plan.keep_only(test, test.body[0])
+        else:
+            plan.replace(node, "True")
     elif node.attr == "_shape" and call and len(call.args) == 3 and not match.has_unpacking(call):
         tensor, length, batch = call.args
         sizes = f", {this}.config.num_attention_heads, {this}.head_dim)"

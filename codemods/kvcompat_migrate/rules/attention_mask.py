@@ -28,10 +28,9 @@ def run(plan: Plan) -> None:
             line = f"{_MASK} = {plan.name('additive_mask')}({arguments})"
             knows_none = forward.era is Era.CACHE and any(match.keyword(call, "is_causal") for call in calls)
             plan.insert_first(forward.function, line + f" if {_MASK} is not None else None" * knows_none)
-        for read in forward.scope.reads(_MASK):
-            parent = plan.module.parent(read)
-            if isinstance(parent, ast.Subscript) and "cache_position" in match.names_in(parent.slice):
-                plan.leave(read, "the mask is no longer square", "drop the row index: its rows are the queries")
+        for read in forward.scope.reads("cache_position"):
+            if attention.is_mask_row(plan.module, read):
+                plan.replace(read, ":")
 
 
 def _reads_given_mask(plan: Plan, forward: Forward) -> bool:

@@ -21,23 +21,18 @@ def run(plan: Plan) -> None:
         else:
             _keyword(plan, forward)
             _other_parameters(plan, forward)
-            _cache_position(plan, forward)
             _returns(plan, forward)
 
 
 def _recent(plan: Plan, forward: Forward) -> None:
-    """Code for 4.48 or later lacks at most the new keyword and `cache_position`."""
-    keyword = "layer_past" if forward.past == "layer_past" else forward.cache(plan.target)
-    takes_keyword = keyword in forward.scope.parameters or keyword in map(
-        match.string, forward.scope.nodes(ast.Constant)
-    )
+    """Code for 4.48 or later lacks at most the new keyword."""
+    keyword, takes_keyword = forward.cache(plan.target), forward.takes_keyword(plan.target)
     if forward.past == "past_key_value" and "past_key_values" in forward.scope.parameters:
         plan.leave(forward.function, "this forward takes the cache under two names", "keep only one")
     elif not takes_keyword and forward.obstacle:
         plan.leave(forward.function, f"this attention does not take the cache as `{keyword}`", "rename the parameter")
     elif not takes_keyword:
         _keyword(plan, forward)
-    _cache_position(plan, forward)
 
 
 def _keyword(plan: Plan, forward: Forward) -> None:
@@ -59,20 +54,12 @@ def _keyword(plan: Plan, forward: Forward) -> None:
             if item.arg == forward.past and match.calls(call := plan.module.parent(item), "forward"):
                 plan.leave(call, "this hands the cache on to another forward", "port the two together, by hand")
     if forward.past not in match.defaults(function) and cache != "layer_past":
-        _default_to_none(plan, forward, parameter)
+        plan.default_to_none(function, forward.past, but="use_cache")
     if cache != "layer_past":
         plan.insert_first(function, releases.other_keyword_line(cache, kwargs, plan.target))
     may_slide = families.may_slide(plan.module) or bool(forward.models - families.NEVER_SLIDE)
     if forward.era is not Era.INTERFACE and forward.family is families.LLAMA and may_slide:
         plan.insert_first(function, f"{plan.name('keep_all_tokens')}({cache})")
-
-
-def _default_to_none(plan: Plan, forward: Forward, parameter: ast.arg) -> None:
-    """Give a parameter a default, and with it those that follow."""
-    ordered, defaults = match.parameters(forward.function), match.defaults(forward.function)
-    for item in ordered[ordered.index(parameter) :]:
-        if item.arg not in defaults and item.arg != "use_cache":
-            plan.replace(item, item, " = None" if item.annotation else "=None")
 
 
 def _annotate(plan: Plan, parameter: ast.arg) -> None:
@@ -90,7 +77,7 @@ def _other_parameters(plan: Plan, forward: Forward) -> None:
     assert forward.family
     for name in [name for name in scope.parameters if name not in match.defaults(function)]:
         if name not in {*forward.family.passed, forward.past, forward.this, forward.hidden, "use_cache"}:
-            _default_to_none(plan, forward, scope.parameters[name])
+            plan.default_to_none(function, name, but="use_cache")
     dropped = [name for name in ("padding_mask",) if name in scope.parameters and not scope.reads(name)]
     if "padding_mask" in scope.parameters and not dropped:
         plan.leave(
@@ -102,22 +89,6 @@ def _other_parameters(plan: Plan, forward: Forward) -> None:
         plan.insert_first(function, f"use_cache = {cache} is not None")
     if dropped:
         plan.change_parameters(function, drop=tuple(dropped))
-
-
-def _cache_position(plan: Plan, forward: Forward) -> None:
-    if plan.target < releases.NO_CACHE_POSITION or "cache_position" not in forward.scope.parameters:
-        return
-    module = plan.module
-    for read in forward.scope.reads("cache_position"):
-        is_handled = any(
-            (found := match.tested_for_none(test.test)) and match.dotted(found[0]) == "cache_position"
-            for test in forward.scope.nodes(ast.If)
-        ) and forward.scope.writes("cache_position")
-        if not isinstance(module.parent(read), ast.Dict | ast.keyword) and not is_handled:
-            advice = "use position_ids, or count from the cache's get_seq_length(layer_idx)"
-            plan.leave(read, "attention no longer gets `cache_position`", advice)
-    if "cache_position" not in match.defaults(forward.function):
-        _default_to_none(plan, forward, forward.scope.parameters["cache_position"])
 
 
 def _returns(plan: Plan, forward: Forward) -> None:

@@ -9,7 +9,7 @@ from kvcompat_migrate.syntax import match
 
 _SEEN = ("seen_tokens", "_seen_tokens")
 _LIMITS = ("get_max_length", "get_max_cache_shape")
-_EVICTS = r"key_cache\[.*\] *=[^=]|\.keys *=[^=]|write_layer\(|seen_tokens *[-+]?=[^=]|SinkCache\("
+_OLD_WORDS = ("seen_tokens", "get_usable_length", "key_cache", "legacy_cache")
 
 
 def run(plan: Plan) -> None:
@@ -52,9 +52,6 @@ def _is_modern_limit(plan: Plan, node: ast.Attribute) -> bool:
     return plan.target < releases.NO_MAX_CACHE_SHAPE
 
 
-_OLD_WORDS = ("seen_tokens", "get_usable_length", "key_cache", "legacy_cache")
-
-
 def _seen_tokens(plan: Plan, node: ast.Attribute) -> None:
     module = plan.module
     owner = caches.cache_subclass(module, node)
@@ -63,7 +60,7 @@ def _seen_tokens(plan: Plan, node: ast.Attribute) -> None:
         match.same(item, node) and not match.is_read(item) for item in module.scopes[initialiser].nodes(ast.Attribute)
     ):
         return  # the subclass keeps the count itself
-    if not match.is_read(node) or module.project.mentions(module, _EVICTS):
+    if not match.is_read(node) or members.evicts(module):
         reason = "caches no longer count the tokens seen, and this project evicts, so the length will not do"
         plan.leave(node, reason, "keep the count yourself")
     else:

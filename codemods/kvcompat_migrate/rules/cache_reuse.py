@@ -27,6 +27,8 @@ def run(plan: Plan) -> None:
                 continue
             if not (_is_reused(flow, variable, use) or _is_snapshot(flow, variable, use)):
                 continue
+            if relevance.imported_tuple_model(module):
+                return
             if has_tuples:
                 plan.wrap(use, plan.name("as_cache"))
             elif form & Form.MODEL and not _is_recent(flow):
@@ -47,9 +49,9 @@ def _extends(flow: Flow, node: ast.expr, seen: frozenset[Variable] = frozenset()
     module = flow.module
     while isinstance(parent := module.parent(node), ast.IfExp | ast.BoolOp) and node in match.branches(parent):
         node = parent
-    call, alias = module.receiver(node), match.assignment(module.parent(node))
+    call, alias = module.receiver(node), module.target_of(node)
     found = flow.parameter(call, node) if call else None
-    if alias and (variable := flow.variable(alias[0])):
+    if alias and (variable := flow.variable(alias)):
         found = flow, variable
     if found and found[1] not in seen:
         other, variable = found
@@ -100,8 +102,8 @@ def _feeds_itself(flow: Flow, use: ast.expr, reads: list[ast.expr]) -> bool:
 def _is_snapshot(flow: Flow, variable: Variable, use: ast.expr) -> bool:
     """Whether the cache is put aside here, and then extended."""
     module = flow.module
-    alias = match.assignment(module.parent(use))
-    is_kept = match.calls(module.receiver(use), "append") or (alias is not None and alias[0] is not use)
+    holder = module.parent(use) if isinstance(module.parent(use), ast.Tuple | ast.List | ast.Dict) else use
+    is_kept = match.calls(module.receiver(holder), "append") or module.target_of(use) or module.target_of(holder)
     if not is_kept or use in flow.handed_over():
         return False
     reads, _ = later_reads(module, module.statement(use), variable[1])

@@ -36,10 +36,9 @@ def _update(plan: Plan, method: match.Function) -> None:
     if not method.args.kwarg:
         with plan.needed_from(releases.CACHE_KEYWORD):
             plan.change_parameters(method, append=("**kwargs",))
-    if "cache_kwargs" in scope.parameters and "cache_kwargs" not in match.defaults(method):
-        parameter = scope.parameters["cache_kwargs"]
+    if "cache_kwargs" in scope.parameters:
         with plan.needed_from(releases.NO_CACHE_POSITION):
-            plan.replace(parameter, parameter, " = None" if parameter.annotation else "=None")
+            plan.default_to_none(method, "cache_kwargs")
 
 
 RULE = Rule("cache-subclass", "bring subclasses of Cache in line with what models call", ("Cache",), run)

@@ -10,7 +10,9 @@ from kvcompat_migrate.syntax import match
 _NAME = "layer_idx"
 _SLOTS = ("self_attn", "attention")
 _STOCK = {
-    f"{model}{part}" for model in ("Llama", "Mistral", "Mixtral", "Qwen2") for part in ("Attention", "DecoderLayer")
+    f"{model}{part}"
+    for model in ("Llama", "Mistral", "Mixtral", "Qwen2", "Gemma")
+    for part in ("Attention", "DecoderLayer")
 }
 _STOCK |= {"GPTNeoXAttention", "GPTNeoXLayer", "OPTAttention", "OPTDecoderLayer"}
 
@@ -253,4 +255,5 @@ RULE = Rule(
     (*attention.TRIGGERS, "Attention", "Attn", "self_attn", ".attention", "DecoderLayer"),
     run,
     joint=True,
+    follows_imports=True,
 )

@@ -13,6 +13,7 @@ _HELPERS = {
     "rotary_pct": "get_rotary_pct",
     "rope_scaling": "get_rope_scaling",
 }
+_SETTERS = {"rope_theta": "set_rope_theta", "rope_scaling": "set_rope_scaling"}
 _CONFIG = re.compile(r"(?:^|_)(?:config|cfg|conf)$")
 
 
@@ -26,8 +27,10 @@ def run(plan: Plan) -> None:
                 continue
             if match.is_read(node) and not _is_changed(plan, node):
                 plan.replace(node, plan.name(_HELPERS[node.attr]), "(", node.value, ")")
+            elif (found := match.assignment(module.parent(node))) and node.attr in _SETTERS:
+                plan.replace(module.parent(node), plan.name(_SETTERS[node.attr]), "(", node.value, ", ", found[1], ")")
             elif plan.target >= releases.ROPE_PARAMETERS:
-                plan.leave(node, f"setting `{node.attr}` no longer does what it did", "update config.rope_parameters")
+                plan.leave(node, f"changing `{node.attr}` no longer does what it did", "update config.rope_parameters")
         for call in module.nodes(ast.Call):
             name = match.string(match.argument(call, 1))
             if (
@@ -64,4 +67,6 @@ def _is_changed(plan: Plan, node: ast.Attribute) -> bool:
     return is_stored or match.last_name(parent) in ("update", "pop", "setdefault")
 
 
-RULE = Rule("rope-settings", "read rope_theta, rope_scaling and rotary_pct on any release", tuple(_HELPERS), run)
+RULE = Rule(
+    "rope-settings", "read and set rope_theta, rope_scaling and rotary_pct on any release", tuple(_HELPERS), run
+)

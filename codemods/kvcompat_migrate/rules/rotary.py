@@ -12,8 +12,6 @@ from kvcompat_migrate.analysis.tables import RotaryCall
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.editor import atom
-from kvcompat_migrate.syntax.source import Span
-from kvcompat_migrate.syntax.splice import Edit
 
 _SCALING = {"LinearScaling": "linear", "DynamicNTKScaling": "dynamic"}
 _INTERNALS = ("cos_cached", "sin_cached", "inv_freq", "_set_cos_sin_cache", "max_seq_len_cached")
@@ -60,8 +58,7 @@ def _stock_rotary(plan: Plan, forward: Forward, ranks: Ranks) -> None:
         if not rotary or not (rotary.length or rotary.positions):
             plan.leave(node, "attention no longer has `rotary_emb`", "use the position_embeddings that it is passed")
         elif fallback := _fallback(plan, rotary):
-            span = Span(plan.source.span(fallback).start, plan.source.span(fallback.orelse[0]).start)
-            plan.add(fallback, Edit(span))
+            plan.keep_only(fallback, fallback.orelse[0])
             ranks[rotary.call] = 3
         elif _is_plain(plan, forward, rotary):
             if "position_embeddings" not in forward.scope.parameters:

@@ -14,8 +14,6 @@ from kvcompat_migrate.analysis.append import (
 from kvcompat_migrate.analysis.attention import Era, Forward
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
-from kvcompat_migrate.syntax.source import Span
-from kvcompat_migrate.syntax.splice import Edit
 
 _BY_HAND = "keep it in a Cache subclass of your own, or run it under kvcompat.patch"
 
@@ -161,8 +159,7 @@ def _update(plan: Plan, forward: Forward, append: Append, dead: list[ast.If]) ->
     plan.replace(append.cats[-1], f"{both} = {cache}.update({both}, {forward.layer_idx})")
     plan.delete(*append.cats[:-1])
     if dead:
-        span = Span(plan.source.span(dead[0]).start, plan.source.span(append.test).start + len("el"))
-        plan.add(dead[0], Edit(span))
+        plan.keep_only(dead[0], append.test)
 
 
 def _cross_attention(plan: Plan, forward: Forward) -> list[ast.If]:

@@ -4,6 +4,7 @@ import ast
 
 from kvcompat_migrate.analysis import caches, relevance
 from kvcompat_migrate.analysis.caches import Flow, Form
+from kvcompat_migrate.analysis.pairs import SEQUENCE_CALLS
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.rules import tuple_reads
 from kvcompat_migrate.syntax import match
@@ -26,7 +27,7 @@ def run(plan: Plan) -> None:
             if found and found[0] is not flow and found[0].of(found[1]) & Form.CACHE:
                 values.append(value)
     for value in dict.fromkeys(values):
-        if own := module.memo(relevance.imported_tuple_model, lambda: relevance.imported_tuple_model(module)):
+        if own := relevance.imported_tuple_model(module):
             plan.leave(value, f"this may be the tuple cache of the model in {own.path.name}", "port that model first")
         elif not _is_converted(flow, value):
             plan.wrap(value, plan.name("as_cache"))
@@ -37,7 +38,10 @@ def is_pairs(flow: Flow, value: ast.expr, depth: int = 0) -> bool:
     for branch in match.branches(value):
         if flow.form(branch) & Form.PAIRS or isinstance(branch, _SEQUENCES):
             return True
-        if match.calls(branch, *caches.SEQUENCE_CALLS, "split", "unbind", "load"):
+        if match.calls(branch, *SEQUENCE_CALLS, "split", "unbind", "load"):
+            return True
+        uses = flow.uses.get(variable, ()) if (variable := flow.variable(branch)) else ()
+        if flow.form(branch) == Form.DERIVED and any(map(flow.is_read_as_layers, uses)):
             return True
         if depth < 4 and any(is_pairs(other, source, depth + 1) for other, source in _sources(flow, branch)):
             return True

@@ -95,17 +95,21 @@ def _asks_only_for_tuple(flow: Flow, call: ast.Call) -> bool:
 
 def _obstacle(plan: Plan, flow: Flow, node: ast.expr) -> tuple[str, str] | None:
     module = plan.module
-    if own := module.memo(relevance.imported_tuple_model, lambda: relevance.imported_tuple_model(module)):
+    if own := relevance.imported_tuple_model(module):
         return f"this may be the tuple cache of the model in {own.path.name}", "port that model first"
     if match.dotted(node) == "self":
         return "a Cache can no longer be indexed", "use self.layers[i].keys and .values"
     layer = module.parent(node)
     part = module.parent(layer) if isinstance(layer, ast.Subscript) else None
     target = layer.target if isinstance(layer, ast.For | ast.comprehension) else None
-    if (
-        isinstance(part, ast.Subscript) and part.value is layer and match.integer(part.slice) in (2, 3)
-    ) or match.is_tuple(target, 4):
-        return "this cache has cross-attention layers too", "use its self_attention_cache and cross_attention_cache"
+    if isinstance(layer, ast.Subscript) and not isinstance(layer.slice, ast.Slice):
+        target = module.target_of(layer)
+    is_further = isinstance(part, ast.Subscript) and part.value is layer and match.integer(part.slice) in (2, 3)
+    if is_further or match.is_tuple(target, 4):
+        return (
+            "this cache has more than a key and a value a layer",
+            "use its self_attention_cache and cross_attention_cache",
+        )
     if (
         isinstance(part, ast.Subscript)
         and part.value is layer
@@ -129,12 +133,26 @@ def _rewrite(plan: Plan, flow: Flow, node: ast.expr) -> None:
             plan.replace(statement, plan.name("write_layer"), "(", node, ", ", layer.slice, ", ", *value, ")")
         else:
             plan.leave(node, "the layers of a Cache cannot be changed like this", "use kvcompat.helpers.write_layer")
-    elif (length := _length(plan, layer)) and not flow.form(node) & (Form.PAIRS | Form.DERIVED):
+    elif (
+        (length := _length(plan, layer))
+        and flow.form(node) & Form.CACHE
+        and not flow.form(node) & Form.PAIRS
+        and not _is_unknown(flow, node)
+    ):
         assert isinstance(layer, ast.Subscript)
         index = () if match.integer(layer.slice) == 0 else (layer.slice,)
         plan.replace(length, *atom(node), ".get_seq_length(", *index, ")")
     else:
         plan.wrap(node, plan.name("as_pairs"))
+
+
+def _is_unknown(flow: Flow, node: ast.expr) -> bool:
+    """Whether the value may come from a function that still returns pairs."""
+    variable = flow.variable(node)
+    values = (
+        [flow.module.value_of(use) for use in flow.uses[variable] if not match.is_read(use)] if variable else [node]
+    )
+    return any(isinstance(value, ast.Call) and (flow.form(value) or Form.DERIVED) & Form.DERIVED for value in values)
 
 
 def _length(plan: Plan, layer: ast.AST) -> ast.AST | None:

@@ -98,6 +98,11 @@ class Editor:
         between_blanks = source.line(first - 1).isspace() and source.line(following).isspace()
         self.add(statement, Edit(source.line_span(first - between_blanks, last)))
 
+    def keep_only(self, test: ast.If, last: ast.stmt) -> None:
+        """Put the last statement of an `if`, or its last `elif`, in the place of the whole."""
+        is_elif = self.source.code(last).startswith("elif")
+        self.add(test, Edit(Span(self.source.span(test).start, self.source.span(last).start + len("el") * is_elif)))
+
     def change_arguments(self, call: ast.Call, *, drop: tuple[ast.AST, ...] = (), append: tuple[str, ...] = ()) -> None:
         items = sorted([*call.args, *call.keywords], key=match.position)
         dropped = [item in drop or (isinstance(item, ast.keyword) and item.value in drop) for item in items]
@@ -120,6 +125,13 @@ class Editor:
             return kept
 
         self._reshape(function, self._parameter_span(function), commas.edit_parameters, change)
+
+    def default_to_none(self, function: match.Function, name: str, but: str = "") -> None:
+        """Give a parameter a default, and with it those that follow."""
+        ordered, defaults = match.parameters(function), match.defaults(function)
+        for item in ordered[[item.arg for item in ordered].index(name) :]:
+            if item.arg not in defaults and item.arg != but:
+                self.replace(item, item, " = None" if item.annotation else "=None")
 
     def keep_elements(self, node: ast.Tuple, length: int) -> None:
         def change(codes: list[str]) -> list[str | None]:

@@ -131,6 +131,16 @@ class Tree:
                 return whole.elts[parent.elts.index(target)]  # type: ignore[arg-type]
         return None
 
+    def target_of(self, value: ast.AST) -> ast.expr | None:
+        """What an assignment gives this value to."""
+        parent = self.parent(value)
+        if isinstance(parent, ast.Tuple | ast.List):
+            whole = self.target_of(parent)
+            is_parallel = isinstance(whole, ast.Tuple | ast.List) and len(whole.elts) == len(parent.elts)
+            return whole.elts[parent.elts.index(value)] if is_parallel else None  # type: ignore[arg-type, union-attr]
+        found = match.assignment(parent)
+        return found[0] if found and found[1] is value else None
+
     def resolve(self, node: ast.expr) -> ast.expr:
         """Look through variables that are assigned exactly once."""
         seen = set()
