@@ -15,7 +15,9 @@ RELEASE = parse(VERSION)
 
 LOADS_SAVED_DTYPE_FROM: Release = (5, 0)
 LOADS_ON_META_DEVICE = RELEASE >= (5, 0)
+HAS_CHECKPOINT_FUNCTION = RELEASE >= (4, 35)
 HAS_ROPE_PARAMETERS = RELEASE >= (5, 0)
+GENERATE_CACHE_KEYWORD = "cache" if RELEASE >= (5, 24) else "past_key_values"
 
 
 class Milestones(NamedTuple):
@@ -38,6 +40,15 @@ MILESTONES = {
     "gpt2": Milestones(takes_cache=(4, 52), returns_cache=(4, 56), two_results=OLDEST),
     "falcon": Milestones(takes_cache=(4, 45), returns_cache=(4, 54), two_results=OLDEST),
 }
+
+FLOAT_LOGITS_UNTIL: Release = (4, 45)
+
+
+def attention_cache_keyword(family: str) -> str:
+    """The name under which a layer hands the cache to its attention, whose own signature may have been replaced."""
+    if family in ("gpt_neox", "falcon") or (family == "gpt2" and RELEASE < (4, 52)):
+        return "layer_past"
+    return "past_key_value" if RELEASE < (4, 56) else "past_key_values" if RELEASE < (5, 24) else "cache"
 
 
 @cache

@@ -14,6 +14,7 @@ from torch import nn
 from kvcompat.legacy.attributes import Restored, kept, own
 from kvcompat.legacy.caller import is_library, old_call
 from kvcompat.legacy.rope import Rope
+from kvcompat.process import process
 from kvcompat.release import OLDEST, Release
 
 Tables = tuple[torch.Tensor, torch.Tensor]
@@ -40,7 +41,7 @@ def _rope_from_attributes(rotary: Any) -> Rope:
 
 def _release(rotary: Any) -> Release:
     call = old_call.get()
-    return call.release if call else getattr(rotary, "written_for", None) or OLDEST
+    return call.release if call else getattr(rotary, "written_for", None) or process.written_for or OLDEST
 
 
 def _shaped(rotary: Any, table: torch.Tensor) -> torch.Tensor:
@@ -48,16 +49,18 @@ def _shaped(rotary: Any, table: torch.Tensor) -> torch.Tensor:
     return table if _release(rotary) >= FLAT_TABLES_FROM else table[None, None]
 
 
-def _shared_table(rotary: Any, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    store = kept(rotary)
-    store["table"] = rope_of(rotary).table(rotary.max_seq_len_cached, device, dtype)
-    return store["table"]
+def _shared_table(rotary: Any, length: int, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    rope = rope_of(rotary)
+    if rope.kind == "dynamic":  # its base follows the longest sequence so far, and never comes back down
+        length = vars(rotary)["max_seq_len_cached"] = max(length, rotary.max_seq_len_cached)
+    table = kept(rotary)["table"] = rope.table(length, device, dtype)
+    return table
 
 
 def _cached(rotary: Any, which: int) -> torch.Tensor:
     call = old_call.get()
     device = call.device if call else torch.device("cpu")
-    return _shaped(rotary, _shared_table(rotary, device, torch.float32)[which])
+    return _shaped(rotary, _shared_table(rotary, rotary.max_seq_len_cached, device, torch.float32)[which])
 
 
 def _rebuild(rotary: Any, length: int, device: Any, dtype: torch.dtype) -> None:
@@ -151,12 +154,9 @@ class DynamicNTKScalingRotaryEmbedding(RotaryEmbedding):
 def tables(rotary: Any, x: torch.Tensor, length: int, dtype: torch.dtype | None = None) -> Tables:
     """2-D tables of at least `length` rows, on the device of `x`."""
     dtype = dtype or x.dtype
-    grows = length > rotary.max_seq_len_cached
     if not is_altered(rotary):
-        if grows:
-            vars(rotary)["max_seq_len_cached"] = length
-        table = _shared_table(rotary, x.device, dtype)
+        table = _shared_table(rotary, length, x.device, dtype)
         return table[0], table[1]
-    if grows:
+    if length > rotary.max_seq_len_cached:
         _rebuild(rotary, length, x.device, dtype)
     return rotary.cos_cached.flatten(0, -2).to(x.device, dtype), rotary.sin_cached.flatten(0, -2).to(x.device, dtype)

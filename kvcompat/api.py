@@ -1,0 +1,116 @@
+"""Switching the bridge on and off, for the process and for one model."""
+
+import threading
+from typing import Any, TypeVar
+
+from torch import nn
+
+from kvcompat.bridge import decoder as bridge
+from kvcompat.bridge import dialect, hooks, links, state
+from kvcompat.bridge.families import KNOWN, Family, decoders
+from kvcompat.bridge.survey import survey
+from kvcompat.errors import CompatError
+from kvcompat.host.version import check_supported
+from kvcompat.legacy.journal import journal
+from kvcompat.process import process
+from kvcompat.release import Release, parse
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_lock = threading.RLock()
+
+
+class Installation:
+    """What `install` returns. Leaving a `with` block puts back the state from before the call."""
+
+    def __init__(self) -> None:
+        self._before = process.is_installed, process.written_for
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        was_installed, written_for = self._before
+        if was_installed:
+            _apply(written_for)
+        else:
+            uninstall()
+
+
+def install(written_for: str | None = None) -> Installation:
+    """Bring back transformers' old names and signatures. Call it before importing legacy code.
+
+    A model is then bridged once one of its methods is legacy, or it is handed a tuple cache. With `written_for`, such
+    as "4.33", every model is, and that release's defaults apply. A later call without it keeps the earlier one.
+    """
+    release = None if written_for is None else parse(written_for)
+    check_supported()
+    with _lock:
+        installation = Installation()
+        _apply(release or process.written_for)
+    return installation
+
+
+def _apply(written_for: Release | None) -> None:
+    with _lock:
+        if not process.is_installed:
+            try:
+                hooks.apply()
+            except BaseException:
+                journal.undo()
+                raise
+        process.is_installed, process.written_for = True, written_for
+
+
+def uninstall() -> None:
+    """Undo `install`, and every `patch`."""
+    with _lock:
+        process.is_installed, process.written_for = False, None
+        for module in list(state.touched):
+            links.detach(module)
+        dialect.forget()
+        journal.undo()
+
+
+def patch(model: Model, written_for: str | None = None) -> Model:
+    """Bridge one model, in place, before or after legacy code converts it. Implies `install()`.
+
+    `written_for`, such as "4.33", names the release that the code was written for, where its code leaves a doubt.
+    """
+    release = None if written_for is None else parse(written_for)
+    found = supported_decoders(model)
+    installation = install()
+    try:
+        surveys = [survey(family, decoder, release, is_requested=True) for family, decoder in found]
+    except CompatError:
+        installation.__exit__()
+        raise
+    for module in model.modules():
+        links.refresh(module)
+    for (family, decoder), result in zip(found, surveys, strict=True):
+        record = state.bridge(decoder)
+        record.written_for = release or record.written_for
+        if result.is_legacy:
+            bridge.link(family, decoder, result)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undo `patch`. What `install` did stays, until `uninstall`."""
+    for module in model.modules():
+        links.detach(module)
+    return model
+
+
+def supported_decoders(model: Any) -> list[tuple[Family, Any]]:
+    if not isinstance(model, nn.Module):
+        raise CompatError(f"kvcompat works on a model, not on a {type(model).__name__}. For a pipeline, pass its .model.")
+    found = decoders(model)
+    if not found:
+        kind = getattr(getattr(model, "config", None), "model_type", None)
+        raise CompatError(
+            f"{type(model).__name__}{f' ({kind})' if kind else ''} is not a supported family. kvcompat bridges models "
+            f"built on transformers' own {', '.join(family.prefix for family in KNOWN)} classes. Run other models' old "
+            "code on its own release, or rewrite it with kvcompat-migrate."
+        )
+    return found

@@ -1,0 +1,163 @@
+"""Translate one call of a tuple-era attention module."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kvcompat.bridge import padding
+from kvcompat.bridge.dialect import Dialect, Kind
+from kvcompat.bridge.families import Family
+from kvcompat.bridge.links import Link
+from kvcompat.bridge.step import LayerCall, Step, current_step
+from kvcompat.errors import CompatError
+from kvcompat.host.cache import Cache, find_keyword
+from kvcompat.host.compiler import is_compiling
+from kvcompat.host.version import RELEASE
+from kvcompat.legacy import masks
+from kvcompat.legacy.caller import OldCall, module_called_by_host, old_call
+
+# From here, eager GPT-NeoX was given the causal mask too.
+_WHOLE_MASK_FROM = (4, 44)
+
+
+class AttentionLink(Link):
+    """Takes over `module(...)`. It sits outside the hooks and `forward`, so those are the user's to set and to see."""
+
+    attribute = "_call_impl"
+
+    #: Set by each call of the model, for calls that come from outside one.
+    outside: tuple[Family, Dialect] | None = None
+    #: Whether the slots that the module returns are in the usual layout. None until it has returned one.
+    keeps_usual_layout: bool | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "outside": None}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or old_call.get() is not None:
+            return self.target(*args, **kwargs)
+        step = current_step.get()
+        hidden = args[0] if args else kwargs["hidden_states"]
+        if step is not None and self.module in step.calls:
+            return self._in_step(step, hidden, kwargs)
+        if self.outside is None:
+            return self.target(*args, **kwargs)
+        family, dialect = self.outside
+        if not module_called_by_host():  # old code, calling in its own dialect
+            return _speak(dialect, hidden, self.target, *args, **kwargs)
+        return self._from_layer(family, dialect, hidden, kwargs)
+
+    def _in_step(self, step: Step, hidden: torch.Tensor, from_host: dict[str, Any]) -> Any:
+        family, call = step.family, step.next_call(self.module)
+        dialect, mask = call.dialect, None if call.mask is None else call.mask.to(hidden.device)
+        flat_mask = mask if mask is not None and mask.dim() == 2 else None
+        head_mask = step.head_mask if step.head_mask is None or step.head_mask.dim() == 1 else step.head_mask[call.index]
+        arguments = {
+            "position_embeddings": from_host.get("position_embeddings"),
+            "position_ids": step.positions.to(hidden.device),
+            "output_attentions": step.output_attentions,
+            "use_cache": step.use_cache,
+            family.past_keyword: family.to_attention(call.past, dialect.release),
+        }
+        if "padding_mask" in dialect.parameters:
+            arguments["padding_mask"] = None if flat_mask is None or flat_mask.all() else flat_mask
+        try:
+            arguments["attention_mask"] = _mask(family, step, call, mask, hidden)
+            arguments |= family.extra_arguments(step.decoder.config, flat_mask, hidden, call.stored, head_mask)
+            results = self._run(family, dialect, hidden, arguments)
+        except (RuntimeError, ValueError, IndexError, TypeError) as error:
+            if blame := self._blame(step, call, hidden.shape[1], error):
+                raise blame from error
+            raise
+        output, call.weights, present = _unpack(family, dialect, results, step.output_attentions)
+        if step.use_cache:
+            if present is None:
+                raise CompatError(
+                    f"{dialect.source} returned no cache for layer {call.index}, although use_cache was true, so later "
+                    "steps would not see these tokens. Return (key, value) from it, or pass use_cache=False."
+                )
+            call.present = family.from_attention(present, len(hidden), dialect.release)
+            self.keeps_usual_layout = step.layout.holds(call.present)
+        return _for_layer(family, output)
+
+    def _blame(self, step: Step, call: LayerCall, queries: int, error: Exception) -> CompatError | None:
+        """Input that only the attention itself could accept or refuse, and that it has refused."""
+        if isinstance(error, CompatError | torch.cuda.OutOfMemoryError):
+            return None
+        if call.past is not None and self.keeps_usual_layout is None and not step.layout.holds(call.past):
+            return step.layout.mismatch(call.past, call.index)
+        if call.mask is not None and call.mask.shape[-1] != call.stored + queries:
+            return padding.misfit(call.mask, call.stored, queries)
+        return None
+
+    def _from_layer(self, family: Family, dialect: Dialect, hidden: torch.Tensor, from_host: dict[str, Any]) -> Any:
+        """A stock layer that is running without its model: called directly, or by someone else's checkpointing."""
+        past = from_host.get(find_keyword(from_host) or "")
+        if isinstance(past, Cache):
+            raise CompatError(
+                f"{dialect.source} was given a Cache by a call that kvcompat did not see begin. Call the model rather "
+                "than its layers, and call kvcompat.install() before anything wraps the model's forward."
+            )
+        stored, mask = 0 if past is None else past[0].shape[-2], from_host.get("attention_mask")
+        if mask is None or mask.dim() == 2:
+            mask = family.mask(None, mask, hidden, stored, dialect.release, None)
+        elif not family.host_speaks_tuples:
+            mask = family.in_form(_as_additive(mask, hidden)[:, :, : hidden.shape[1], : hidden.shape[1]], dialect.release)
+        arguments = {"use_cache": False, "output_attentions": False, **from_host}
+        arguments |= {"attention_mask": mask, family.past_keyword: past}
+        if "alibi" in family.keywords:
+            arguments.setdefault("alibi", None)
+        results = self._run(family, dialect, hidden, arguments)
+        return results if family.host_speaks_tuples else _for_layer(family, results[0])
+
+    def _run(self, family: Family, dialect: Dialect, hidden: torch.Tensor, arguments: dict[str, Any]) -> Any:
+        wanted = dialect.parameters.union(family.keywords_in(dialect.release) if dialect.takes_any_keyword else ())
+        kwargs = {name: value for name, value in arguments.items() if name in wanted and name != "hidden_states"}
+        if family.hidden_by_keyword and (dialect.kind is Kind.STOCK or "hidden_states" in wanted or dialect.takes_any_keyword):
+            return _speak(dialect, hidden, self.target, hidden_states=hidden, **kwargs)
+        return _speak(dialect, hidden, self.target, hidden, **kwargs)
+
+
+def _speak(dialect: Dialect, hidden: torch.Tensor, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    token = old_call.set(OldCall(dialect.release, hidden.device))
+    try:
+        return function(*args, **kwargs)
+    finally:
+        old_call.reset(token)
+
+
+def _as_additive(mask: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+    is_additive = mask.is_floating_point() and mask.max() <= 0
+    return mask if is_additive or mask.min() < 0 else masks.additive(mask == 0, hidden.dtype)
+
+
+def _mask(family: Family, step: Step, call: LayerCall, mask: torch.Tensor | None, hidden: torch.Tensor) -> Any:
+    """The mask in the dialect's form. Layers that need the same one share it, as they did."""
+    dialect, window = call.dialect, family.window(step.decoder.config, call.index)
+    key = call.stored, window, dialect.release, dialect.uses_sdpa, hidden.device
+    if key not in step.masks:
+        if mask is not None and mask.dim() == 4:
+            built = family.in_form(_as_additive(mask, hidden), dialect.release)
+        elif family.applies_causality and not dialect.uses_sdpa and dialect.release < _WHOLE_MASK_FROM:
+            built = None if mask is None else masks.expand_mask(mask, step.decoder.dtype, 1)
+        else:
+            built = family.mask(step.decoder, mask, hidden, call.stored, dialect.release, window)
+        step.masks[key] = built
+    return step.masks[key]
+
+
+def _unpack(family: Family, dialect: Dialect, results: Any, output_attentions: bool) -> tuple[Any, Any, Any]:
+    """Output, weights and present."""
+    if isinstance(results, tuple | list):
+        if family.present_comes_second and len(results) >= 2:
+            return results[0], results[2] if output_attentions and len(results) > 2 else None, results[1]
+        if len(results) == 3:
+            return results[0], results[1], results[2]
+    order = "(output, present)" if family.present_comes_second else "(output, weights, present)"
+    raise CompatError(f"{dialect.source} takes its cache as a tuple, so it has to return {order}.")
+
+
+def _for_layer(family: Family, output: torch.Tensor) -> tuple[Any, ...]:
+    """The layer is told that there is neither a cache nor weights to pass on; the step collects both."""
+    return (output, None) if family.milestones.two_results <= RELEASE else (output, None, None)

@@ -1,0 +1,177 @@
+"""What the bridge needs to know about a model family."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from kvcompat.errors import CompatError
+from kvcompat.host.version import MILESTONES, RELEASE, VERSION
+from kvcompat.legacy import masks
+from kvcompat.legacy.origin import users_method
+from kvcompat.legacy.rope import head_dim
+from kvcompat.legacy.rotary import RotaryEmbedding
+from kvcompat.legacy.rotary_classes import takes_seq_len
+from kvcompat.release import Release
+
+if TYPE_CHECKING:
+    from kvcompat.bridge.usage import Usage
+
+
+def _descendants(cls: type) -> Iterator[type]:
+    for child in cls.__subclasses__():
+        yield child
+        yield from _descendants(child)
+
+
+class Family:
+    """The defaults are Llama's. A family overrides what differs, and `forward`."""
+
+    name: str  # its folder in transformers.models
+    prefix: str  # of its class names
+
+    # Where things are.
+    decoder_suffix, layer_suffix, head_suffix = "Model", "DecoderLayer", "ForCausalLM"
+    layers_attribute, attention_attribute = "layers", "self_attn"
+
+    # How tuple-era attention was called.
+    past_keyword = "past_key_value"
+    keywords: tuple[str, ...] = ("attention_mask", "position_ids", "past_key_value", "output_attentions", "use_cache")
+    hidden_by_keyword = True
+    present_comes_second = False  # (output, present, weights), not (output, weights, present)
+    applies_causality = False
+    pad_position = 1
+    positions_follow_mask = False
+    always_had_layer_index = False
+    repeats_stored_heads = False  # whether stock attention may store a key head once for each query head
+    float_logits = False
+    plain_release: Release = (4, 35)  # whose conventions to follow where no function says
+    rotary: type[RotaryEmbedding] | None = RotaryEmbedding
+
+    #: The stock attention of the tuple era, for old code that calls it and for layers that old code left alone.
+    forward: Callable[..., tuple[Any, ...]]
+
+    def __init__(self) -> None:
+        self.modeling = importlib.import_module(f"transformers.models.{self.name}.modeling_{self.name}")
+        self.milestones = MILESTONES[self.name]
+        self.host_speaks_tuples = self.milestones.takes_cache > RELEASE
+        self.host_returns_tuples = self.milestones.returns_cache > RELEASE
+        self.decoder_class = self.stock_class(self.decoder_suffix)
+        self.layer_class = self.stock_class(self.layer_suffix)
+        self.head_class = self.stock_class(self.head_suffix)
+        self.attention_class = self.stock_class("Attention")
+
+    def stock_class(self, suffix: str) -> Any:
+        """transformers' own class, even if old code has put another under its name."""
+        home = self.modeling.__name__, self.prefix + suffix
+        found = getattr(self.modeling, home[1], None)
+        for cls in (found, *(() if getattr(found, "__module__", None) == home[0] else _descendants(nn.Module))):
+            if isinstance(cls, type) and (cls.__module__, cls.__qualname__) == home:
+                return cls
+        raise CompatError(f"transformers {VERSION} has no {home[1]}. Upgrade kvcompat, or use an earlier transformers.")
+
+    @cached_property
+    def layer_keywords(self) -> frozenset[str]:
+        return frozenset(inspect.signature(self.layer_class.forward).parameters)
+
+    @cached_property
+    def host_indexes_tables(self) -> bool:
+        """Whether the installed attention still asks its own rotary module for tables."""
+        return self.rotary is None or self.host_speaks_tuples or takes_seq_len(self.stock_class("RotaryEmbedding"))
+
+    def keywords_in(self, release: Release) -> tuple[str, ...]:
+        return self.keywords
+
+    def in_form(self, mask: torch.Tensor, release: Release) -> torch.Tensor:
+        """An additive mask, as that release's attention expects it."""
+        return mask
+
+    def layers(self, decoder: Any) -> list[Any]:
+        return list(getattr(decoder, self.layers_attribute))
+
+    def attributes(self) -> dict[str, Any]:
+        """What the attention class has lost since the tuple era."""
+        return {}
+
+    def old_methods(self) -> dict[str, Any]:
+        """Methods that the attention class still has, but that tuple-era attention calls differently."""
+        return {}
+
+    def names(self) -> dict[str, Any]:
+        """What the modeling module has lost."""
+        return {"_make_causal_mask": masks.make_causal_mask, "_expand_mask": masks.expand_mask}
+
+    def config_attributes(self) -> dict[str, str]:
+        """Attributes that the config has lost, and their keys in `rope_parameters`."""
+        return {"rope_theta": "rope_theta"} if self.rotary else {}
+
+    def attention_arguments(self, config: Any, index: int | None) -> dict[str, Any]:
+        """What a tuple-era layer built its attention with."""
+        return {"config": config}
+
+    def adapt_constructor(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Turn the arguments of an old attention constructor into the installed one's."""
+        return args, kwargs
+
+    def restore(self) -> None:
+        """Any other process-wide change."""
+
+    def guess_release(self, usage: "Usage") -> Release:
+        """Which of the tuple-era releases a function was written for, as far as that makes a difference."""
+        if usage.flat_tables is not None:
+            return (4, 35) if usage.flat_tables else (4, 34)
+        return (4, 35) if usage.takes_any_keyword else (4, 34)
+
+    def head_counts(self, config: Any) -> tuple[int, int]:
+        """Of keys, and of queries."""
+        return getattr(config, "num_key_value_heads", None) or config.num_attention_heads, config.num_attention_heads
+
+    def head_size(self, config: Any) -> int:
+        return head_dim(config)
+
+    def window(self, config: Any, index: int) -> int | None:
+        return None
+
+    def default_positions(self, padding: torch.Tensor | None, stored: int, like: torch.Tensor) -> torch.Tensor:
+        """Where a bare `forward` put the new tokens: after the stored ones, however many it had seen."""
+        return torch.arange(stored, stored + like.shape[1], device=like.device)[None]
+
+    def mask(
+        self,
+        decoder: Any,
+        padding: torch.Tensor | None,
+        hidden: torch.Tensor,
+        stored: int,
+        release: Release,
+        window: int | None,
+    ) -> torch.Tensor | None:
+        """The additive [batch, 1, queries, keys] mask."""
+        shape = batch, queries = hidden.shape[:2]
+        if padding is None:
+            padding = hidden.new_ones(batch, stored + queries, dtype=torch.bool)
+        if custom := users_method(decoder, "_prepare_decoder_attention_mask"):
+            extra = {"sliding_window": window} if "sliding_window" in inspect.signature(custom).parameters else {}
+            return decoder._prepare_decoder_attention_mask(padding, shape, hidden, stored, **extra)
+        return self.causal_mask(padding, hidden, stored, release, window)
+
+    def causal_mask(
+        self, padding: torch.Tensor, hidden: torch.Tensor, stored: int, release: Release, window: int | None
+    ) -> torch.Tensor | None:
+        return masks.prepare_4d_causal_attention_mask(padding, hidden.shape[:2], hidden, stored, window)
+
+    def extra_arguments(
+        self, config: Any, padding: torch.Tensor | None, hidden: torch.Tensor, stored: int, head_mask: Any
+    ) -> dict[str, Any]:
+        """Values for those of `keywords` that are particular to the family. `head_mask` is this layer's row."""
+        return {"head_mask": None if head_mask is None else head_mask.to(hidden).view(1, -1, 1, 1)}
+
+    def to_attention(self, slot: Any, release: Release) -> Any:
+        """Between the layout that the model's callers saw and the one that its attention saw."""
+        return slot
+
+    def from_attention(self, slot: Any, batch: int, release: Release) -> Any:
+        return slot

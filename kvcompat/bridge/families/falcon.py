@@ -1,0 +1,183 @@
+"""Falcon. Up to 4.35 its attention folded heads into the batch, and up to 4.34 its mask was boolean."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from kvcompat.bridge.families.base import Family
+from kvcompat.host import rope
+from kvcompat.host.cache import Pair
+from kvcompat.legacy import attention, masks
+from kvcompat.legacy.attributes import Restored, own
+from kvcompat.legacy.caller import old_call
+from kvcompat.legacy.rope import rotate
+from kvcompat.legacy.rotary import RotaryEmbedding, tables
+from kvcompat.release import Release
+
+if TYPE_CHECKING:
+    from kvcompat.bridge.usage import Usage
+
+_POSITIONS_FROM: Release = (4, 34)
+_ADDITIVE_MASK_FROM: Release = (4, 35)
+_UNFOLDED_FROM: Release = (4, 36)
+
+
+def _rotate_pair(
+    rotary: Any, query: torch.Tensor, key: torch.Tensor, past_key_values_length: int = 0, position_ids: Any = None
+) -> Pair:
+    length = past_key_values_length + query.shape[1]
+    if own(rotary, "seq_len_cached") is None:
+        cos, sin = tables(rotary, query, length)
+    else:  # a class from before 4.36, which has its own name for the length
+        if length > rotary.seq_len_cached:
+            rotary._set_cos_sin_cache(length, query.device, query.dtype)
+        cos, sin = (table.flatten(0, -2).to(query) for table in (rotary.cos_cached, rotary.sin_cached))
+    if position_ids is None:
+        position_ids = torch.arange(past_key_values_length, length, device=query.device)[None]
+    cos, sin = cos[position_ids][:, None], sin[position_ids][:, None]
+    query, key = (rotate(x.unflatten(0, (len(cos), -1)), cos, sin).flatten(0, 1) for x in (query, key))
+    return query, key
+
+
+class FalconRotaryEmbedding(RotaryEmbedding):
+    """Also serves as `maybe_rotary`, which was given queries and keys, and rotated them."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Pair:
+        second = args[1] if len(args) > 1 else kwargs.get("key")
+        if isinstance(second, torch.Tensor) and second.is_floating_point():
+            return _rotate_pair(self, *args, **kwargs)
+        return RotaryEmbedding.forward(self, *args, **kwargs)
+
+
+def _split_heads(self: Any, fused_qkv: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Queries, keys and values, each [batch, tokens, heads, size]."""
+    groups = fused_qkv.unflatten(-1, (self.num_kv_heads, -1, self.head_dim))
+    if not (self.new_decoder_architecture or self.multi_query):
+        groups = fused_qkv.unflatten(-1, (self.num_heads, 3, self.head_dim))
+    query, key, value = groups[..., :-2, :], groups[..., -2:-1, :], groups[..., -1:, :]
+    if self.new_decoder_architecture:
+        key, value = key.expand_as(query), value.expand_as(query)
+    return tuple(x.flatten(2, 3) for x in (query, key, value))
+
+
+def _merge_heads(self: Any, x: torch.Tensor) -> torch.Tensor:
+    return attention.merge_heads(x.unflatten(0, (-1, self.num_heads)))
+
+
+def _is_pair(slot: Any, dimensions: int) -> bool:
+    return isinstance(slot, tuple | list | torch.Tensor) and len(slot) == 2 and getattr(slot[0], "ndim", 0) == dimensions
+
+
+class Falcon(Family):
+    name, prefix = "falcon", "Falcon"
+    layers_attribute, attention_attribute = "h", "self_attention"
+    past_keyword = "layer_past"
+    keywords = ("layer_past", "attention_mask", "position_ids", "alibi", "head_mask", "use_cache", "output_attentions")
+    hidden_by_keyword = False
+    present_comes_second = repeats_stored_heads = True
+    plain_release = _UNFOLDED_FROM
+    rotary = FalconRotaryEmbedding
+
+    def attributes(self) -> dict[str, Any]:
+        rotary = attention.layer_rotary(FalconRotaryEmbedding)
+        return {
+            "rope_theta": Restored(lambda module: rope.rope_theta(module.config)),
+            "rotary_emb": attention.layer_rotary(FalconRotaryEmbedding),
+            "maybe_rotary": Restored(lambda m: rotary.compute(m) if m.config.rotary else lambda q, k, *_: (q, k)),
+            "attention_dropout": attention.dropout_module(),
+            "_split_heads": _split_heads,
+            "_merge_heads": _merge_heads,
+        }
+
+    def names(self) -> dict[str, Any]:
+        return {"_make_causal_mask": masks.make_boolean_causal_mask, "_expand_mask": masks.expand_boolean_mask}
+
+    def guess_release(self, usage: "Usage") -> Release:
+        if "rotary_emb" in usage.names:
+            return _UNFOLDED_FROM
+        if "position_ids" not in usage.parameters:
+            return (4, 33)
+        return _ADDITIVE_MASK_FROM if usage.takes_any_keyword else _POSITIONS_FROM
+
+    def head_counts(self, config: Any) -> tuple[int, int]:
+        heads = config.num_attention_heads
+        return config.num_kv_heads if config.new_decoder_architecture else 1 if config.multi_query else heads, heads
+
+    def causal_mask(
+        self, padding: torch.Tensor, hidden: torch.Tensor, stored: int, release: Release, window: int | None
+    ) -> torch.Tensor | None:
+        mask = super().causal_mask(padding, hidden, stored, release, window)
+        return None if mask is None else self.in_form(mask, release)
+
+    def in_form(self, mask: torch.Tensor, release: Release) -> torch.Tensor:
+        return mask if release >= _ADDITIVE_MASK_FROM else mask != 0
+
+    def keywords_in(self, release: Release) -> tuple[str, ...]:
+        return tuple(name for name in self.keywords if name != "position_ids" or release >= _POSITIONS_FROM)
+
+    def extra_arguments(
+        self, config: Any, padding: torch.Tensor | None, hidden: torch.Tensor, stored: int, head_mask: Any
+    ) -> dict[str, Any]:
+        alibi = None
+        if config.alibi:
+            if padding is None:
+                padding = hidden.new_ones(len(hidden), stored + hidden.shape[1], dtype=torch.long)
+            alibi = self.modeling.build_alibi_tensor(padding, config.num_attention_heads, hidden.dtype)
+        return {**super().extra_arguments(config, padding, hidden, stored, head_mask), "alibi": alibi}
+
+    def to_attention(self, slot: Any, release: Release) -> Any:
+        folds = release < _UNFOLDED_FROM and _is_pair(slot, 4)
+        return tuple(x.flatten(0, 1) for x in slot) if folds else slot
+
+    def from_attention(self, slot: Any, batch: int, release: Release) -> Any:
+        folded = release < _UNFOLDED_FROM and _is_pair(slot, 3)
+        return tuple(x.unflatten(0, (batch, -1)) for x in slot) if folded else slot
+
+    def forward(self, module: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        call = old_call.get()
+        assert call is not None
+        if call.release < _POSITIONS_FROM and len(args) > 2:  # positions were added in the middle
+            args = (*args[:2], None, *args[2:])
+        return self._attend(module, call.release, hidden_states, *args, **kwargs)
+
+    def _attend(
+        self,
+        module: Any,
+        release: Release,
+        hidden_states: torch.Tensor,
+        alibi: Any,
+        attention_mask: Any,
+        position_ids: Any = None,
+        layer_past: Any = None,
+        head_mask: Any = None,
+        use_cache: bool = False,
+        output_attentions: bool = False,
+        **unused: Any,
+    ) -> tuple[Any, ...]:
+        batch, past = len(hidden_states), self.from_attention(layer_past, len(hidden_states), release)
+        q, k, v = (x.transpose(1, 2) for x in _split_heads(module, module.query_key_value(hidden_states)))
+        if alibi is None and release >= _UNFOLDED_FROM:
+            cos, sin = module.rotary_emb(v, seq_len=attention.table_length(past, position_ids))
+            q, k = self.modeling.apply_rotary_pos_emb(q, k, cos, sin, position_ids)
+        elif alibi is None:
+            positions = () if release < _POSITIONS_FROM else (position_ids,)
+            turned = module.maybe_rotary(q.flatten(0, 1), k.flatten(0, 1), past[0].shape[2] if past else 0, *positions)
+            q, k = (x.unflatten(0, (batch, -1)) for x in turned)
+        k, v = present = attention.append(past, k, v)
+        mask = attention_mask
+        if mask is not None and mask.dtype == torch.bool:
+            mask = (mask * -1e9).to(q.dtype)
+        if alibi is None and not output_attentions:
+            mixed, weights = nn.functional.scaled_dot_product_attention(q, k, v, mask), None
+        else:
+            scores = q @ k.mT
+            if alibi is not None:
+                scores = scores.float() + alibi.view(batch, module.num_heads, 1, -1)
+            scores = scores * module.inv_norm_factor
+            weights = (scores if mask is None else scores + mask).softmax(-1, dtype=hidden_states.dtype)
+            if alibi is not None:
+                weights = module.attention_dropout(weights) * (1 if head_mask is None else head_mask)
+            mixed = weights @ v
+        results = module.dense(attention.merge_heads(mixed)), self.to_attention(present, release) if use_cache else None
+        return (*results, weights) if output_attentions else results

@@ -1,0 +1,110 @@
+"""Llama, and the families that copied its attention."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from kvcompat.bridge.families.base import Family
+from kvcompat.host import rope
+from kvcompat.legacy import attention, masks
+from kvcompat.legacy.attributes import Restored
+from kvcompat.release import Release
+
+
+class Llama(Family):
+    name, prefix = "llama", "Llama"
+    float_logits = True
+
+    def attributes(self) -> dict[str, Any]:
+        return {
+            "hidden_size": attention.from_config("hidden_size"),
+            "num_heads": attention.from_config("num_attention_heads"),
+            "num_key_value_heads": attention.from_config("num_key_value_heads"),
+            "max_position_embeddings": attention.from_config("max_position_embeddings"),
+            "rope_theta": Restored(lambda module: rope.rope_theta(module.config)),
+            "rotary_emb": attention.layer_rotary(),
+            "_shape": attention.shape_heads,
+        }
+
+    def project(self, module: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return module.q_proj(hidden), module.k_proj(hidden), module.v_proj(hidden)
+
+    def angles(self, module: Any, values: torch.Tensor, positions: torch.Tensor, length: int) -> Any:
+        return module.rotary_emb(values, seq_len=length)
+
+    def forward(
+        self,
+        module: Any,
+        hidden_states: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        position_ids: Any = None,
+        past_key_value: Any = None,
+        output_attentions: bool = False,
+        use_cache: bool = False,
+        padding_mask: Any = None,
+        **unused: Any,
+    ) -> tuple[Any, ...]:
+        q, k, v = (attention.split_heads(x, -1, module.head_dim) for x in self.project(module, hidden_states))
+        cos, sin = self.angles(module, v, position_ids, attention.table_length(past_key_value, position_ids))
+        q, k = self.modeling.apply_rotary_pos_emb(q, k, cos, sin, position_ids)
+        present = attention.append(past_key_value, k, v)
+        k, v = (self.modeling.repeat_kv(x, module.num_key_value_groups) for x in present)
+        scores = q @ k.mT / math.sqrt(module.head_dim)
+        if attention_mask is not None:
+            scores = scores + attention_mask
+        weights = scores.softmax(-1, dtype=torch.float32).to(q.dtype)
+        weights = nn.functional.dropout(weights, getattr(module, "attention_dropout", 0.0), module.training)
+        output = module.o_proj(attention.merge_heads(weights @ v))
+        return output, weights if output_attentions else None, present if use_cache else None
+
+
+class Mistral(Llama):
+    name, prefix = "mistral", "Mistral"
+
+    def names(self) -> dict[str, Any]:
+        return {**super().names(), "_make_sliding_window_causal_mask": masks.make_sliding_window_causal_mask}
+
+    def window(self, config: Any, index: int) -> int | None:
+        return config.sliding_window
+
+    def causal_mask(
+        self, padding: torch.Tensor, hidden: torch.Tensor, stored: int, release: Release, window: int | None
+    ) -> torch.Tensor | None:
+        if release >= (4, 35) or window is None:
+            return super().causal_mask(padding, hidden, stored, release, window)
+        mask = masks.expand_mask(padding, hidden.dtype, hidden.shape[1])
+        if hidden.shape[1] == 1:
+            return mask
+        return mask + masks.make_sliding_window_causal_mask(hidden.shape[:2], mask.dtype, mask.device, stored, window)
+
+
+class Qwen2(Llama):
+    name, prefix = "qwen2", "Qwen2"
+
+    def window(self, config: Any, index: int) -> int | None:
+        kinds = getattr(config, "layer_types", None)
+        slides = kinds[index] == "sliding_attention" if kinds else config.use_sliding_window
+        return config.sliding_window if slides else None
+
+
+class Phi3(Llama):
+    name, prefix = "phi3", "Phi3"
+
+    def attributes(self) -> dict[str, Any]:
+        return {
+            **super().attributes(),
+            "original_max_position_embeddings": attention.from_config("original_max_position_embeddings"),
+            "rope_scaling": Restored(lambda module: rope.rope_scaling(module.config)),
+        }
+
+    def window(self, config: Any, index: int) -> int | None:
+        return config.sliding_window
+
+    def project(self, module: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        keys, queries = (heads * module.head_dim for heads in self.head_counts(module.config))
+        return module.qkv_proj(hidden).split((queries, keys, keys), dim=-1)
+
+    def angles(self, module: Any, values: torch.Tensor, positions: torch.Tensor, length: int) -> Any:
+        return module.rotary_emb(values, positions, seq_len=length)

@@ -1,0 +1,62 @@
+"""Overrides on single modules. They are objects, not closures, so that a copied model runs its own weights."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+from kvcompat.bridge import state
+from kvcompat.bridge.step import current_step
+from kvcompat.bridge.usage import successor
+from kvcompat.legacy.attributes import KEPT
+
+
+class Link:
+    """Stands in for one method of one module."""
+
+    attribute: ClassVar[str]
+
+    def __init__(self, module: Any, replaced: Any) -> None:
+        self.module, self.replaced = module, replaced
+
+    @classmethod
+    def attach(cls, module: Any) -> Any:
+        found = vars(module).get(cls.attribute)
+        if not (isinstance(found, cls) and found.module is module):
+            replaced = found.replaced if isinstance(found, cls) else found  # a shallow copy shares its original's
+            found = vars(module)[cls.attribute] = cls(module, replaced)
+        state.touched.add(module)
+        return found
+
+    @property
+    def target(self) -> Any:
+        """What the module would have called. A class's method is looked up late, since it may be patched later."""
+        return self.replaced or getattr(type(self.module), self.attribute).__get__(self.module)
+
+
+class CheckpointLink(Link):
+    """Checkpointing runs a layer again during backward, long after its step has ended."""
+
+    attribute = "_gradient_checkpointing_func"
+
+    def __call__(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        step = current_step.get()
+        return self.target(partial(step.run, function) if step else function, *args, **kwargs)
+
+
+def refresh(module: Any) -> None:
+    """accelerate binds a module's forward when it adds its hook, which may have been before `install`."""
+    for name in ("forward", "_old_forward"):
+        if current := successor(vars(module).get(name)):
+            vars(module)[name] = current
+
+
+def detach(module: Any) -> None:
+    members = vars(module)
+    for name, link in list(members.items()):
+        if isinstance(link, Link):
+            if link.replaced is None:
+                del members[name]
+            else:
+                members[name] = link.replaced
+    members.get(KEPT, {}).pop("bias", None)
+    state.unbridge(module)
+    state.touched.discard(module)

@@ -1,0 +1,103 @@
+"""Whoever made a cache decides whether it changes. The model works on a copy, so a failed call changes nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kvcompat.bridge import state
+from kvcompat.bridge.families import Family
+from kvcompat.caches.pairs import Line, Meaning, PairCache, Slot, length_of
+from kvcompat.errors import CompatError
+from kvcompat.host.cache import Cache, is_plain, read_pairs, write_pairs
+from kvcompat.host.version import RELEASE
+from kvcompat.caches.pairs import is_pair
+from kvcompat.release import spell
+
+
+def is_pairs(cache: Any) -> bool:
+    """Whether this is a cache in one of the tuple era's forms."""
+    return isinstance(cache, tuple | list | torch.Tensor | PairCache)
+
+
+def slots_of(cache: Any) -> list[Slot]:
+    if cache is None:
+        return []
+    if isinstance(cache, PairCache):
+        return cache.slots
+    if isinstance(cache, Cache) and not is_plain(cache):
+        raise CompatError(
+            f"Tuple-era attention keeps its own keys and values, so it cannot use this {type(cache).__name__}. "
+            "Pass no cache, tuples or an ordinary DynamicCache, and leave cache_implementation unset."
+        )
+    if not (isinstance(cache, Cache) or is_pairs(cache)) or (isinstance(cache, torch.Tensor) and cache.dim() < 2):
+        raise CompatError(f"A {type(cache).__name__} is not a cache. Pass one (key, value) pair for each layer.")
+    slots = read_pairs(cache) if isinstance(cache, Cache) else list(cache)
+    return slots if any(slot is not None for slot in slots) else []
+
+
+def meaning_for(family: Family, decoder: Any, is_legacy: bool) -> Meaning | None:
+    """What the code that uses this model expects to happen to the caches it returns, if that is known."""
+    written_for, changed_in = state.written_for(decoder), family.milestones.returns_cache
+    if written_for:
+        return Meaning.VALUE if written_for < changed_in else Meaning.IN_PLACE
+    return Meaning.VALUE if is_legacy or changed_in > RELEASE else None
+
+
+class Loan:
+    """A caller's cache, for the length of one call."""
+
+    def __init__(self, given: Any, meaning: Meaning | None, family: Family, fits: Callable[[PairCache], bool]) -> None:
+        """`fits` says whether the rest of the call makes sense with a cache of that length."""
+        self.given = given
+        self.working = PairCache(slots_of(given), given.evicted if isinstance(given, PairCache) else None)
+        if not isinstance(given, PairCache):
+            by_form = Meaning.IN_PLACE if isinstance(given, Cache) else Meaning.VALUE
+            self.meaning = meaning if given is None else by_form
+            return
+        self.meaning = given.meaning or meaning
+        if given.line is not None and given.is_stale:
+            latest = PairCache(given.line.slots, given.line.evicted)
+            if self.meaning is None:
+                if fits(self.working) == fits(latest):
+                    raise CompatError(_ambiguous(family))
+                self.meaning = Meaning.IN_PLACE if fits(latest) else Meaning.VALUE
+            if self.meaning is Meaning.IN_PLACE:
+                self.working = latest
+
+    def settle(self, result: PairCache) -> Any:
+        """What the caller gets back."""
+        given = self.given
+        if isinstance(given, PairCache):
+            given.meaning = self.meaning
+            if self.meaning is Meaning.IN_PLACE:
+                given.line = None
+                given.fill(result.slots, result.evicted)
+                return given.exported()
+            if self.meaning is None:
+                line = given.line = given.line or Line(given.turn, [], 0)
+                line.turn, line.slots, line.evicted = line.turn + 1, result.slots, result.evicted
+                result.line, result.turn = line, line.turn
+            else:
+                given.line = None
+        elif isinstance(given, Cache):
+            slots = result.slots
+            if not all(map(is_pair, slots)):
+                raise CompatError(
+                    "This attention stores more than keys and values, which a DynamicCache cannot hold. "
+                    "Pass no cache, and use the one that the model returns."
+                )
+            write_pairs(given, [(slot[0], slot[1]) for slot in slots], result.evicted + length_of(slots[0]))
+            return given
+        result.meaning = self.meaning
+        return result.exported()
+
+
+def _ambiguous(family: Family) -> str:
+    changed_in = family.milestones.returns_cache
+    before = spell((changed_in[0], changed_in[1] - 1))
+    return (
+        f"This cache has already been through the model. Up to transformers {before} that left it as it was, and "
+        f"from {spell(changed_in)} it is updated in place. Say which your code expects: "
+        f'kvcompat.patch(model, written_for="{before}") or written_for="{spell(changed_in)}".'
+    )

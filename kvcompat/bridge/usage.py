@@ -1,0 +1,197 @@
+"""What a function's code says about itself. Nothing is called: attention such as H2O's keeps state."""
+
+import dis
+import inspect
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import nn
+
+from kvcompat.host.cache import CACHE_KEYWORDS, find_keyword
+from kvcompat.legacy.attributes import own
+from kvcompat.legacy.caller import is_library
+from kvcompat.legacy.journal import journal
+from kvcompat.legacy.origin import users_function
+
+_CACHE_ONLY_NAMES = {"get_usable_length", "get_seq_length", "key_cache", "value_cache", "seen_tokens"}
+_ANGLES = r"\b\w*(?:cos|sin)(?:_\w+|\d)?"
+_DEEP_TABLE = re.compile(rf"{_ANGLES}(?:\.squeeze\(|\[(?:[^,\[\]]+,){{2}})|gather\({_ANGLES}")
+_FLAT_TABLE = re.compile(rf"{_ANGLES}\[(?!\.\.\.|:,)")
+
+
+def _code_objects(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_objects(constant)
+
+
+def names_in(function: FunctionType) -> set[str]:
+    """The globals, attributes, keywords and strings that a function spells out."""
+    names: set[str] = set()
+    for code in _code_objects(function.__code__):
+        constants = (item for value in code.co_consts for item in (value if isinstance(value, tuple) else (value,)))
+        names.update(code.co_names, (item for item in constants if isinstance(item, str)))
+    return names
+
+
+def parameters_of(function: FunctionType) -> tuple[str, ...]:
+    code = function.__code__
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+def _references(function: FunctionType, module: nn.Module) -> Iterator[tuple[Any, Callable[[Any], None] | None]]:
+    """What a function may call, each with the way to rebind it, where there is one."""
+    names, scope = sorted(names_in(function)), function.__globals__
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents, partial(setattr, cell, "cell_contents")
+        except ValueError:  # not assigned yet
+            continue
+    for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+        yield default, None
+    for name in names:
+        if isinstance(scope.get(name), ModuleType):
+            if not is_library(scope[name].__name__):
+                yield from ((vars(scope[name]).get(member), None) for member in names)
+        elif name in scope:
+            yield scope[name], partial(scope.__setitem__, name)
+        if name != "forward":
+            yield own(module, name), partial(setattr, module, name)
+        yield from ((vars(cls).get(name), None) for cls in type(module).__mro__)
+
+
+def successor(value: Any) -> Any:
+    """The wrapped form of a function or bound method that was taken from transformers before `install`, or None."""
+    if isinstance(value, MethodType):
+        function = successor(value.__func__)
+        return function and MethodType(function, value.__self__)
+    return journal.successor(value) if isinstance(value, FunctionType) else None
+
+
+def _is_attention(function: FunctionType) -> bool:
+    parameters = parameters_of(function)
+    return "attention_mask" in parameters and find_keyword(parameters) is not None
+
+
+def _enters(value: Any) -> FunctionType | None:
+    """The user's function behind a reference. Of submodules, only those that are attention themselves count."""
+    if isinstance(value, nn.Module):
+        function = users_function(value.forward)
+        return function if function and _is_attention(function) else None
+    return users_function(value) if isinstance(value, FunctionType | MethodType | partial) else None
+
+
+@dataclass
+class Usage:
+    """An attention module's forward, and the user's functions that it can reach."""
+
+    forward: FunctionType
+    module: nn.Module
+
+    @cached_property
+    def functions(self) -> list[FunctionType]:
+        found = [self.forward]
+        for function in found:
+            for value, _ in _references(function, self.module):
+                if (reached := _enters(value)) and reached not in found:
+                    found.append(reached)
+        return found
+
+    def _all_references(self) -> Iterator[tuple[Any, Callable[[Any], None] | None]]:
+        return itertools.chain.from_iterable(_references(function, self.module) for function in self.functions)
+
+    def refresh(self) -> None:
+        """Code that was imported or attached before `install` holds functions that know only the new signatures."""
+        for value, rebind in self._all_references():
+            if rebind and (current := successor(value)):
+                rebind(current)
+
+    @cached_property
+    def entry(self) -> FunctionType:
+        """The function whose signature counts: past any wrappers that only pass their arguments on."""
+        if find_keyword(parameters_of(self.forward)) or not self.forward.__code__.co_flags & inspect.CO_VARKEYWORDS:
+            return self.forward
+        return next(filter(_is_attention, self.functions), self.forward)
+
+    @cached_property
+    def parameters(self) -> frozenset[str]:
+        return frozenset(parameters_of(self.entry))
+
+    @property
+    def takes_any_keyword(self) -> bool:
+        return bool(self.entry.__code__.co_flags & inspect.CO_VARKEYWORDS)
+
+    @cached_property
+    def cache_keywords(self) -> set[str]:
+        """The names under which it looks for the cache, as parameters or in `**kwargs`."""
+        strings = (value for value in self.entry.__code__.co_consts if isinstance(value, str))
+        return {*self.parameters, *(strings if self.takes_any_keyword else ())} & set(CACHE_KEYWORDS)
+
+    @cached_property
+    def names(self) -> set[str]:
+        return set().union(*map(names_in, self.functions))
+
+    @cached_property
+    def _instructions(self) -> list[dis.Instruction]:
+        codes = (code for function in self.functions for code in _code_objects(function.__code__))
+        return [instruction for code in codes for instruction in dis.get_instructions(code)]
+
+    @cached_property
+    def _after_cache(self) -> list[dis.Instruction]:
+        """The instruction that follows each load of the cache."""
+        return [
+            following
+            for load, following in itertools.pairwise(self._instructions)
+            if "LOAD_FAST" in load.opname or load.opname == "LOAD_DEREF"
+            if (load.argval[-1] if isinstance(load.argval, tuple) else load.argval) in self.cache_keywords
+        ]
+
+    @property
+    def reads_pair(self) -> bool:
+        """`past[0]`, or `k, v = past`."""
+        reads = "LOAD_CONST", "LOAD_SMALL_INT", "UNPACK_SEQUENCE", "UNPACK_EX"
+        return any(step.opname in reads and type(step.argval) is int for step in self._after_cache)
+
+    @property
+    def uses_cache_methods(self) -> bool:
+        members = {step.argval for step in self._after_cache if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+        return bool(members & {"update", "layers"} or self.names & _CACHE_ONLY_NAMES)
+
+    @property
+    def unpacks_three(self) -> bool:
+        """`a, b, c = other(*args, **kwargs)`."""
+        pairs = itertools.pairwise(self._instructions)
+        return any((a.opname, b.opname, b.argval) == ("CALL_FUNCTION_EX", "UNPACK_SEQUENCE", 3) for a, b in pairs)
+
+    @property
+    def is_migrated(self) -> bool:
+        homes = (getattr(value, "__module__", None) for value, _ in self._all_references() if callable(value))
+        return "helpers" in self.names or any(str(home).startswith("kvcompat.helpers") for home in homes)
+
+    def delegates_to(self, attention_class: type) -> bool:
+        """Whether it may call another forward, such as the stock one."""
+        callables = (value for value, _ in self._all_references() if callable(value) and not isinstance(value, type))
+        return "forward" in self.names or any(
+            isinstance(value, attention_class) or getattr(value, "__name__", None) == "forward" for value in callables
+        )
+
+    @cached_property
+    def flat_tables(self) -> bool | None:
+        """Whether it indexes rotary tables as 2-D or as 4-D. None if it does neither."""
+        source = "".join(map(_source, self.functions))
+        if _DEEP_TABLE.search(source):
+            return False
+        return True if _FLAT_TABLE.search(source) else None
+
+
+def _source(function: FunctionType) -> str:
+    try:
+        return re.sub(r"#.*", "", inspect.getsource(function.__code__))
+    except OSError:  # it came from exec or a prompt
+        return ""

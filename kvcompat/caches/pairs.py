@@ -1,0 +1,199 @@
+"""The cache that a bridged model returns."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+from kvcompat.errors import CompatError
+from kvcompat.host.cache import HAS_CACHE_CLASSES, DynamicCache, Pair, read_pairs, write_pairs
+
+#: One layer's share of a cache: usually (keys, values), but whatever its attention returned.
+Slot = Any
+
+# Set on the first layer's keys, so that the count survives in plain tuples and in caches that the caller built.
+_EVICTED = "_kvcompat_evicted"
+
+
+class Meaning(Enum):
+    """What a model does to a cache that it is given."""
+
+    VALUE = auto()  # leaves it alone, and returns a new one
+    IN_PLACE = auto()
+
+
+@dataclass
+class Line:
+    """Caches that were made from one another, and that are one object if they are meant to be updated in place."""
+
+    turn: int
+    slots: list[Slot]
+    evicted: int
+
+
+def first_keys(slot: Slot) -> Any:
+    """What old releases measured a slot by, or None if it has nothing with a shape there."""
+    try:
+        keys = slot[0]
+    except (TypeError, IndexError, KeyError):
+        return None
+    return keys if len(getattr(keys, "shape", ())) > 1 else None
+
+
+def length_of(slot: Slot) -> int:
+    keys = first_keys(slot)
+    return 0 if keys is None else keys.shape[-2]
+
+
+def is_pair(slot: Slot) -> bool:
+    is_sequence = isinstance(slot, tuple | list) or (isinstance(slot, torch.Tensor) and slot.dim() > 0)
+    return is_sequence and len(slot) == 2 and isinstance(slot[0], torch.Tensor) and isinstance(slot[1], torch.Tensor)
+
+
+def _for_host(slot: Slot) -> Pair:
+    """The tensors that transformers' own methods see. For a slot of another kind, only their length is real."""
+    keys = first_keys(slot)
+    if isinstance(keys, torch.Tensor) and len(slot) > 1 and isinstance(slot[1], torch.Tensor):
+        return keys, slot[1]
+    stand_in = torch.zeros(()).expand(1, 1, length_of(slot), 1)
+    return stand_in, stand_in
+
+
+class PairCache(DynamicCache):
+    """A `DynamicCache` that also indexes, slices and unpacks like the tuple of pairs that models once returned."""
+
+    def __init__(self, slots: Sequence[Slot] = (), evicted: int | None = None) -> None:
+        super().__init__()
+        self.meaning: Meaning | None = None
+        self.line: Line | None = None
+        self.turn = 0
+        self.fill(slots, evicted)
+
+    def fill(self, slots: Sequence[Slot], evicted: int | None = None) -> None:
+        """Hold these slots, uncopied. `evicted` counts the tokens that the first layer has seen and dropped."""
+        held = [(slot, _for_host(slot)) for slot in slots]
+        keys = held[0][1][0] if held else None
+        self.evicted: int = getattr(keys, _EVICTED, 0) if evicted is None else evicted
+        if self.evicted or hasattr(keys, _EVICTED):
+            setattr(keys, _EVICTED, self.evicted)
+        self._held = held
+        write_pairs(self, [pair for _, pair in held], self.evicted + (length_of(slots[0]) if held else 0))
+
+    @property
+    def slots(self) -> list[Slot]:
+        """What `fill` was given, except for layers that transformers' own methods have changed since."""
+        slots: list[Slot] = read_pairs(self)
+        for index, (now, (slot, then)) in enumerate(zip(slots, self._held, strict=False)):
+            if now is not None and now[0] is then[0] and now[1] is then[1]:
+                slots[index] = slot
+        return slots if any(slot is not None for slot in slots) else []
+
+    @property
+    def seen(self) -> int:
+        slots = self.slots
+        return self.evicted + length_of(slots[0]) if slots else 0
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every layer is a plain pair that holds every token seen."""
+        seen = self.seen
+        return all(is_pair(slot) and length_of(slot) == seen for slot in self.slots)
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether it has been through a model since it was returned, with no way to tell what that should do to it."""
+        return self.line is not None and self.line.turn != self.turn
+
+    def catch_up(self) -> None:
+        """Become what updating in place would have made of it."""
+        if self.line is not None and self.is_stale:
+            line, self.line, self.meaning = self.line, None, Meaning.IN_PLACE
+            self.fill(line.slots, line.evicted)
+
+    def exported(self) -> Any:
+        """Releases without cache classes keep getting their tuples."""
+        return self if HAS_CACHE_CLASSES else tuple(self.slots)
+
+    # The tuple's side.
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def __iter__(self) -> Iterator[Slot]:
+        return iter(self.slots)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return tuple(self.slots)[index]
+
+    def __add__(self, other: Sequence[Slot]) -> tuple[Slot, ...]:
+        return (*self, *other)
+
+    def __radd__(self, other: Sequence[Slot]) -> tuple[Slot, ...]:
+        return (*other, *self)
+
+    def to_legacy_cache(self) -> tuple[Slot, ...]:
+        return tuple(self)
+
+    # The Cache's side. Code that got tuples cannot be calling these, so they also settle a doubt about the meaning.
+
+    def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
+        self.catch_up()
+        return super().get_seq_length(*args, **kwargs)
+
+    def crop(self, *args: int, **kwargs: int) -> None:
+        self.catch_up()
+        cropped = PairCache(self.slots)
+        DynamicCache.crop(cropped, *args, **kwargs)
+        if list(map(length_of, cropped)) == list(map(length_of, self)):
+            return
+        if not self.is_whole:
+            raise CompatError(
+                "This cache cannot be cropped: its attention evicts tokens or stores more than keys and values, so its "
+                "last entries need not be the last tokens. Run the shorter sequence again, without a cache."
+            )
+        self.fill(cropped.slots, 0)
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self._map_rows(lambda rows: rows.index_select(0, beam_idx.to(rows.device)))
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._map_rows(lambda rows: rows.repeat_interleave(repeats, dim=0))
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        self._map_rows(lambda rows: rows[indices])
+
+    def _map_rows(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        def visit(item: Any) -> Any:
+            if isinstance(item, torch.Tensor):
+                return change(item) if item.dim() else item
+            if isinstance(item, tuple | list):
+                return tuple(map(visit, item))
+            if item is None or isinstance(item, int | float):
+                return item
+            raise CompatError(
+                f"The rows of a cache that holds a {type(item).__name__} cannot be reordered or repeated. "
+                "Generate with num_beams=1, or store tensors."
+            )
+
+        self.catch_up()
+        self.fill([visit(tuple(slot) if is_pair(slot) else slot) for slot in self.slots], self.evicted)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PairCache":
+        clone = memo[id(self)] = PairCache.__new__(PairCache)
+        vars(clone).update(copy.deepcopy(vars(self), memo))
+        return clone
+
+    def __reduce__(self) -> Any:
+        return restore, (self.slots, self.evicted)
+
+
+def restore(slots: list[Slot], evicted: int) -> Any:
+    """Saved caches name this function, so its path and its arguments are a stored format."""
+    return PairCache(slots, evicted).exported()
+
+
+if hasattr(torch.serialization, "add_safe_globals"):  # torch 2.4 and later
+    torch.serialization.add_safe_globals([restore])

@@ -1,0 +1,84 @@
+"""Pieces of tuple-era attention that the model families share."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from kvcompat.host.cache import Pair
+from kvcompat.legacy.attributes import Changed, Restored, kept
+from kvcompat.legacy.caller import old_call
+from kvcompat.legacy.rope import shared
+from kvcompat.legacy.rotary import RotaryEmbedding
+
+
+def append(past: Any, keys: torch.Tensor, values: torch.Tensor) -> Pair:
+    if past is None:
+        return keys, values
+    return torch.cat((past[0], keys), dim=-2), torch.cat((past[1], values), dim=-2)
+
+
+def table_length(past: Any, positions: torch.Tensor) -> int:
+    """How many rows of a rotary table a step needs."""
+    return max(positions.shape[-1] + (0 if past is None else past[0].shape[-2]), int(positions.max()) + 1)
+
+
+def split_heads(tensor: torch.Tensor, heads: int, size: int) -> torch.Tensor:
+    return tensor.unflatten(-1, (heads, size)).transpose(1, 2)
+
+
+def merge_heads(tensor: torch.Tensor, heads: int | None = None, size: int | None = None) -> torch.Tensor:
+    return tensor.transpose(1, 2).flatten(2).contiguous()
+
+
+def shape_heads(self: Any, tensor: torch.Tensor, seq_len: int, bsz: int) -> torch.Tensor:
+    """The old `_shape` method."""
+    return split_heads(tensor.view(bsz, seq_len, self.num_heads * self.head_dim), -1, self.head_dim).contiguous()
+
+
+def causal_softmax(module: Any, scores: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    """For the families whose attention hides the future itself, and gets a mask for padding alone."""
+    queries, keys = scores.shape[-2:]
+    visible = module.bias if module.bias.shape[-1] >= keys else _triangle(keys, scores.device)
+    scores = scores.masked_fill(~visible[:, :, keys - queries : keys, :keys].bool(), torch.finfo(scores.dtype).min)
+    return (scores if mask is None else scores + mask).softmax(-1)
+
+
+def _triangle(size: int, device: torch.device) -> torch.Tensor:
+    return shared(("triangle", size, device), lambda: torch.ones(1, 1, size, size, dtype=torch.bool).tril().to(device))
+
+
+def _causal_buffer(module: Any) -> torch.Tensor:
+    call = old_call.get()
+    assert call is not None
+    triangle = kept(module)["bias"] = _triangle(module.config.max_position_embeddings, call.device)
+    return triangle
+
+
+def causal_buffers(masked_bias: float) -> dict[str, Any]:
+    # Other code takes any module with a `bias` for a linear layer, so only old attention sees these.
+    return {
+        "bias": Restored(_causal_buffer, in_old_calls_only=True),
+        "masked_bias": Restored(lambda _: torch.tensor(masked_bias), in_old_calls_only=True),
+    }
+
+
+def dropout_module() -> Changed:
+    """`attention_dropout` was a module before it became a probability."""
+    return Changed(lambda module, rate: nn.Dropout(rate).train(module.training))
+
+
+def from_config(name: str) -> Restored:
+    return Restored(lambda module: getattr(module.config, name))
+
+
+def layer_rotary(kind: type[RotaryEmbedding] = RotaryEmbedding) -> Restored:
+    """The rotary module that each attention had before the model took it over."""
+
+    def find(module: Any) -> RotaryEmbedding:
+        store = kept(module)
+        if kind.__name__ not in store:
+            store[kind.__name__] = kind.from_config(module.config)
+        return store[kind.__name__]
+
+    return Restored(find)

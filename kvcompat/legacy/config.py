@@ -1,0 +1,85 @@
+"""`rope_theta`, `rope_scaling` and their kin, on releases that keep them all in `rope_parameters`."""
+
+from typing import Any
+
+from kvcompat.host import rope
+from kvcompat.host.version import HAS_ROPE_PARAMETERS
+from kvcompat.legacy.caller import called_by_host, called_by_old_code
+from kvcompat.legacy.journal import journal
+
+# A file that says either of these knows the new layout.
+_MODERN = r"""rope_parameters|rope_scaling(\[|\.get\()["']rope_theta"""
+_NOT_SCALING = ("rope_theta", "partial_rotary_factor")
+
+
+class _Moved:
+    """An attribute that is now a key. To transformers it stays an ordinary attribute, which is usually absent."""
+
+    def __init__(self, name: str, key: str) -> None:
+        self.name, self.key = name, key
+
+    def __get__(self, config: Any, owner: type | None = None) -> Any:
+        if config is not None:
+            parameters = getattr(config, "rope_parameters", None) or {}
+            if self.key in parameters and not called_by_host():
+                return parameters[self.key]
+            if self.name in vars(config):
+                return vars(config)[self.name]
+        raise AttributeError(f"{(owner or type(config)).__name__!r} object has no attribute {self.name!r}")
+
+    def __set__(self, config: Any, value: Any) -> None:
+        parameters = getattr(config, "rope_parameters", None) or {}
+        if self.key in parameters and called_by_old_code(_MODERN):
+            parameters[self.key] = value
+        else:
+            vars(config)[self.name] = value
+
+    def __delete__(self, config: Any) -> None:
+        del vars(config)[self.name]
+
+
+class _Scaling(dict[str, Any]):
+    """The old dictionary, which code edits in place."""
+
+    def __init__(self, scaling: dict[str, Any], parameters: dict[str, Any]) -> None:
+        super().__init__(scaling)
+        self._parameters = parameters
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        self._parameters.update({key: value, "rope_type": value} if key == "type" else {key: value})
+
+    def __missing__(self, key: str) -> Any:
+        return self._parameters[key]
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+class _RopeScaling:
+    def __init__(self, host: property) -> None:
+        self.host = host
+
+    def __get__(self, config: Any, owner: type | None = None) -> Any:
+        if config is None or not called_by_old_code(_MODERN):
+            return self.host.__get__(config, owner)
+        scaling = rope.rope_scaling(config)
+        return scaling and _Scaling(scaling, config.rope_parameters)
+
+    def __set__(self, config: Any, value: Any) -> None:
+        before = getattr(config, "rope_parameters", None) or {}
+        if "rope_theta" not in before or "rope_theta" in (value or {}):
+            self.host.__set__(config, value)
+            return
+        # The host would forget the base, and then fail to build the model.
+        kind = (value or {}).get("type", "default")
+        kept = {key: before[key] for key in _NOT_SCALING if key in before}
+        config.rope_parameters = {"rope_type": kind, **kept, **(value or {})}
+
+
+def restore(config_class: Any, moved: dict[str, str]) -> None:
+    if not (HAS_ROPE_PARAMETERS and moved):
+        return
+    for name, key in moved.items():
+        journal.set(config_class, name, _Moved(name, key))
+    journal.set(config_class, "rope_scaling", _RopeScaling(config_class.rope_scaling))

@@ -1,0 +1,58 @@
+"""Process-wide changes, recorded so that they can be undone."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+_ABSENT = object()
+
+
+class Journal:
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], None]] = []
+        self._successors: dict[Any, Any] = {}
+
+    def on_undo(self, action: Callable[[], None]) -> None:
+        self._undo.append(action)
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        previous = vars(owner).get(name, _ABSENT)
+        if hasattr(type(value), "__set_name__"):
+            value.__set_name__(owner, name)
+        setattr(owner, name, value)
+
+        def undo() -> None:
+            if vars(owner).get(name) is not value:
+                return  # other code has replaced ours since, and its change is not ours to drop
+            if previous is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, previous)
+
+        self.on_undo(undo)
+
+    def add(self, owner: Any, name: str, value: Any) -> None:
+        """Restore a name, unless the installed release still has it."""
+        if not hasattr(owner, name):
+            self.set(owner, name, value)
+
+    def wrap(self, owner: Any, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
+        """Replace a function, method or class method by `make(original)`, under its name and signature."""
+        found = vars(owner).get(name) or getattr(owner, name)
+        is_classmethod = isinstance(found, classmethod)
+        original = found.__func__ if is_classmethod else found
+        wrapper = functools.wraps(original)(make(original))
+        self._successors[original] = wrapper
+        self.set(owner, name, classmethod(wrapper) if is_classmethod else wrapper)
+
+    def successor(self, function: Any) -> Any:
+        """What replaced a function that someone took from transformers before it was wrapped, or None."""
+        return self._successors.get(function)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        self._successors.clear()
+
+
+journal = Journal()

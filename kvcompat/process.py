@@ -1,0 +1,14 @@
+"""What `install` was told."""
+
+from dataclasses import dataclass
+
+from kvcompat.release import Release
+
+
+@dataclass
+class Process:
+    is_installed: bool = False
+    written_for: Release | None = None
+
+
+process = Process()
