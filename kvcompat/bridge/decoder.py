@@ -72,7 +72,9 @@ def _option(decoder: Any, arguments: dict[str, Any], name: str, default: bool) -
 
 
 def _needs_old_attention(decoder: Any, arguments: dict[str, Any]) -> bool:
-    """Old code reads attention weights without asking for a backend that can give them."""
+    """Old code masks heads, and reads attention weights without asking for a backend that can give them."""
+    if arguments.get("head_mask") is not None:
+        return True
     backend = getattr(decoder.config, "_attn_implementation", None) or "eager"
     return backend != "eager" and _option(decoder, arguments, "output_attentions", False)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import GenerationMixin
 
-from kvcompat.bridge import decoder, generate, logits, stock
+from kvcompat.bridge import decoder, generate, head, stock
 from kvcompat.bridge.families import FAMILIES, Family
 from kvcompat.bridge.survey import users_forward
 from kvcompat.legacy import backends, config, loading, mask_builders, rotary_classes
@@ -36,8 +36,8 @@ def _apply_to(family: Family) -> None:
     family.restore()
     if not users_method(family.decoder_class, "forward"):
         journal.wrap(family.decoder_class, "forward", partial(decoder.wrap, family))
-    if family.float_logits and not users_method(family.head_class, "forward"):
-        journal.wrap(family.head_class, "forward", logits.wrap)
+    if not users_method(family.head_class, "forward"):
+        journal.wrap(family.head_class, "forward", partial(head.wrap, family))
 
 
 def _is_users(family: Family, attention: Any) -> bool:

@@ -71,7 +71,7 @@ def successor(value: Any) -> Any:
     if isinstance(value, MethodType):
         function = successor(value.__func__)
         return function and MethodType(function, value.__self__)
-    return journal.successor(value) if isinstance(value, FunctionType) else None
+    return journal.successor(value) if isinstance(value, FunctionType | nn.Module) else None
 
 
 def _is_attention(function: FunctionType) -> bool:

@@ -51,6 +51,11 @@ def attention_cache_keyword(family: str) -> str:
     return "past_key_value" if RELEASE < (4, 56) else "past_key_values" if RELEASE < (5, 24) else "cache"
 
 
+def drops_head_mask(family: str) -> bool:
+    """5.0 removed `head_mask`. The other families' heads still pass it on among their keywords."""
+    return family == "falcon" and RELEASE >= (5, 0)
+
+
 @cache
 def check_supported() -> None:
     """Refuse what is too old, and warn, once, of what is too new."""

@@ -12,7 +12,7 @@ import torch
 
 from kvcompat.release import Release
 
-_LIBRARIES = ("transformers", "torch", "accelerate", "huggingface_hub")
+_LIBRARIES = ("transformers", "torch", "accelerate", "huggingface_hub", "kernels")
 _ACCESSORS = ("__get__", "__set__", "attr__", "attribute__")
 
 

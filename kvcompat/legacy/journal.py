@@ -1,6 +1,7 @@
 """Process-wide changes, recorded so that they can be undone."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -41,7 +42,9 @@ class Journal:
         found = vars(owner).get(name) or getattr(owner, name)
         is_classmethod = isinstance(found, classmethod)
         original = found.__func__ if is_classmethod else found
-        wrapper = functools.wraps(original)(make(original))
+        # Some of transformers' functions are really torch modules, whose attributes a function must not take over.
+        updated = functools.WRAPPER_UPDATES if inspect.isfunction(original) else ()
+        wrapper = functools.wraps(original, updated=updated)(make(original))
         self._successors[original] = wrapper
         self.set(owner, name, classmethod(wrapper) if is_classmethod else wrapper)
 

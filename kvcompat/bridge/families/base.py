@@ -90,6 +90,9 @@ class Family:
         """An additive mask, as that release's attention expects it."""
         return mask
 
+    def decoder_of(self, model: Any) -> Any:
+        return model.base_model
+
     def layers(self, decoder: Any) -> list[Any]:
         return list(getattr(decoder, self.layers_attribute))
 

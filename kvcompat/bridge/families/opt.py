@@ -22,6 +22,9 @@ class OPT(Family):
     pad_position, positions_follow_mask = -1, True
     rotary = None
 
+    def decoder_of(self, model: Any) -> Any:
+        return model.base_model.decoder
+
     def attributes(self) -> dict[str, Any]:
         return {"is_decoder": Restored(lambda _: True), "_shape": attention.shape_heads}
 

@@ -1,0 +1,41 @@
+"""What the language-model head, around the stack of layers, did differently."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kvcompat.bridge import state
+from kvcompat.bridge.families import Family
+from kvcompat.errors import CompatError
+from kvcompat.host.version import FLOAT_LOGITS_UNTIL, VERSION, drops_head_mask
+
+
+def wrap(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
+    parameters = tuple(inspect.signature(original).parameters)[1:]
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        decoder = family.decoder_of(self)
+        if kwargs.get("head_mask") is not None and drops_head_mask(family.name) and state.is_bridged(decoder):
+            raise CompatError(f"{type(self).__name__} of transformers {VERSION} drops head_mask. Pass it to the inner model.")
+        if len(args) > 2 and parameters[2] == "cache_position" and getattr(args[2], "ndim", 1) > 1:
+            old_order = (name for name in parameters if name != "cache_position")  # which took the mask's place
+            args, kwargs = (), {**dict(zip(old_order, args, strict=False)), **kwargs}
+        outputs = original(self, *args, **kwargs)
+        return _with_float_logits(outputs) if family.float_logits and _expects_float(decoder) else outputs
+
+    return forward
+
+
+def _expects_float(decoder: Any) -> bool:
+    written_for, record = state.written_for(decoder), state.bridged(decoder)
+    return written_for <= FLOAT_LOGITS_UNTIL if written_for else record is not None and record.is_legacy
+
+
+def _with_float_logits(outputs: Any) -> Any:
+    """Llama and its kin returned float32 whatever the model's dtype, and sampling loops rely on that."""
+    if isinstance(outputs, tuple):
+        return tuple(item.float() if isinstance(item, torch.Tensor) else item for item in outputs)
+    outputs.logits = outputs.logits.float()
+    return outputs

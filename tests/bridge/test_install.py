@@ -1,0 +1,118 @@
+"""install and patch do no harm, and can be undone."""
+
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+import transformers
+from transformers.models.llama import modeling_llama
+
+import kvcompat
+from kvcompat.bridge.families import FAMILIES as BRIDGED
+from kvcompat.host import version
+from tests.bridge.models import FAMILIES, RELEASE, generate, old_code, padded, tiny, tokens
+
+
+def test_import_loads_nothing_heavy():
+    code = "import sys, kvcompat; print(*{'torch', 'transformers'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip() == ""
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_stock_models_give_the_same_bits_and_types(family):
+    def run():
+        out = tiny(family)(padded(), attention_mask=(padded() != 0).long())
+        return out.logits.tolist(), type(out.past_key_values), generate(tiny(family), padded(), num_beams=2).tolist()
+
+    before = run()
+    kvcompat.install()
+    assert run() == before
+
+
+def test_wrappers_written_for_the_host_are_left_alone(installed):
+    model, keywords = tiny(), []
+    stock = model.model.layers[0].self_attn.forward
+    model.model.layers[0].self_attn.forward = lambda *args, **kwargs: keywords.extend(kwargs) or stock(*args, **kwargs)
+    assert torch.equal(kvcompat.patch(model)(tokens(4)).logits, tiny()(tokens(4)).logits)
+    assert version.attention_cache_keyword("llama") in keywords
+
+
+def everything():
+    modules = [family.modeling for family in BRIDGED]
+    classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
+    owners = [*modules, *classes, transformers.GenerationMixin]
+    return [(type(owner.__name__), dict(vars(owner))) for owner in owners]
+
+
+def test_install_is_idempotent_and_reversible():
+    before, release = everything(), transformers.__version__
+    kvcompat.install()
+    once = everything()
+    kvcompat.install("4.33")
+    assert everything() == once != before
+    assert transformers.__version__ == release
+    kvcompat.uninstall()
+    assert everything() == before
+
+
+def test_with_block_restores_the_state_before_it():
+    before = everything()
+    with kvcompat.install():
+        with kvcompat.install(written_for="4.33"):
+            assert "written_for: 4.33" in kvcompat.explain(tiny())
+        assert "written_for: not given" in kvcompat.explain(tiny())
+        assert everything() != before
+    assert everything() == before
+
+
+def test_patch_is_idempotent_and_reversible():
+    model = tiny()
+    members, cache_type = [set(vars(module)) for module in model.modules()], type(model(tokens(3)).past_key_values)
+    assert kvcompat.patch(kvcompat.patch(model)) is model
+    generate(model, tokens(3), output_attentions=True)
+    assert kvcompat.unpatch(model) is model
+    assert [set(vars(module)) for module in model.modules()] == members
+    assert type(model(tokens(3)).past_key_values) is cache_type
+
+
+def test_written_for_loads_float32(tmp_path):
+    tiny().bfloat16().save_pretrained(tmp_path)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    kvcompat.install()
+    assert load(tmp_path).dtype == (torch.bfloat16 if RELEASE >= (5, 0) else torch.float32)
+    assert ("float32" in kvcompat.explain(load(tmp_path))) == (RELEASE >= (5, 0))
+    kvcompat.install(written_for="4.33")
+    assert load(tmp_path).dtype == torch.float32
+    assert load(tmp_path, torch_dtype=torch.float16).dtype == torch.float16
+    assert load(tmp_path, torch_dtype="auto").dtype == torch.bfloat16
+
+
+def test_explain_names_each_run_of_layers(installed):
+    report = kvcompat.explain(old_code("heavy_hitter").convert(tiny(), layers=[0, 1]))
+    assert "layers 0-1: HeavyHitterAttention.forward, tuple dialect" in report
+    assert "layer 2: stock attention" in report
+    assert "bridged: no" in kvcompat.explain(tiny())
+
+
+def test_unknown_newer_release_is_tried_with_one_warning(monkeypatch):
+    monkeypatch.setattr(version, "NEWEST", (4, 0))
+    version.check_supported.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        kvcompat.install()
+        kvcompat.patch(tiny())
+    assert ["newer than" in str(w.message) for w in caught if w.category is kvcompat.CompatWarning] == [True]
+
+
+def test_release_that_renamed_the_cache_is_refused_and_left_whole(monkeypatch):
+    def forward(self, input_ids=None, memory=None):
+        raise AssertionError
+
+    renamed = type(forward)(forward.__code__, vars(modeling_llama))
+    monkeypatch.setattr(modeling_llama.LlamaModel, "forward", renamed)
+    before = everything()
+    with pytest.raises(kvcompat.CompatError, match="does not know"):
+        kvcompat.install()
+    assert everything() == before
