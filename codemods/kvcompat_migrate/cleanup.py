@@ -28,7 +28,7 @@ def clean(before: Tree, text: str, imports: dict[str, tuple[str, str]], dropped:
 def _dead_statements(before: Tree, old: Scope, tree: Tree, new: Scope) -> list[ast.stmt]:
     dead: list[ast.stmt] = []
     # What was dead before is the author's business.
-    candidates = [name for name in new.variables if not old.writes(name) or _is_live(before, old, name, [])]
+    candidates = [name for name in new.written if not old.writes(name) or _is_live(before, old, name, [])]
     while True:
         found = [statement for name in candidates for statement in _dead_writes(tree, new, name, dead)]
         found += [item for item in new.nodes(ast.If) if _is_emptied(tree, item, dead)]
@@ -43,7 +43,7 @@ def _is_live(tree: Tree, scope: Scope, name: str, dead: list[ast.stmt]) -> bool:
 
 def _dead_writes(tree: Tree, scope: Scope, name: str, dead: list[ast.stmt]) -> list[ast.stmt]:
     writes = scope.writes(name)
-    if not writes or not scope.binds(name) or _is_live(tree, scope, name, dead) or "locals" in scope.variables:
+    if not writes or not scope.binds(name) or _is_live(tree, scope, name, dead) or scope.reads("locals"):
         return []
     is_plumbing = all(_only_assigns(tree.parent(target), target) for target in writes)
     return [tree.statement(target) for target in writes] if is_plumbing else []

@@ -9,7 +9,6 @@ from importlib import metadata
 from pathlib import Path
 
 from packaging.version import InvalidVersion
-from pathspec import GitIgnoreSpec
 
 from kvcompat_migrate import discovery, files, releases, report, runner, settings
 from kvcompat_migrate.analysis.project import Project
@@ -127,7 +126,7 @@ def _collect(named: list[Path], config: Settings) -> tuple[list[Path], list[Resu
     def fail(error: OSError) -> None:
         failures.append(Result(Path(error.filename), error=runner.describe(error)))
 
-    excluded = [(config.folder, GitIgnoreSpec.from_lines(config.exclude))]
+    excluded = discovery.ignore_rules(config.folder, config.exclude)
     found: dict[str, Path] = {}
     for start in named:
         for path in discovery.walk(start, fail) if os.path.isdir(start) else [start]:

@@ -3,15 +3,14 @@
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-
-from pathspec import GitIgnoreSpec
+from typing import Any
 
 SUFFIXES = (".py", ".ipynb")
 _SKIPPED = {".git", ".hg", ".ipynb_checkpoints", ".nox", ".tox", "__pycache__", "node_modules", "site-packages"}
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
 
-Ignores = list[tuple[Path, GitIgnoreSpec]]
+Ignores = list[tuple[Path, Any]]
 
 
 def _nearest(folder: Path, marks: tuple[str, ...]) -> Path | None:
@@ -56,9 +55,15 @@ def _walk(folder: Path, ignores: Ignores, on_error: Callable[[OSError], None]) -
 
 def _gitignore(folder: Path) -> Ignores:
     path = folder / ".gitignore"
-    if not path.is_file():
+    return ignore_rules(folder, path.read_text("utf-8-sig", errors="replace").splitlines()) if path.is_file() else []
+
+
+def ignore_rules(folder: Path, patterns: list[str]) -> Ignores:
+    if not patterns:
         return []
-    return [(folder, GitIgnoreSpec.from_lines(path.read_text("utf-8-sig", errors="replace").splitlines()))]
+    from pathspec import GitIgnoreSpec  # a fifth of the start-up time, which a run on named files can do without
+
+    return [(folder, GitIgnoreSpec.from_lines(patterns))]
 
 
 def is_ignored(path: Path, ignores: Ignores, is_folder: bool = False) -> bool:

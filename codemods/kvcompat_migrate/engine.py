@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvcompat_migrate.analysis.project import Module, Project
-from kvcompat_migrate.analysis.relevance import is_about_transformers
+from kvcompat_migrate.analysis.relevance import imports_attention, is_about_transformers, is_transformers_itself
 from kvcompat_migrate.cleanup import clean
 from kvcompat_migrate.plan import Options, Plan, Refusal
+from kvcompat_migrate.rules import todo
 from kvcompat_migrate.rules.todo import TAG, existing_todo
 from kvcompat_migrate.syntax.editor import Editor
 from kvcompat_migrate.syntax.source import Source, first_line, parse
@@ -40,7 +41,7 @@ class Outcome:
 def migrate(code: str, path: Path, project: Project, options: Options) -> Outcome:
     root = parse(code)
     is_triggered = any(word in code for rule in options.rules for word in rule.triggers)
-    if not is_triggered and not project.imports_attention(code, path):
+    if not (is_triggered or ("config" in code and imports_attention(project, path))) or is_transformers_itself(path):
         return Outcome(code)
     module = Module(code, path, project, root)
     if not is_about_transformers(module):
@@ -50,6 +51,9 @@ def migrate(code: str, path: Path, project: Project, options: Options) -> Outcom
     by_site = defaultdict(list)
     for refusal in sorted(settled.refusals, key=lambda refusal: refusal.node.lineno):
         by_site[plan.site(refusal.node)].append(refusal)
+
+    for refusals in by_site.values():  # a cause that is still there says more than its comment
+        refusals[:] = [refusal for refusal in refusals if refusal.rule is not todo.RULE] or refusals
 
     comments = Editor(module)
     for site, refusals in by_site.items():

@@ -72,12 +72,15 @@ class Plan(Editor):
         self.new_parameters: list[ast.ClassDef] = []
         self._units: dict[ast.AST, Unit] = defaultdict(Unit)
         self._joined: dict[ast.AST, list[ast.AST]] = {}
+        lines = enumerate(self.source.lines, 1) if "kvcompat:" in module.text else ()
+        self._opt_outs = {number for number, line in lines if _OPT_OUT.search(line) and line.lstrip()[:1] != b"#"}
         self._rule, self._optional = options.rules[0], False
 
     def run(self) -> None:
-        for self._rule in self.options.rules:
-            if self._rule.follows_imports or any(word in self.module.text for word in self._rule.triggers):
-                self._rule.run(self)
+        for rule in self.options.rules:
+            if rule.follows_imports or any(word in self.module.text for word in rule.triggers):
+                self._rule = rule
+                rule.run(self)
 
     def of(self, module: Module) -> "Plan":
         """The plan for another file, which may still be in the making if the two import each other."""
@@ -115,6 +118,9 @@ class Plan(Editor):
 
     def name(self, name: str, module: str = HELPERS) -> str:
         """The name under which new code can use an import, which is added if it ends up being used."""
+        return self.module.memo((Plan.name, name), lambda: self._import(name, module))
+
+    def _import(self, name: str, module: str) -> str:
         tree, root = self.tree, module.partition(".")[0]
         origin = tree.imports.get(name, "")
         if origin.startswith(f"{root}.") and origin.endswith(f".{name}") and self._imported_at_top(name):
@@ -167,7 +173,8 @@ class Plan(Editor):
         wanted = [change for change in changes if self._is_wanted(change)]
         if reported := [refusal for refusal in refusals if self._is_wanted(refusal)]:
             return Unit([], reported)
-        withheld = [item for item in (*changes, *refusals) if item.rule.joint and not self._is_wanted(item)]
+        everything: list[Change | Refusal] = [*changes, *refusals]
+        withheld = [item for item in everything if item.rule.joint and not self._is_wanted(item)]
         notes = []
         if withheld:
             chosen = next((change for change in wanted if change.rule.joint and not change.optional), None)
@@ -183,13 +190,12 @@ class Plan(Editor):
 
     def is_opted_out(self, node: ast.AST) -> bool:
         """An opt-out comment covers its statement; on a `def` or `class` line, the whole body."""
-        if "kvcompat:" not in self.tree.text:
+        if not self._opt_outs:
             return False
         definitions = (item for item in self.tree.ancestors(node) if isinstance(item, match.Function | ast.ClassDef))
         for statement in (self.tree.statement(node), *definitions):
             body = getattr(statement, "body", None)
             last = max(first_line(body[0]) - 1, statement.lineno) if body else statement.end_lineno
-            lines = self.source.lines[statement.lineno - 1 : last]
-            if any(_OPT_OUT.search(line) and not line.lstrip().startswith(b"#") for line in lines):
+            if not self._opt_outs.isdisjoint(range(statement.lineno, (last or 0) + 1)):
                 return True
         return False

@@ -5,7 +5,7 @@ import gc
 import os
 import re
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent import futures
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -129,7 +129,7 @@ def run(job: Job, processes: int | None) -> Iterator[Result]:
         yield from map(job, paths)
         return
     setup = (paths, job.options, job.writes, job.diffs)
-    with ProcessPoolExecutor(processes, initializer=_start_worker, initargs=setup) as pool:
+    with futures.ProcessPoolExecutor(processes, initializer=_start_worker, initargs=setup) as pool:
         yield from pool.map(_work, paths, chunksize=max(1, min(16, len(paths) // processes)))
 
 

@@ -47,6 +47,6 @@ def _table(path: Path) -> dict | None:
     for key, value in (table or {}).items():
         if key not in _TYPES:
             raise UsageError(f"{path}: unknown setting {key!r}; the settings are {', '.join(_TYPES)}")
-        if not isinstance(value, _TYPES[key]) or not all(isinstance(item, str) for item in value):  # type: ignore[attr-defined]
+        if not isinstance(value, _TYPES[key]) or not all(isinstance(item, str) for item in value):
             raise UsageError(f"{path}: {key} must be {'a string' if _TYPES[key] is str else 'a list of strings'}")
     return table

@@ -1,4 +1,4 @@
-"""What code rewritten by kvcompat-migrate imports: plain functions for transformers 4.56 or later. They patch nothing."""
+"""What migrated code imports: plain functions for transformers 4.56 or later. They patch nothing."""
 
 from kvcompat.helpers.cache import (
     as_cache,

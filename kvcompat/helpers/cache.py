@@ -16,7 +16,7 @@ def as_pairs(cache: Any) -> Any:
     if not isinstance(cache, Cache):
         return cache
     _check_has_layers(cache)
-    pairs = [read_layer(cache, index) for index in range(len(cache.layers))]  # type: ignore[attr-defined]
+    pairs = [read_layer(cache, index) for index in range(len(cache.layers))]
     while pairs and pairs[-1] is None:
         pairs.pop()
     return tuple(pairs)
@@ -41,9 +41,9 @@ def read_layer(cache: Any, layer_idx: int) -> Pair | None:
         return None
     if layer.keys.shape[-2] != layer.get_seq_length():
         raise CompatError(
-            f"Layer {layer_idx} of the cache is a {type(layer).__name__} that holds {layer.keys.shape[-2]} positions for "
-            f"{layer.get_seq_length()} tokens, so it has no plain (key, value). Pass the model a DynamicCache() with "
-            "no config, which keeps every token."
+            f"Layer {layer_idx} of the cache is a {type(layer).__name__} that holds {layer.keys.shape[-2]} "
+            f"positions for {layer.get_seq_length()} tokens, so it has no plain (key, value). Pass the model a "
+            "DynamicCache() with no config, which keeps every token."
         )
     return layer.keys, layer.values
 
@@ -58,7 +58,7 @@ def write_layer(cache: Any, layer_idx: int, pair: Sequence[torch.Tensor] | None)
     keys, values = _checked(pair)
     layers = keep_all_tokens(cache).layers
     if layer_idx >= len(layers) or getattr(layers[layer_idx].keys, "ndim", 0) < 2:
-        cache.update(keys[..., :0, :], values[..., :0, :], layer_idx)  # type: ignore[attr-defined]
+        cache.update(keys[..., :0, :], values[..., :0, :], layer_idx)
     layers[layer_idx].keys, layers[layer_idx].values = keys, values
 
 
@@ -82,10 +82,10 @@ def crop_cache(cache: Any, length: int) -> Any:
     length = int(length)
     if not isinstance(cache, Cache):
         return tuple((keys[..., :length, :], values[..., :length, :]) for keys, values in cache)
-    stored = cache.get_seq_length()  # type: ignore[attr-defined]
+    stored = cache.get_seq_length()
     excess = min(-length, stored) if length < 0 else stored - length
     if excess > 0:
-        cache.crop(-excess)  # type: ignore[attr-defined]
+        cache.crop(-excess)
     return cache
 
 

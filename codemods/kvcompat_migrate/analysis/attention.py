@@ -67,20 +67,21 @@ class Forward:
 
     def attributes(self) -> list[ast.Attribute]:
         """Every `self.name` in the function or, for a method, in its class."""
-        scopes = (
-            [self.module.scopes[item] for item in match.methods(self.owner).values()] if self.owner else [self.scope]
-        )
+        scopes = [self.scope]
         for scope in scopes:
             scopes.extend(scope.inner)
-        return [
-            node for scope in scopes for node in scope.nodes(ast.Attribute) if match.dotted(node.value) == self.this
-        ]
+        own = [node for scope in scopes for node in scope.nodes(ast.Attribute)]
+        nodes = self.module.within(self.owner, ast.Attribute) if self.owner else own
+        return [node for node in nodes if match.dotted(node.value) == self.this]
 
     @cached_property
     def own_attributes(self) -> set[str]:
         """What the user's code puts on the module itself."""
         if not self.owner:
-            return {node.attr for node in self.module.nodes(ast.Attribute) if self._is_planted(node)}
+            every = self.module.nodes(ast.Attribute)
+            return self.module.memo(
+                Forward._is_planted, lambda: {node.attr for node in every if self._is_planted(node)}
+            )
         nodes = [node for _, owner in Definition(self.module, self.owner).lineage() for node in ast.walk(owner)]
         stored = (node for node in nodes if isinstance(node, ast.Attribute) and not match.is_read(node))
         buffers = (node for node in nodes if match.calls(node, "register_buffer"))
@@ -112,11 +113,10 @@ class Forward:
         )
 
     def _patched_models(self) -> set[str]:
-        found = set()
-        for target, value in filter(None, map(match.assignment, self.module.nodes(ast.Assign))):
-            if isinstance(target, ast.Attribute) and match.dotted(value) == self.function.name:
-                found |= families.models_named(self.module.stock_name(target.value))
-        return found
+        """`LlamaAttention.forward = function`."""
+        targets = map(self.module.target_of, (self.scope.outer or self.scope).reads(self.function.name))
+        classes = (self.module.stock_name(target.value) for target in targets if isinstance(target, ast.Attribute))
+        return {model for name in classes for model in families.models_named(name)}
 
     @cached_property
     def family(self) -> Family | None:
@@ -166,7 +166,7 @@ class Forward:
             if match.is_tuple(value, 2, 3):
                 return Exit(statement, value, value.elts[0], (*value.elts[2:], None)[0], value.elts[1])
         elif match.is_tuple(value, 3):
-            return Exit(statement, value, *value.elts)
+            return Exit(statement, value, value.elts[0], value.elts[1], value.elts[2])
         return None
 
     def _grown_exit(self, statement: ast.Return, name: str) -> Exit | None:
@@ -232,13 +232,14 @@ def forwards(module: Module) -> list[Forward]:
 
 def legacy_forwards(module: Module) -> list[Forward]:
     """Those from before the attention interface of 4.48 that can be rewritten."""
-    return [item for item in forwards(module) if item.era is not Era.INTERFACE and not item.obstacle]
+    usable = (item for item in forwards(module) if item.era is not Era.INTERFACE and not item.obstacle)
+    return module.memo(legacy_forwards, lambda: list(usable))
 
 
 def forward_around(module: Module, node: ast.AST) -> Forward | None:
     """The forward that contains this node, or whose class does."""
-    inside = set(module.ancestors(node))
-    return next((item for item in all_forwards(module) if (item.owner or item.function) in inside), None)
+    homes = module.memo(forward_around, lambda: {item.owner or item.function: item for item in all_forwards(module)})
+    return next((homes[item] for item in module.ancestors(node) if item in homes), None)
 
 
 def is_mask_row(module: Module, node: ast.expr) -> bool:

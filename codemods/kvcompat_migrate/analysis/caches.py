@@ -6,13 +6,16 @@ The analysis ignores the order of statements: a variable has every form that any
 import ast
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from enum import Flag, auto
+from typing import Any
 
 from kvcompat_migrate.analysis import attention, pairs
 from kvcompat_migrate.analysis.project import Definition, Module
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.tree import Scope
 
+TRIGGERS = ("past", "Cache", "use_cache")
 _CACHE_METHODS = {"get_seq_length", "get_usable_length", "to_legacy_cache", "batch_repeat_interleave", "reorder_cache"}
 _TENSOR_MEMBERS = {
     "shape",
@@ -64,38 +67,35 @@ class Flow:
         self.module = module
         self._forms: dict[Variable, Form] = defaultdict(lambda: Form.NONE)
         self._excluded: set[Variable] = set()
-        self._returns: dict[ast.AST, Form] = defaultdict(lambda: Form.NONE)
+        self._variables: dict[Any, Variable] = {
+            name: (module.home(name).node, name.id) for name in module.nodes(ast.Name)
+        }
         self.uses: dict[Variable, list[ast.expr]] = defaultdict(list)
         """Every mention of each variable."""
-        for node in (*module.nodes(ast.Name), *module.nodes(ast.Attribute)):
-            if variable := self.variable(node):
-                self.uses[variable].append(node)
+        for node in reversed(module.nodes(ast.Attribute)):  # inner ones first
+            if base := self._variables.get(node.value):
+                owner = module.owner(node) if base[1] == "self" else None
+                self._variables[node] = owner or base[0], f"{base[1]}.{node.attr}"
+        for use, variable in self._variables.items():
+            self.uses[variable].append(use)
 
     def variable(self, node: ast.AST) -> Variable | None:
         """`self.past` is one variable throughout its class, and `state.past` wherever `state` is."""
-        base = node
-        while isinstance(base, ast.Attribute):
-            base = base.value
-        if not isinstance(base, ast.Name):
-            return None
-        owner = self.module.owner(base) if base.id == "self" and base is not node else None
-        return owner or self.module.home(base).node, match.dotted(node)
+        return self._variables.get(node)
 
     def solve(self) -> None:
         self._seed()
-        nodes = self.module.nodes
+        module = self.module
+        writes = [(variable, use) for use, variable in self._variables.items() if not match.is_read(use)]
         for _ in range(_MAX_ROUNDS):
-            before = dict(self._forms), dict(self._returns)
-            for variable, uses in self.uses.items():
-                for target in uses:
-                    if not match.is_read(target):
-                        self._mark(variable, self._assigned(target))
-            for statement in nodes(ast.Return):
-                if statement.value:
-                    self._returns[self.module.scope(statement).node] |= self.form(statement.value)
-            for call in nodes(ast.Call):
+            before = dict(self._forms)
+            for variable, target in writes:
+                self._mark(variable, self._assigned(target))
+            for statement in module.nodes(ast.Return):
+                self._mark((module.scope(statement).node, "return"), self.form(statement.value))
+            for call in module.nodes(ast.Call):
                 self._pass(call)
-            if before == (dict(self._forms), dict(self._returns)):
+            if before == self._forms:
                 break
 
     def _mark(self, variable: Variable | None, form: Form) -> None:
@@ -163,9 +163,9 @@ class Flow:
     def _writes(self, variable: Variable) -> list[ast.expr]:
         return [node for node in self.uses[variable] if not match.is_read(node)]
 
-    def handed_over(self) -> list[ast.expr]:
+    def handed_over(self) -> Collection[ast.expr]:
         """The values given to a model as its cache: by keyword, through a dictionary, or in an output."""
-        return self.module.memo(Flow.handed_over, self._handed_over)
+        return self.module.memo(Flow.handed_over, lambda: dict.fromkeys(self._handed_over()))
 
     def _handed_over(self) -> list[ast.expr]:
         module = self.module
@@ -180,6 +180,9 @@ class Flow:
 
     def function(self, call: ast.Call) -> Definition | None:
         """The project's own function that a call runs. A module's `forward` stands for a model, not for a function."""
+        return self.module.memo(call, lambda: self._function(call))
+
+    def _function(self, call: ast.Call) -> Definition | None:
         found = self.module.definition(call.func)
         if not found and isinstance(call.func, ast.Name | ast.Attribute):
             is_method = isinstance(call.func, ast.Attribute)
@@ -201,9 +204,10 @@ class Flow:
         for value in match.arguments(call):
             form, variable = self.form(value), self.variable(value)
             is_parameter = variable and variable[1] in getattr(self.module.scopes.get(variable[0]), "parameters", ())
-            if not form & (Form.CACHE | Form.PAIRS) and not (is_parameter and "past" in self.module.text):
+            if not form and not (is_parameter and isinstance(call.func, ast.Name)):
                 continue
-            if found := self.parameter(call, value):
+            callee = self.function(call)
+            if callee and _may_have_caches(callee.module) and (found := self.parameter(call, value)):
                 other, parameter = found
                 if other is self:
                     self._mark(
@@ -287,7 +291,7 @@ class Flow:
 
     def _result(self, call: ast.Call) -> Form:
         name, first = match.called(call), match.argument(call, 0)
-        if name in ("from_legacy_cache", "as_cache") or is_cache_class(self.module, call.func):
+        if name in ("from_legacy_cache", "as_cache") or (name[:1].isupper() and is_cache_class(self.module, call.func)):
             return Form.BUILT
         if name in ("to_legacy_cache", "as_pairs"):
             return Form.PAIRS
@@ -301,8 +305,8 @@ class Flow:
             return Form.PAIRS if self.form(first) & (Form.CACHE | Form.PAIRS) else Form.NONE
         if name in ("deepcopy", "copy"):
             return self.form(first)
-        if found := self.function(call):
-            return _after_return(flow(found.module)._returns.get(found.node, Form.NONE))
+        if (found := self.function(call)) and _may_have_caches(found.module):
+            return _after_return(flow(found.module).of((found.node, "return")))
         takes_cache = any(self.form(value) & (Form.CACHE | Form.PAIRS) for value in call.args)
         return Form.DERIVED if takes_cache and name not in ("len", "zip", "enumerate", "reversed") else Form.NONE
 
@@ -312,6 +316,10 @@ class Flow:
         scope = self.module.scope(statement)
         converts = any(match.calls(call, "to_legacy_cache", "as_pairs") for call in scope.nodes(ast.Call))
         return bool(form & Form.PAIRS) and not converts
+
+
+def _may_have_caches(module: Module) -> bool:
+    return module.memo(_may_have_caches, lambda: any(word in module.text for word in TRIGGERS))
 
 
 def _after_return(form: Form) -> Form:

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from kvcompat_migrate.analysis import caches
 from kvcompat_migrate.analysis.caches import Form
@@ -46,8 +47,14 @@ def _is_foreign(module: Module, node: ast.expr, member: str) -> bool:
         return match.called(value)[:1].isupper()
     if caches.flow(module).form(node) & Form.MODEL:
         return False
-    places = [module, *filter(None, map(module.project.load, module.project.imported(module.text, module.path)))]
+    places = [module, *filter(None, map(module.project.load, _defining(module, member)))]
     return any(member in _foreign_members(place) for place in places)
+
+
+def _defining(module: Module, member: str) -> list[Path]:
+    project = module.project
+    imported = module.memo(_defining, lambda: project.graph.imports_in(module.text, module.path))
+    return [path for path in imported if member in project.text(path)]
 
 
 def _foreign_members(module: Module) -> set[str]:

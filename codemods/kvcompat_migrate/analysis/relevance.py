@@ -1,12 +1,14 @@
 """Whether a file's cache is transformers' at all. Other libraries use the same words."""
 
 import ast
+from pathlib import Path
 
-from kvcompat_migrate.analysis.project import Definition, Module
+from kvcompat_migrate.analysis.project import Definition, Module, Project
 from kvcompat_migrate.syntax import match
 
 IMPORTS_TRANSFORMERS = r"^[ \t]*(?:from|import)[ \t]+(?:[\w., ]*, *)?transformers\b"
 CACHE_KEYWORDS = ("past_key_value", "past_key_values", "layer_past")
+_ATTENTION_WORDS = ("past_key_value:", "past_key_value=", "past_key_value,", "layer_past", "Attention)")
 _OTHER_FRAMEWORKS = {
     *("flax", "jax", "keras", "mindspore", "mindnlp", "mlx", "oneflow", "onnxruntime", "openvino"),
     *("paddle", "paddlenlp", "tensorflow", "tensorrt_llm", "tinygrad", "vllm"),
@@ -80,7 +82,9 @@ def _passes_cache(call: ast.Call) -> bool:
 def has_own_model(module: Module) -> bool:
     """Whether the file is a whole modeling file, whose layers transformers never calls."""
     bases = (name for owner in module.nodes(ast.ClassDef) for name in Definition(module, owner).stock_bases())
-    return has_own_layers(module) and any(name.endswith("PreTrainedModel") for name in bases)
+    return has_own_layers(module) and module.memo(
+        has_own_model, lambda: any(n.endswith("PreTrainedModel") for n in bases)
+    )
 
 
 def has_tuple_model(module: Module) -> bool:
@@ -89,17 +93,35 @@ def has_tuple_model(module: Module) -> bool:
     return has_own_layers(module) and not uses_cache and (has_own_model(module) or not _builds_on_transformers(module))
 
 
-def imported_tuple_model(module: Module) -> Module | None:
-    """A model with a tuple cache of its own that this file imports, directly or through other files."""
-    return module.memo(imported_tuple_model, lambda: _find_tuple_model(module))
+def imported_tuple_model(module: Module) -> Path | None:
+    """The file of a model with a tuple cache of its own that this one imports, directly or not."""
+    project = module.project
+
+    def is_tuple_model(path: Path) -> bool:
+        text = project.text(path)
+        is_candidate = "past_key_value" in text and "def forward" in text and "cache_utils" not in text
+        other = project.load(path) if is_candidate and not is_transformers_itself(path) else None
+        return other is not None and has_tuple_model(other)
+
+    def find() -> dict[Path, Path]:
+        return project.graph.dependants(filter(is_tuple_model, project.graph.groups.get(module.path, ())))
+
+    return project.memo((imported_tuple_model, id(project.graph.groups.get(module.path))), find).get(module.path)
 
 
-def _find_tuple_model(module: Module) -> Module | None:
-    project, queue = module.project, [module.path]
-    for path in queue:
-        text = module.text if path == module.path else project.text(path)
-        may_be_model = "past_key_value" in text and "def forward" in text and path != module.path
-        if may_be_model and (other := project.load(path)) and has_tuple_model(other):
-            return other
-        queue.extend(found for found in project.imported(text, path) if found not in queue)
-    return None
+def imports_attention(project: Project, path: Path) -> bool:
+    """Whether a file may import an attention class, or a subclass of one, judging by words alone."""
+
+    def defines(other: Path) -> bool:
+        text = project.text(other)
+        return "class " in text and any(word in text for word in _ATTENTION_WORDS)
+
+    def find() -> dict[Path, Path]:
+        return project.graph.dependants(filter(defines, project.neighbours))
+
+    return path in project.memo(imports_attention, find)
+
+
+def is_transformers_itself(path: Path) -> bool:
+    """A copy of the library, which research repositories often carry, is not code to migrate."""
+    return any(folder.name == "transformers" and (folder / "modeling_utils.py").exists() for folder in path.parents)

@@ -4,6 +4,7 @@ import ast
 import re
 from dataclasses import dataclass
 
+from kvcompat_migrate.analysis import attention
 from kvcompat_migrate.analysis.project import Module
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.tree import Scope
@@ -11,6 +12,9 @@ from kvcompat_migrate.syntax.tree import Scope
 STOCK_CLASS = re.compile(
     r"(?:Llama|Mistral|Mixtral|Qwen2|Gemma|GPTNeoX|)(LinearScaling|DynamicNTKScaling|)RotaryEmbedding"
 )
+BY_POSITION = 3
+"""The rank of cos and sin once they are no longer tables: [batch, positions, dim]."""
+BY_HAND = "build the tables with kvcompat.helpers.RotaryTable, giving ndim"
 _SAME_SHAPE = ("to", "float", "half", "bfloat16", "type_as", "cuda", "cpu", "contiguous", "clone", "detach")
 _MAX_CALL_DEPTH = 4
 
@@ -39,10 +43,14 @@ def is_stock_class(module: Module, node: ast.expr) -> bool:
     return STOCK_CLASS.fullmatch(name) is not None
 
 
+def builds_stock_rotary(module: Module, call: ast.AST) -> bool:
+    return isinstance(call, ast.Call) and is_stock_class(module, call.func)
+
+
 def _is_rotary(module: Module, node: ast.expr) -> bool:
     def built() -> set[str]:
         pairs = filter(None, map(match.assignment, module.nodes(ast.Assign)))
-        return {match.last_name(t) for t, v in pairs if isinstance(v, ast.Call) and is_stock_class(module, v.func)}
+        return {match.last_name(t) for t, v in pairs if builds_stock_rotary(module, v)}
 
     name = match.last_name(node)
     return bool(name) and (name == "rotary_emb" or name in module.memo(_is_rotary, built))
@@ -53,10 +61,8 @@ def _take_apart(module: Module, call: ast.Call) -> RotaryCall:
     length, positions = match.argument(call, 9, "seq_len"), match.argument(call, 9, "position_ids")
     if second := match.argument(call, 1):
         words = " ".join(match.names_in(second) | match.names_in(module.resolve(second)))
-        if (
-            length
-            or re.search("position_ids|arange", words)
-            and not re.search("len|item|max|shape|size", ast.unparse(second))
+        if length or (
+            re.search("position_ids|arange", words) and not re.search("len|item|max|shape|size", ast.unparse(second))
         ):
             positions = second
         elif re.search("len|shape|size|item|max", words) or match.integer(second) is not None:
@@ -70,6 +76,21 @@ def _take_apart(module: Module, call: ast.Call) -> RotaryCall:
 
 def is_stock_apply(module: Module, call: ast.Call | None) -> bool:
     return call is not None and module.stock_name(call.func) == "apply_rotary_pos_emb"
+
+
+def new_ranks(module: Module) -> dict[ast.Call, int]:
+    """For each rotary call that a rule has rewritten, the rank of what it now returns."""
+    return module.memo(new_ranks, dict)
+
+
+def rank_for(module: Module, calls: list[RotaryCall]) -> int | None:
+    """The one rank of table that serves all of these calls, if that can be told."""
+    forwards = [attention.forward_around(module, item.call) for item in calls]
+    if forwards and all(forward and forward.era is not attention.Era.TUPLE for forward in forwards):
+        return 2
+    ranks = {rank for item in calls if item.length for rank in expected_rank(module, item)}
+    known = [rank for rank in ranks if rank]
+    return 2 if not ranks else known[0] if len(known) == 1 else None
 
 
 def expected_rank(module: Module, rotary: RotaryCall) -> set[int | None]:

@@ -18,7 +18,9 @@ from kvcompat_migrate.rules import (
     model_forward,
     removed_names,
     rope_settings,
-    rotary,
+    rotary_apply,
+    rotary_calls,
+    rotary_classes,
     todo,
     tuple_cache,
     tuple_passing,
@@ -26,15 +28,17 @@ from kvcompat_migrate.rules import (
     unsaved_buffers,
 )
 
-# The order matters twice: lines added at the top of a forward appear in this order, and layer-idx must know
-# which classes the rules before it have left to a person.
+# The order matters: lines added at the top of a forward appear in it, rotary-apply reads what the two rules before it
+# decided, and layer-idx must know which classes are left to a person.
 RULES = (
     attention_signature.RULE,
     attention_mask.RULE,
     tuple_cache.RULE,
     cache_position.RULE,
     attention_attributes.RULE,
-    rotary.RULE,
+    rotary_calls.RULE,
+    rotary_classes.RULE,
+    rotary_apply.RULE,
     rope_settings.RULE,
     mask_builders.RULE,
     tuple_reads.RULE,

@@ -74,9 +74,9 @@ def _unsave_buffers(plan: Plan, forward: Forward) -> None:
     """The stock module no longer saves these, so a strict load of its weights would miss them."""
     for node in forward.attributes():
         call = plan.module.call_of(node) if node.attr == "register_buffer" and forward.era is Era.TUPLE else None
-        if call and match.string(match.argument(call, 0, "name")) in ("bias", "masked_bias"):
-            if not match.argument(call, 2, "persistent"):
-                plan.change_arguments(call, append=("persistent=False",))
+        is_mask = call is not None and match.string(match.argument(call, 0, "name")) in ("bias", "masked_bias")
+        if call and is_mask and not match.argument(call, 2, "persistent"):
+            plan.change_arguments(call, append=("persistent=False",))
 
 
 def _overrides(plan: Plan) -> None:

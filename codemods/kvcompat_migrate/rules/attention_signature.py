@@ -48,8 +48,8 @@ def _keyword(plan: Plan, forward: Forward) -> None:
     if forward.era is Era.TUPLE:
         _annotate(plan, parameter)
     else:
-        for name in (*scope.reads(forward.past), *scope.writes(forward.past)):
-            plan.replace(name, cache)
+        for use in (*scope.reads(forward.past), *scope.writes(forward.past)):
+            plan.replace(use, cache)
         for item in scope.nodes(ast.keyword):
             if item.arg == forward.past and match.calls(call := plan.module.parent(item), "forward"):
                 plan.leave(call, "this hands the cache on to another forward", "port the two together, by hand")

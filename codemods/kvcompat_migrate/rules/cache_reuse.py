@@ -23,17 +23,30 @@ def run(plan: Plan) -> None:
         if not form & (Form.MODEL | Form.GIVEN) or form & Form.BUILT or _has_cache_members(flow, uses):
             continue
         for use in uses:
-            if not match.is_read(use) or tuple_passing.is_pairs(flow, use) and use in flow.handed_over():
+            if not match.is_read(use) or (tuple_passing.is_pairs(flow, use) and use in flow.handed_over()):
                 continue
             if not (_is_reused(flow, variable, use) or _is_snapshot(flow, variable, use)):
                 continue
             if relevance.imported_tuple_model(module):
                 return
-            if has_tuples:
+            if has_tuples and not _is_recent(flow) and not _is_only_inspected(flow, variable, use):
                 plan.wrap(use, plan.name("as_cache"))
-            elif form & Form.MODEL and not _is_recent(flow):
+            elif form & Form.MODEL and (has_tuples or not _is_recent(flow)):
                 reason = "this cache is used again after a model has extended it, which a tuple never was"
                 plan.leave(use, reason, "pass kvcompat.helpers.as_cache(...) for a copy, or opt out if that is meant")
+
+
+def _is_only_inspected(flow: Flow, variable: Variable, use: ast.expr) -> bool:
+    """A look at the cache after a call, by code that never takes the new one, may well expect to see it grown."""
+    module = flow.module
+    reads, _ = later_reads(module, module.statement(use), variable[1])
+    outputs = (node for node in module.scope(use).nodes(ast.Attribute) if node.attr == "past_key_values")
+    takes_new = any(node.lineno >= use.lineno for node in outputs)
+    return bool(reads) and not takes_new and not _repeats(flow, use) and not any(_extends(flow, read) for read in reads)
+
+
+def _repeats(flow: Flow, use: ast.expr) -> bool:
+    return any(isinstance(item, ast.ListComp | ast.GeneratorExp | ast.DictComp) for item in flow.module.ancestors(use))
 
 
 def _has_cache_members(flow: Flow, uses: list[ast.expr]) -> bool:
@@ -66,11 +79,12 @@ def _is_reused(flow: Flow, variable: Variable, use: ast.expr) -> bool:
     if not _extends(flow, use, frozenset({variable})):
         return False
     statement = module.statement(use)
+    if isinstance(statement, ast.Expr) and use in flow.handed_over() and statement.value is module.receiver(use):
+        return False  # with its result thrown away, the call is only there to extend the cache
     reads, survives = later_reads(module, statement, variable[1])
     reads = [read for read in reads if _looks_inside(flow, read)]
-    repeats = any(isinstance(item, ast.ListComp | ast.GeneratorExp | ast.DictComp) for item in module.ancestors(use))
     is_kept = survives and variable[0] is not module.scope(use).node and not _is_set_here(flow, variable, use)
-    return bool(reads or repeats or is_kept) and not _feeds_itself(flow, use, reads)
+    return bool(reads or _repeats(flow, use) or is_kept) and not _feeds_itself(flow, use, reads)
 
 
 def _looks_inside(flow: Flow, read: ast.expr) -> bool:
@@ -88,7 +102,7 @@ def _feeds_itself(flow: Flow, use: ast.expr, reads: list[ast.expr]) -> bool:
     """A loop that feeds each output back in and never takes the new cache can only mean an update in place."""
     module, call = flow.module, flow.module.receiver(use)
     loop = next((item for item in module.ancestors(use) if isinstance(item, ast.For | ast.While)), None)
-    if not call or not loop or use not in reads or not flow.handed_over().count(use):
+    if not call or not loop or use not in reads or use not in flow.handed_over():
         return False
     pairs = [found for node in ast.walk(loop) if (found := match.assignment(node))]
     derived = {name for target, value in pairs if module.contains(value, call) for name in match.names_in(target)}

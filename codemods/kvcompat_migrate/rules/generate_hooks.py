@@ -69,8 +69,8 @@ def _is_hand_written_loop(plan: Plan, call: ast.Call) -> bool:
     scope = plan.module.scope(call)
     in_loop = any(isinstance(item, ast.For | ast.While) for item in plan.module.ancestors(call))
     words = {item.arg for item in scope.nodes(ast.keyword)} | set(map(match.string, scope.nodes(ast.Constant)))
-    is_recent = (
-        "next_sequence_length" in words or "cache_position" in words and plan.target < releases.NO_CACHE_POSITION
+    is_recent = "next_sequence_length" in words or (
+        "cache_position" in words and plan.target < releases.NO_CACHE_POSITION
     )
     return in_loop and not is_recent
 
@@ -98,7 +98,7 @@ def _hook(plan: Plan, scope: Scope, function: match.Function) -> None:
     elif (function.name == _UPDATE or _is_assigned_to(plan, function, _UPDATE)) and not any(
         match.calls(call, _UPDATE) for call in scope.nodes(ast.Call)
     ):
-        if "standardize_cache_format" in names or "cache" not in map(match.string, scope.nodes(ast.Constant)):
+        if "standardize_cache_format" in names or "past_key_values" in map(match.string, scope.nodes(ast.Constant)):
             reason = f"`{_UPDATE}` now also advances the positions, and may get no mask"
             plan.leave(function, reason, "call super() and adjust the result")
     elif function.name in (_EXTRACT, *_GONE) and isinstance(plan.module.parent(function), ast.ClassDef):

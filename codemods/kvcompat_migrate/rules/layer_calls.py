@@ -69,7 +69,13 @@ def _expects_three_values(plan: Plan, call: ast.Call) -> bool:
         match.calls(call, "forward") and owner and "Attention" in "".join(Definition(module, owner).stock_bases())
     )
     is_attention = is_forward or is_super or match.last_name(function) == "self_attn"
-    return bool(is_attention) and match.is_tuple(module.target_of(call), 3) and not relevance.has_own_layers(module)
+    is_modern = match.keyword(call, "position_embeddings", "cache", "past_key_values")
+    return (
+        bool(is_attention)
+        and not is_modern
+        and match.is_tuple(module.target_of(call), 3)
+        and not relevance.has_own_layers(module)
+    )
 
 
 def _hook_reads_cache(plan: Plan, call: ast.Call) -> ast.Name | None:

@@ -2,19 +2,12 @@
 
 import ast
 
-from kvcompat_migrate.analysis import attention, families, relevance
+from kvcompat_migrate.analysis import attention, families, relevance, slots
 from kvcompat_migrate.analysis.project import Definition, Module
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
 
 _NAME = "layer_idx"
-_SLOTS = ("self_attn", "attention")
-_STOCK = {
-    f"{model}{part}"
-    for model in ("Llama", "Mistral", "Mixtral", "Qwen2", "Gemma")
-    for part in ("Attention", "DecoderLayer")
-}
-_STOCK |= {"GPTNeoXAttention", "GPTNeoXLayer", "OPTAttention", "OPTDecoderLayer"}
 
 
 def run(plan: Plan) -> None:
@@ -42,12 +35,17 @@ def _initialiser(found: Definition) -> match.Function | None:
 
 
 def _stores_index(found: Definition) -> bool:
-    nodes = (node for _, owner in found.lineage() for node in ast.walk(owner))
-    return any(match.dotted(node) == f"self.{_NAME}" and not match.is_read(node) for node in nodes)
+    owners = [(module, owner) for module, owner in found.lineage() if isinstance(owner, ast.ClassDef)]
+    nodes = (node for module, owner in owners for node in module.within(owner, ast.Attribute) if node.attr == _NAME)
+    return any(match.dotted(node.value) == "self" and not match.is_read(node) for node in nodes)
 
 
 def _super_call(module: Module, initialiser: match.Function) -> ast.Call | None:
     return next((call for call in module.scopes[initialiser].nodes(ast.Call) if match.calls(call, "__init__")), None)
+
+
+def _skips_base(call: ast.Call) -> bool:
+    return match.dotted(call.func).endswith("Module.__init__")
 
 
 def _lacks_parameter(plan: Plan, found: Definition) -> bool:
@@ -56,19 +54,19 @@ def _lacks_parameter(plan: Plan, found: Definition) -> bool:
     if not initialiser or not isinstance(found.node, ast.ClassDef):
         return False
     call = _super_call(found.module, initialiser)
-    if _base_needs_index(plan, found):
+    if _base_needs_index(plan, found) and not (call and _skips_base(call)):
         return (
             call is not None and not match.has_unpacking(call) and not _passes_index(call, _base_position(found, call))
         )
-    subclasses = (Definition(found.module, owner) for owner in found.module.nodes(ast.ClassDef))
-    serves = _is_legacy(found) or any(
-        _is_legacy(item) and found in item.lineage() and not _initialiser(item) for item in subclasses
+    subclasses = (
+        Definition(found.module, item.owner) for item in attention.legacy_forwards(found.module) if item.owner
     )
+    serves = _is_legacy(found) or any(found in item.lineage() and not _initialiser(item) for item in subclasses)
     return serves and not _stores_index(found)
 
 
 def _base_needs_index(plan: Plan, found: Definition) -> bool:
-    if any(found.module.stock_name(base) in _STOCK for base in getattr(found.node, "bases", ())):
+    if any(found.module.stock_name(base) in slots.STOCK_CLASSES for base in getattr(found.node, "bases", ())):
         return True
     return any(_takes_index(plan, base) for base in found.lineage()[1:2])
 
@@ -96,8 +94,9 @@ def _takes_index(plan: Plan, found: Definition) -> bool:
     """Whether building this class needs an index, once the run is done."""
     if not isinstance(found.node, ast.ClassDef) or len(found.lineage()) > 20 or found in found.lineage()[1:]:
         return False
-    initialiser, other = _initialiser(found), plan.of(found.module)
+    initialiser = _initialiser(found)
     if _lacks_parameter(plan, found):
+        other = plan.of(found.module)
         return not other.is_left(found.node) and (other is plan or other.changes(found.node))
     if not initialiser or (initialiser.args.kwarg and _NAME not in found.module.scopes[initialiser].parameters):
         return _base_needs_index(plan, found)
@@ -105,8 +104,11 @@ def _takes_index(plan: Plan, found: Definition) -> bool:
         return False
     if _NAME not in match.defaults(initialiser):
         forward = found.method("forward")
-        return bool(found.stock_bases()) or (forward is not None and _NAME in match.names_in(forward.node))
-    return _is_legacy(found) and other.changes(found.node)
+        return bool(found.stock_bases()) or (
+            forward is not None
+            and any(node.attr == _NAME for node in forward.module.scopes[forward.node].nodes(ast.Attribute))
+        )
+    return _is_legacy(found) and plan.of(found.module).changes(found.node)
 
 
 def _add_parameter(plan: Plan, owner: ast.ClassDef) -> None:
@@ -122,7 +124,7 @@ def _add_parameter(plan: Plan, owner: ast.ClassDef) -> None:
         keyword_only = bool(spec.defaults) and not spec.vararg and not spec.kwonlyargs
         annotated = any(item.annotation for item in scope.parameters.values())
         plan.change_parameters(initialiser, append=(*["*"] * keyword_only, _NAME + ": int" * annotated))
-    if not _base_needs_index(plan, found):
+    if not _base_needs_index(plan, found) or (call and _skips_base(call)):
         line = f"self.{_NAME} = {_NAME}"
         plan.insert_after(plan.module.statement(call), line) if call else plan.insert_first(initialiser, line)
     elif (
@@ -137,105 +139,32 @@ def _add_parameter(plan: Plan, owner: ast.ClassDef) -> None:
 
 
 def _needs_argument(plan: Plan, call: ast.Call) -> bool:
-    if not isinstance(call.func, ast.Name | ast.Attribute) or match.has_unpacking(call) and _NAME in plan.module.text:
+    if not isinstance(call.func, ast.Name | ast.Attribute) or (match.has_unpacking(call) and _NAME in plan.module.text):
         return False
-    if plan.module.stock_name(call.func) in _STOCK:
+    if plan.module.stock_name(call.func) in slots.STOCK_CLASSES:
         return not _passes_index(call, 1) or match.keyword(call, "embed_dim") is not None
     name = match.called(call)
-    if name not in plan.module.definitions and not name[:1].isupper() and name not in plan.module.imports:
+    if (
+        not name[:1].isupper()
+        and not isinstance(plan.module.definitions.get(name), ast.ClassDef)
+        and name not in plan.module.imports
+    ):
         return False
     found = plan.module.definition(call.func)
     return found is not None and _takes_index(plan, found) and not _passes_index(call, _position(found))
 
 
 def _add_argument(plan: Plan, call: ast.Call) -> None:
-    index = None if match.keyword(call, "embed_dim") and plan.module.stock_name(call.func) else _index(plan, call)
+    module, owner = plan.module, plan.module.owner(call)
+    has_parameter = _NAME in module.scope(call).parameters or bool(
+        owner and _lacks_parameter(plan, Definition(module, owner))
+    )
+    is_old_opt = match.keyword(call, "embed_dim") and module.stock_name(call.func)
+    index = None if is_old_opt else slots.layer_index(module, call, has_parameter)
     if index is None:
         plan.leave(call, f"cannot tell which layer this {match.called(call)} is for", f"pass {_NAME}")
     else:
         plan.change_arguments(call, append=(f"{_NAME}={index}",))
-
-
-def _index(plan: Plan, call: ast.Call) -> str | None:
-    """The index of the module that the new one replaces."""
-    module, node = plan.module, call
-    while isinstance(member := module.parent(node), ast.Attribute) and (outer := module.call_of(member)):
-        node = outer  # `Attention(config).to(device)`
-    found = match.assignment(module.parent(node))
-    holders: list[ast.expr] = [node]
-    if found and isinstance(found[0], ast.Name):
-        reads = module.scope(call).reads(found[0].id)
-        holders = [_outermost_call(module, read) for read in reads]
-    places = {place for holder in holders if (place := _replaced(plan, holder, call))}
-    return places.pop() if len(places) == 1 else None
-
-
-def _outermost_call(module: Module, node: ast.expr) -> ast.expr:
-    while match.last_name(member := module.parent(node)) in ("to", "cuda", "half", "eval") and (
-        outer := module.call_of(member)
-    ):
-        node = outer
-    return node
-
-
-def _replaced(plan: Plan, value: ast.expr, call: ast.Call) -> str | None:
-    module, code = plan.module, plan.source.code
-    found, setter = match.assignment(module.parent(value)), module.receiver(value)
-    target = found[0] if found and found[1] is value else None
-    if isinstance(target, ast.Attribute) and target.attr in _SLOTS and match.dotted(target.value) == "self":
-        owner = module.owner(target)
-        has_index = _NAME in module.scope(target).parameters or (
-            owner and _lacks_parameter(plan, Definition(module, owner))
-        )
-        return _NAME if has_index else None
-    if isinstance(target, ast.Attribute) and target.attr in _SLOTS:
-        index = _counter(module, target.value) or f"{code(target)}.{_NAME}"
-    elif isinstance(target, ast.Subscript) and match.last_name(target.value) == "layers":
-        index = _counter(module, target) or f"{code(target)}.self_attn.{_NAME}"
-    elif isinstance(target, ast.Subscript) and match.last_name(target.value) == "_modules":
-        index = _checked(plan, call) or f"{code(target)}.{_NAME}"
-    elif match.calls(setter, "setattr") and len(setter.args) == 3:
-        index = _checked(plan, call) or f"getattr({code(setter.args[0])}, {code(setter.args[1])}).{_NAME}"
-    elif match.calls(setter, "add_module", "set_submodule", "register_module") or isinstance(
-        module.parent(value), ast.Return
-    ):
-        return _checked(plan, call)
-    else:
-        return None
-    used = {node.id for node in ast.walk(ast.parse(f"({index})")) if isinstance(node, ast.Name)}
-    scope = module.scope(call)
-    late = (name for name in used if scope.writes(name) and name not in scope.parameters)
-    return None if any(min(write.lineno for write in scope.writes(name)) > call.lineno for name in late) else index
-
-
-def _counter(module: Module, layer: ast.expr) -> str | None:
-    """`i`, for `layers[i]` inside `for i in range(...)`."""
-    if not isinstance(layer, ast.Subscript) or match.last_name(layer.value) != "layers":
-        return None
-    loops = (item for item in module.ancestors(layer) if isinstance(item, ast.For))
-    counts = any(
-        match.same(loop.target, layer.slice) and match.calls(loop.iter, "range") and len(loop.iter.args) == 1
-        for loop in loops
-    )
-    return match.dotted(layer.slice) if counts else None
-
-
-def _checked(plan: Plan, call: ast.Call) -> str | None:
-    """The index of `old`, inside `if isinstance(old, LlamaAttention)`."""
-    for test in plan.module.tests_above(call):
-        check = test.test
-        in_body = isinstance(test, ast.If) and any(plan.module.contains(item, call) for item in test.body)
-        if (
-            in_body
-            and match.calls(check, "isinstance")
-            and len(check.args) == 2
-            and (old := match.dotted(check.args[0]))
-        ):
-            stock = plan.module.stock_name(check.args[1])
-            if stock in _STOCK:
-                part = "" if stock.endswith("Attention") else ".attention" if "NeoX" in stock else ".self_attn"
-                return f"{old}{part}.{_NAME}"
-    return None
 
 
 def _report_indirect_uses(plan: Plan, owner: ast.ClassDef) -> None:

@@ -15,7 +15,10 @@ _PUBLIC = ("create_causal_mask", "create_sliding_window_causal_mask")
 
 def run(plan: Plan) -> None:
     module = plan.module
+    spellings = {*_FUNCTIONS, *_METHODS, *(name for name, origin in module.imports.items() if origin.endswith("_mask"))}
     for node in (*module.nodes(ast.Name), *module.nodes(ast.Attribute)):
+        if match.last_name(node) not in spellings:
+            continue
         origin = module.origin(node)
         name = origin.rpartition(".")[2] if origin.startswith("transformers.models.") else ""
         if name in _FUNCTIONS and match.is_read(node) and any(model in origin for model in _ADDITIVE_MODELS):
@@ -30,7 +33,7 @@ def run(plan: Plan) -> None:
             if name in _METHODS and not is_called and Definition(module, owner).stock_bases():
                 plan.leave(method, f"models no longer call `{name}`", "pass the model a 4-D mask of your own")
     for call in module.nodes(ast.Call):
-        if module.stock_name(call.func) in _PUBLIC:
+        if call.keywords and module.stock_name(call.func) in _PUBLIC:
             _keywords(plan, call)
 
 

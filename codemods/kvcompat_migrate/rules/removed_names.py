@@ -2,6 +2,8 @@
 
 import ast
 import re
+from collections.abc import Iterator
+from functools import cache
 
 from kvcompat_migrate.analysis import tables
 from kvcompat_migrate.plan import Plan, Rule
@@ -43,32 +45,30 @@ _REMOVED: tuple[tuple[str, Release, str], ...] = (
     (r"is_flash_attn_available", OLDEST_TARGET, "use is_flash_attn_2_available"),
     (r"LossKwargs|KwargsForCausalLM", OLDEST_TARGET, "use TransformersKwargs"),
 )
-_ANY = re.compile("|".join(f"({pattern})".replace("(", "(?:").replace("(?:", "(", 1) for pattern, _, _ in _REMOVED))
 _REWRITTEN_ELSEWHERE = ("_make_causal_mask", "_expand_mask", "_crop_past_key_values")
 
 
-def _advice(plan: Plan, origin: str) -> str:
-    found = _ANY.fullmatch(origin.rpartition(".")[2]) if origin.startswith("transformers.") else None
-    if not found or not found.lastindex:
-        return ""
-    _, since, advice = _REMOVED[found.lastindex - 1]
-    return advice if plan.target >= since else ""
+@cache
+def _advice(origin: str, target: Release) -> str:
+    # The flash attention module has a function of its own under one of these names.
+    is_stock = origin.startswith("transformers.") and ".modeling_flash_attention_utils." not in origin
+    name = origin.rpartition(".")[2] if is_stock else ""
+    return next((advice for pattern, since, advice in _REMOVED if target >= since and re.fullmatch(pattern, name)), "")
 
 
 def run(plan: Plan) -> None:
     module = plan.module
-    if not _ANY.search(module.text) and "import *" not in module.text:
-        return
     optional = {
         bound_name(alias) for item in module.nodes(ast.ImportFrom) if _is_optional(plan, item) for alias in item.names
     }
-    for node in (*module.nodes(ast.Name), *module.nodes(ast.Attribute)):
-        origin = (
-            module.origin(node) if match.last_name(node) in module.imports or isinstance(node, ast.Attribute) else ""
-        )
-        advice, name = _advice(plan, origin), origin.rpartition(".")[2]
+    roots = {name for name, origin in module.imports.items() if origin.partition(".")[0] == "transformers"}
+    for node in (item for name in module.nodes(ast.Name) if name.id in roots for item in _chain(plan, name)):
+        origin = module.origin(node)
+        advice, name = _advice(origin, plan.target), origin.rpartition(".")[2]
+        if not advice:
+            continue
         is_rewritten = module.call_of(node) and (name in _REWRITTEN_ELSEWHERE or tables.is_stock_class(module, node))
-        if advice and not is_rewritten and match.dotted(node) not in optional and not _is_optional(plan, node):
+        if not is_rewritten and match.dotted(node) not in optional and not _is_optional(plan, node):
             plan.leave(node, f"`{name}` is gone from transformers", advice)
     for statement in module.nodes(ast.ImportFrom):
         if (
@@ -79,16 +79,22 @@ def run(plan: Plan) -> None:
             _import(plan, statement)
 
 
+def _chain(plan: Plan, node: ast.expr) -> Iterator[ast.expr]:
+    """`a`, `a.b`, `a.b.c`."""
+    yield node
+    if isinstance(parent := plan.module.parent(node), ast.Attribute):
+        yield from _chain(plan, parent)
+
+
 def _import(plan: Plan, statement: ast.ImportFrom) -> None:
     module = plan.module
     if statement.names[0].name == "*" and ".modeling_" in (statement.module or ""):
         plan.leave(
             statement, "`import *` now gives only the public classes of a model", "import each name that you use"
         )
-    used = {name.id for name in module.nodes(ast.Name)}
     for alias in statement.names:
-        advice, name = _advice(plan, f"{statement.module}.{alias.name}"), bound_name(alias)
-        if not advice or name in used:
+        advice, name = _advice(f"{statement.module}.{alias.name}", plan.target), bound_name(alias)
+        if not advice or any(item.id == name for item in module.nodes(ast.Name)):
             continue
         if module.path.name == "__init__.py" or name in map(match.string, module.nodes(ast.Constant)):
             plan.leave(statement, f"`{alias.name}` is gone from transformers", advice)

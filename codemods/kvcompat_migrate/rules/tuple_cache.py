@@ -1,6 +1,7 @@
 """Up to 4.35 attention got its own (key, value) and returned the next. Now it updates a shared `Cache`."""
 
 import ast
+from itertools import pairwise
 
 from kvcompat_migrate.analysis import attention, families
 from kvcompat_migrate.analysis.append import (
@@ -175,7 +176,7 @@ def _cross_attention(plan: Plan, forward: Forward) -> list[ast.If]:
 
     tests = forward.scope.nodes(ast.If) if forward.family is families.OPT else []
     dead = [test for test in tests if needs_encoder(test.test) and goes_on(test)]
-    return dead if all(after is before.orelse[0] for before, after in zip(dead, dead[1:], strict=False)) else []
+    return dead if all(after is before.orelse[0] for before, after in pairwise(dead)) else []
 
 
 def _lengths(plan: Plan, forward: Forward, reads: list[ast.Name], append: Append) -> list[ast.expr] | None:

@@ -28,7 +28,7 @@ def run(plan: Plan) -> None:
                 values.append(value)
     for value in dict.fromkeys(values):
         if own := relevance.imported_tuple_model(module):
-            plan.leave(value, f"this may be the tuple cache of the model in {own.path.name}", "port that model first")
+            plan.leave(value, f"this may be the tuple cache of the model in {own.name}", "port that model first")
         elif not _is_converted(flow, value):
             plan.wrap(value, plan.name("as_cache"))
 
@@ -54,10 +54,14 @@ def _sources(flow: Flow, node: ast.expr) -> list[tuple[Flow, ast.expr]]:
         if not found:
             return []
         other, returns = caches.flow(found.module), found.module.scopes[found.node].nodes(ast.Return)
-        return [(other, item.value) for item in returns if item.value and not other.returns_pairs(item, item.value)]
+        return [(other, item.value) for item in returns if item.value and not _is_wrapped(other, item, item.value)]
     variable = flow.variable(node)
     writes = (use for use in flow.uses[variable] if not match.is_read(use)) if variable else ()
     return [(flow, value) for write in writes if (value := flow.module.value_of(write))]
+
+
+def _is_wrapped(flow: Flow, statement: ast.Return, value: ast.expr) -> bool:
+    return flow.returns_pairs(statement, value) and relevance.is_about_transformers(flow.module)
 
 
 def _is_converted(flow: Flow, value: ast.expr) -> bool:
@@ -71,4 +75,4 @@ def _is_converted(flow: Flow, value: ast.expr) -> bool:
     return is_built and (dominates or bool(tuple_reads.type_tests(flow, value)))
 
 
-RULE = Rule("tuple-passing", "turn lists of pairs into a Cache before they reach a model", tuple_reads.TRIGGERS, run)
+RULE = Rule("tuple-passing", "turn lists of pairs into a Cache before they reach a model", caches.TRIGGERS, run)

@@ -9,7 +9,6 @@ from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.editor import atom
 
-TRIGGERS = ("past", "Cache", "use_cache")
 _ITERATING_CALLS = ("list", "tuple", "zip", "enumerate", "reversed", "iter", "map", "filter", "sum", "chain", "stack")
 
 
@@ -24,6 +23,9 @@ def run(plan: Plan) -> None:
         else:
             _rewrite(plan, flow, node)
     for call in module.nodes(ast.Call):
+        for value in match.arguments(call):
+            if flow.form(value) & Form.CACHE and _is_indexed_elsewhere(flow, call, value):
+                plan.wrap(value, plan.name("as_pairs"))
         if _asks_only_for_tuple(flow, call):
             plan.leave(call, "the cache is no longer a tuple, so this test now fails", "handle a Cache here")
 
@@ -37,6 +39,14 @@ def tuple_uses(flow: Flow) -> list[ast.expr]:
         return [node for node in nodes if _is_cache(flow, node) and not _is_guarded(flow, node)]
 
     return flow.module.memo(tuple_uses, find)
+
+
+def _is_indexed_elsewhere(flow: Flow, call: ast.Call, value: ast.expr) -> bool:
+    """Whether a function in another file takes this cache apart, with nothing there to show that it is one."""
+    other, variable = flow.parameter(call, value) or (flow, None)
+    if other is flow or not variable or (other.of(variable) and relevance.is_about_transformers(other.module)):
+        return False
+    return any(_is_used_as_sequence(other, use) for use in other.uses.get(variable, ()))
 
 
 def _is_cache(flow: Flow, node: ast.expr) -> bool:
@@ -96,7 +106,7 @@ def _asks_only_for_tuple(flow: Flow, call: ast.Call) -> bool:
 def _obstacle(plan: Plan, flow: Flow, node: ast.expr) -> tuple[str, str] | None:
     module = plan.module
     if own := relevance.imported_tuple_model(module):
-        return f"this may be the tuple cache of the model in {own.path.name}", "port that model first"
+        return f"this may be the tuple cache of the model in {own.name}", "port that model first"
     if match.dotted(node) == "self":
         return "a Cache can no longer be indexed", "use self.layers[i].keys and .values"
     layer = module.parent(node)
@@ -171,4 +181,4 @@ def _length(plan: Plan, layer: ast.AST) -> ast.AST | None:
     return None
 
 
-RULE = Rule("tuple-reads", "rewrite past[0][0].shape[2], loops over layers, and slicing", TRIGGERS, run)
+RULE = Rule("tuple-reads", "rewrite past[0][0].shape[2], loops over layers, and slicing", caches.TRIGGERS, run)

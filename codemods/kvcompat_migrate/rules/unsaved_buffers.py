@@ -1,6 +1,7 @@
 """Since 5.0 `from_pretrained` leaves the buffers that no checkpoint holds uninitialised, with no error."""
 
 import ast
+from functools import partial
 
 from kvcompat_migrate import releases
 from kvcompat_migrate.analysis.project import Definition
@@ -20,10 +21,13 @@ def run(plan: Plan) -> None:
         if not initialiser or not any(name.endswith(("Model", "CausalLM")) for name in model.stock_bases()):
             continue
         refill = model.method("_init_weights")
-        refilled = match.names_in(refill.node) if refill else set()
         for part in _parts(model):
             buffer = _unsaved_buffer(part)
-            if buffer and part.node not in reported and not {buffer, part.node.name} & refilled:
+            if (
+                buffer
+                and part.node not in reported
+                and not (refill and {buffer, part.node.name} & match.names_in(refill.node))
+            ):
                 reported.add(part.node)
                 reason = f"from_pretrained no longer initialises the buffer `{buffer}` of {part.node.name}"
                 plan.leave(initialiser, reason, "fill it in _init_weights, or use kvcompat.helpers.RotaryTable")
@@ -32,22 +36,34 @@ def run(plan: Plan) -> None:
 def _parts(model: Definition) -> list[Definition]:
     """The project's classes that a model is built from."""
     found = [model]
-    for module, owner in found:
-        names = (node for node in ast.walk(owner) if isinstance(node, ast.Name))
-        for name in names:
-            table = module.resolve(name)
-            for value in table.values if isinstance(table, ast.Dict) else [name]:
-                part = module.definition(value)
-                if part and isinstance(part.node, ast.ClassDef) and part not in found:
-                    found.append(part)
+    for part in found:
+        found.extend(
+            item for item in part.module.memo((_parts, part.node), partial(_built_by, part)) if item not in found
+        )
     return found
 
 
+def _built_by(part: Definition) -> list[Definition]:
+    module, owner = part
+    found: list[Definition | None] = []
+    for call in module.within(owner, ast.Call) if isinstance(owner, ast.ClassDef) else ():
+        table = module.resolve(call.func.value) if isinstance(call.func, ast.Subscript) else None
+        if table or isinstance(call.func, ast.Name):
+            found += map(module.definition, table.values if isinstance(table, ast.Dict) else [call.func])
+    return [item for item in dict.fromkeys([*found, *part.lineage()]) if item and isinstance(item.node, ast.ClassDef)]
+
+
 def _unsaved_buffer(part: Definition) -> str:
-    nodes = list(ast.walk(part.node))
-    if any("original_inv_freq" in (match.last_name(node), match.string(node)) for node in nodes):
-        return ""  # transformers refills rotary classes of this shape
-    names = (match.string(match.argument(node, 0, "name")) for node in nodes if match.calls(node, "register_buffer"))
+    module, owner = part
+    # transformers refills the rotary classes that keep an original_inv_freq.
+    if (
+        not isinstance(owner, ast.ClassDef)
+        or "register_buffer" not in module.text
+        or "original_inv_freq" in module.text
+    ):
+        return ""
+    buffers = (call for call in module.within(owner, ast.Call) if match.calls(call, "register_buffer"))
+    names = (match.string(match.argument(call, 0, "name")) for call in buffers)
     return next((name for name in names if name in _ROTARY_OR_MASK), "")
 
 

@@ -27,25 +27,40 @@ class Scope:
     def nodes(self, kind: type[N]) -> list[N]:
         return self.by_type.get(kind, [])
 
-    @cached_property
-    def variables(self) -> dict[str, list[ast.Name]]:
+    def _names(self, read: bool) -> dict[str, list[ast.Name]]:
         found = defaultdict(list)
         for name in self.nodes(ast.Name):
-            found[name.id].append(name)
+            if isinstance(name.ctx, ast.Load) is read:
+                found[name.id].append(name)
         return dict(found)
+
+    @cached_property
+    def _read(self) -> dict[str, list[ast.Name]]:
+        found = self._names(read=True)
+        for inner in self.inner:
+            for variable in inner._read.keys() - inner._bound:
+                found.setdefault(variable, []).extend(inner._read[variable])
+        return found
+
+    @cached_property
+    def written(self) -> dict[str, list[ast.Name]]:
+        return self._names(read=False)
+
+    @cached_property
+    def _bound(self) -> set[str]:
+        statements: list[ast.Global | ast.Nonlocal] = [*self.nodes(ast.Global), *self.nodes(ast.Nonlocal)]
+        declared = {name for statement in statements for name in statement.names}
+        return {*self.parameters, *self.written} - declared
 
     def reads(self, variable: str) -> list[ast.Name]:
         """Also the reads that nested functions make of it."""
-        own = [name for name in self.variables.get(variable, ()) if match.is_read(name)]
-        return own + [name for inner in self.inner if not inner.binds(variable) for name in inner.reads(variable)]
+        return self._read.get(variable, [])
 
     def writes(self, variable: str) -> list[ast.Name]:
-        return [name for name in self.variables.get(variable, ()) if not match.is_read(name)]
+        return self.written.get(variable, [])
 
     def binds(self, variable: str) -> bool:
-        if any(variable in item.names for item in (*self.nodes(ast.Global), *self.nodes(ast.Nonlocal))):
-            return False
-        return variable in self.parameters or bool(self.writes(variable))
+        return variable in self._bound
 
     def mentions(self, variable: str) -> bool:
         return self.binds(variable) or bool(self.reads(variable))
@@ -58,6 +73,7 @@ class Tree:
         self.scopes: dict[ast.AST, Scope] = {self.root: self.top}
         self._parents: dict[ast.AST, ast.AST] = {}
         self._homes: dict[ast.AST, Scope] = {self.root: self.top}
+        self._by_type: dict[type, list[Any]] = {}
         self._index(self.root, self.top)
 
     def _index(self, node: ast.AST, scope: Scope) -> None:
@@ -76,7 +92,16 @@ class Tree:
                     self._index(child, scope)
 
     def nodes(self, kind: type[N]) -> list[N]:
-        return [node for scope in self.scopes.values() for node in scope.nodes(kind)]
+        if kind not in self._by_type:
+            self._by_type[kind] = [node for scope in self.scopes.values() for node in scope.nodes(kind)]
+        return self._by_type[kind]
+
+    def within(self, owner: ast.ClassDef, kind: type[N]) -> list[N]:
+        """The nodes in the methods of a class."""
+        scopes = [self.scopes[method] for method in owner.body if method in self.scopes]
+        for scope in scopes:
+            scopes.extend(scope.inner)
+        return [node for scope in scopes for node in scope.nodes(kind)]
 
     def parent(self, node: ast.AST) -> ast.AST:
         return self._parents.get(node, self.root)

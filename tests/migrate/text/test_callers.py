@@ -1,0 +1,139 @@
+import pytest
+
+from tests.migrate.text.tools import assert_left_alone, assert_reported, assert_rewritten, run
+
+OUTPUT = "import transformers\npast = model(ids).past_key_values\n"
+BUILT = "from transformers import DynamicCache\ncache = DynamicCache()\n"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        BUILT + "for chunk in chunks:\n    out = model(chunk, past_key_values=cache)\ncache.crop(-2)\n",
+        BUILT + "shapes = [k.shape for k, v, window in cache]\nkeys = cache.layers[0].keys\n",
+        BUILT + "cache.crop(keep - cache.get_seq_length())\nlimit = cache.get_max_length()\n",
+        OUTPUT + "while True:\n    ids = model(ids, past_key_values=past).logits.argmax(-1)\n",
+        OUTPUT + "while True:\n    out = model(ids, past_key_values=past)\n    past = out.past_key_values\n",
+        OUTPUT + "for chunk in chunks:\n    model(chunk, past_key_values=past)\n",
+        OUTPUT + "n = past.get_seq_length() if isinstance(past, Cache) else past[0][0].shape[2]\n",
+        OUTPUT + "k = past.key_cache[0] if hasattr(past, 'key_cache') else past.layers[0].keys\n",
+        OUTPUT + "n = past[0][0].shape[2]  # kvcompat: ignore\n",
+        "import transformers\ndef evict(past_key_values):\n    return past_key_values[0].shape, past_key_values[0][0]\n",
+        "import transformers\nimage = image.crop(box)\npast = history[0][0].shape[2]\n",
+        "import transformers\nclass PagedCache:\n    def first(self):\n        return self.key_cache[0]\n",
+        "import transformers\ntheta = args.rope_theta\n",
+        "import jax\nn = model(ids).past_key_values[0][0].shape[2]\n",
+        "try:\n    from transformers import SinkCache\nexcept ImportError:\n    SinkCache = None\n",
+    ],
+)
+def test_near_misses(code):
+    assert_left_alone(code)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("n = past[3][1].size(-2)", "n = past.get_seq_length(3)"),
+        ("n = past[0][0].size()[2]", "n = past.get_seq_length()"),
+        ("heads = past[0][0].shape[1]", "heads = as_pairs(past)[0][0].shape[1]"),
+        ("print(f'é {past[0][0].shape[2]}')", "print(f'é {past.get_seq_length()}')"),
+        ("other = past\nk, v = other[0]", "k, v = as_pairs(other)[0]"),
+        ("keys, values = zip(*past)", "zip(*as_pairs(past))"),
+        ("past[1] = k, v", "write_layer(past, 1, (k, v))"),
+        ("model(ids, past_key_values=past[:2])", "past_key_values=as_cache(as_pairs(past)[:2])"),
+        ("inputs = {'past_key_values': [(k.cpu(), v.cpu()) for k, v in past]}", "as_cache([(k.cpu(), v.cpu())"),
+        ("def f(kv):\n    return kv[0][0].shape[2]\nf(past)", "return kv.get_seq_length()"),
+        ("small = policy(past)\nn = small[0][0].shape[2]", "n = as_pairs(small)[0][0].shape[2]"),
+        ("model(ids, past_key_values=prefix.split(2))", "as_cache(prefix.split(2))"),
+        ("as_pairs = 1\nk, v = past[0]", "kvcompat_as_pairs(past)[0]"),
+        ("past.crop(max_length=n)", "crop_cache(past, n)"),
+        ("if len(past.key_cache) <= i: pass", "len(as_pairs(past)) <= i"),
+        ("past.key_cache[i] = k", "keep_all_tokens(past).layers[i].keys = k"),
+    ],
+)
+def test_rewrites(old, new):
+    assert_rewritten(f"{OUTPUT}{old}\n", new)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "tuple(tuple(t[:, :, 1:] for t in layer) for layer in past_key_values)",
+        "tuple(map(lambda layer: (layer[0][:, :, 1:], layer[1][:, :, 1:]), past_key_values))",
+        "[layer for layer in past_key_values if wanted(layer)]",
+    ],
+)
+def test_a_function_that_returned_a_cache_still_does(result):
+    assert_rewritten(f"import transformers\ndef f(past_key_values):\n    return {result}\n", "return as_cache(")
+
+
+@pytest.mark.parametrize("item", ["(k.shape, v.shape)", "(k.norm(), v.norm())", "(k[0, 0], v[0, 0])", "k"])
+def test_a_summary_does_not_become_a_cache(item):
+    code = f"import transformers\ndef f(past_key_values):\n    return [{item} for k, v in past_key_values]\n"
+    assert "as_cache" not in assert_rewritten(code, "as_pairs(past_key_values)")
+
+
+def test_a_cache_is_followed_through_attributes():
+    code = """
+        import transformers
+        class Chat:
+            def step(self, ids):
+                self.memory = self.model(ids, past_key_values=self.memory).past_key_values
+            def trim(self):
+                self.memory = [(k[:, :, 1:], v[:, :, 1:]) for k, v in self.memory]
+    """
+    assert_rewritten(code, "past_key_values=as_cache(self.memory)", "in as_pairs(self.memory)")
+
+
+def test_a_snapshot_does_not_grow_with_the_cache():
+    code = (
+        OUTPUT + "n = past[0][0].size(2)\nsaved.append(past)\npast = model(ids, past_key_values=past).past_key_values\n"
+    )
+    assert_rewritten(code, "saved.append(as_cache(past))")
+
+
+def test_a_statement_is_not_taken_for_dead_because_of_its_comprehension():
+    assert "facts += [" in run(BUILT + "def f(facts):\n    facts += [k.shape for k in cache.key_cache]\n").code
+
+
+@pytest.mark.parametrize(
+    ("old", "reason"),
+    [
+        ("for c in choices:\n    scores.append(model(c, past_key_values=past).logits)", "used again"),
+        (
+            "def f():\n    p = model(a).past_key_values\n    out = model(b, past_key_values=p)\n    return out, p[0][0]",
+            "used again",
+        ),
+        ("for k, v, cross_k, cross_v in past: pass", "more than a key and a value"),
+        ("past[0][0] = k", "in parts"),
+        ("if isinstance(past, tuple): evict(past)", "no longer a tuple"),
+        ("past.key_cache = []", "ignore a `key_cache` list"),
+        ("past.key_cache.append(k)", "ignore a `key_cache` list"),
+        ("n = getattr(past, 'seen_tokens', 0)", "no longer have `seen_tokens`"),
+        ("def f():\n    past.key_cache[0] = k\n    return past.seen_tokens", "this project evicts"),
+        ("cache = transformers.SinkCache(8, 2)", "`SinkCache` is gone"),
+        ("class Mine(transformers.Cache): pass", "layer objects"),
+        ("model.greedy_search(ids)", "`greedy_search` is gone"),
+        ("config.rope_scaling['factor'] = 2", "changing `rope_scaling`"),
+        (
+            "def prepare_inputs_for_generation(self, input_ids, past_key_values=None):\n    return input_ids[:, -1:]",
+            "empty cache",
+        ),
+        ("while True:\n    inputs = model.prepare_inputs_for_generation(ids, **kw)", "no longer crops"),
+    ],
+)
+def test_reports(old, reason):
+    assert_reported(f"{OUTPUT}{old}\n", reason)
+
+
+@pytest.mark.parametrize("code", [BUILT + "cache.crop(5)\n", "import transformers\nbase = config.rope_theta\n"])
+def test_what_still_works_on_the_target_is_left_alone(code):
+    assert_left_alone(code, target=(4, 57))
+    assert_rewritten(code, "from kvcompat.helpers import")
+
+
+def test_the_reported_line_is_right_before_and_after_the_rewrite():
+    outcome = run(OUTPUT + "k, v = past[0]\n\n@decorated\ndef f():\n    pass\n    past.key_cache = []\n")
+    (finding,) = outcome.findings
+    assert finding.line == 8
+    assert outcome.code.splitlines()[finding.new_line - 1] == "    past.key_cache = []"
