@@ -136,6 +136,8 @@ class _Call:
         fields = {**outputs, **fields}
         fields.pop(find_keyword(outputs) or "", None)
         cache = fields.pop("pairs")
+        if self.use_cache and state.drafting.get() and not cache.is_whole:
+            raise CompatError("Drafted tokens cannot be taken back from attention that evicts. Generate without drafts.")
         fields[self.keyword] = loan.settle(cache) if self.use_cache else None
         state.bridge(decoder)
         outputs = type(outputs)(**fields)

@@ -112,11 +112,12 @@ def _generate(
         kwargs[GENERATE_CACHE_KEYWORD] = cache.exported()
 
     PreparationLink.attach(model)
-    token = _run.set(run)
+    token, draft_token = _run.set(run), state.drafting.set(is_speculative or state.drafting.get())
     try:
         outputs = original(model, *args, **kwargs)
     finally:
         _run.reset(token)
+        state.drafting.reset(draft_token)
 
     returned = getattr(outputs, "past_key_values", None)
     final = _adopt(run, returned) if is_pairs(returned) else run.cache
@@ -162,9 +163,11 @@ class PreparationLink(Link):
         run = _run.get()
         if run is None or run.model is not self.module or run.is_preparing:
             return self.target(*args, **kwargs)
+        if _old_preparation(self):
+            kwargs = _for_old_code(run, args[0], kwargs)
         run.is_preparing = True
         try:
-            inputs = dict(self.target(*args, **(_for_old_code(run, kwargs) if _old_preparation(self) else kwargs)))
+            inputs = dict(self.target(*args, **kwargs))
         finally:
             run.is_preparing = False
 
@@ -173,8 +176,6 @@ class PreparationLink(Link):
         if isinstance(offered, Cache) and not isinstance(offered, PairCache) and not is_plain(offered):
             return inputs  # from cache_implementation; the model takes it or refuses it
         cache = _adopt(run, offered)
-        if run.is_speculative and run.steps and not run.cache.is_whole:
-            raise CompatError("Drafted tokens cannot be taken back from attention that evicts. Generate without drafts.")
         if not (run.is_speculative or run.is_chunked):
             if cache and run.steps:
                 _keep_last(inputs, 1)
@@ -193,11 +194,13 @@ class PreparationLink(Link):
         return inputs
 
 
-def _for_old_code(run: _Run, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Old preparation expects None before the first step, and to work out the positions itself."""
+def _for_old_code(run: _Run, input_ids: torch.Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Old preparation expects None before the first step, a mask, and to work out the positions itself."""
     cache = kwargs.get(find_keyword(kwargs) or "")
     dropped = (*CACHE_KEYWORDS, *(() if run.has_own_positions else ("position_ids",)))
     kwargs = {name: value for name, value in kwargs.items() if name not in dropped}
+    if kwargs.get("attention_mask") is None:
+        kwargs["attention_mask"] = input_ids.new_ones(len(input_ids), run.mask_length + run.steps)
     return {**kwargs, "past_key_values": cache if slots_of(cache) else None}
 
 

@@ -57,6 +57,6 @@ def detach(module: Any) -> None:
                 del members[name]
             else:
                 members[name] = link.replaced
-    members.get(KEPT, {}).pop("bias", None)
+    members.pop(KEPT, None)
     state.unbridge(module)
     state.touched.discard(module)

@@ -1,5 +1,6 @@
 """What the bridge remembers about each model."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
@@ -12,6 +13,9 @@ _ATTRIBUTE = "_kvcompat"
 
 #: Every module that carries something of ours, so that `uninstall` can take it off.
 touched: WeakSet[Any] = WeakSet()
+
+#: Whether `generate` is trying out drafted tokens, which it will crop off the cache if they are wrong.
+drafting = ContextVar("drafting", default=False)
 
 
 @dataclass

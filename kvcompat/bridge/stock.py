@@ -50,11 +50,9 @@ def _forward(family: Family, cls: type, original: Any) -> Any:
     return _in_old_calls(old, original)
 
 
-def _with_layer_index(original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _with_layer_index(family: Family, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Old code passes the config alone."""
-    index = inspect.signature(original).parameters.get("layer_idx")
-    is_missing = index is not None and index.default is index.empty and len(args) < 2
-    return {"layer_idx": None, **kwargs} if is_missing else kwargs
+    return kwargs if family.host_speaks_tuples or len(args) > 1 else {"layer_idx": None, **kwargs}
 
 
 def _attention_constructor(family: Family, original: Any) -> Any:
@@ -64,7 +62,7 @@ def _attention_constructor(family: Family, original: Any) -> Any:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         args, kwargs = family.adapt_constructor(args, kwargs)
         is_decoder = None if has_decoder_flag else kwargs.pop("is_decoder", None)
-        original(self, *args, **_with_layer_index(original, args, kwargs))
+        original(self, *args, **_with_layer_index(family, args, kwargs))
         if is_decoder is not None:
             self.is_decoder = is_decoder
         if not builds_rotary and users_method(self, "_init_rope"):
@@ -87,7 +85,7 @@ def _layer_constructor(family: Family, original: Any) -> Any:
     name = family.attention_class.__name__
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        kwargs = _with_layer_index(original, args, kwargs)
+        kwargs = _with_layer_index(family, args, kwargs)
         with _swapping:
             custom = substitute(family)
             if custom is None:

@@ -53,8 +53,12 @@ def _references(function: FunctionType, module: nn.Module) -> Iterator[tuple[Any
             yield cell.cell_contents, partial(setattr, cell, "cell_contents")
         except ValueError:  # not assigned yet
             continue
-    for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-        yield default, None
+    for index, default in enumerate(function.__defaults__ or ()):
+        yield default, partial(_set_default, function, index)
+    for name, default in (keywords := function.__kwdefaults__ or {}).items():
+        yield default, partial(keywords.__setitem__, name)
+    for name in ("forward", "_old_forward"):
+        yield from (entry for entry in _bound_arguments(vars(module).get(name)) if entry[0] is not module)
     for name in names:
         if isinstance(scope.get(name), ModuleType):
             if not is_library(scope[name].__name__):
@@ -64,6 +68,23 @@ def _references(function: FunctionType, module: nn.Module) -> Iterator[tuple[Any
         if name != "forward":
             yield own(module, name), partial(setattr, module, name)
         yield from ((vars(cls).get(name), None) for cls in type(module).__mro__)
+
+
+def _set_default(function: FunctionType, index: int, value: Any) -> None:
+    defaults = function.__defaults__ or ()
+    function.__defaults__ = (*defaults[:index], value, *defaults[index + 1 :])
+
+
+def _bound_arguments(target: Any) -> Iterator[tuple[Any, Callable[[Any], None]]]:
+    """What a `partial` hands to the function, with the way to rebind each."""
+
+    def rebind(index: int, value: Any) -> None:
+        args = (*target.args[:index], value, *target.args[index + 1 :])
+        target.__setstate__((target.func, args, target.keywords, vars(target)))
+
+    if isinstance(target, partial):
+        yield from ((value, partial(rebind, index)) for index, value in enumerate(target.args))
+        yield from ((value, partial(target.keywords.__setitem__, name)) for name, value in target.keywords.items())
 
 
 def successor(value: Any) -> Any:

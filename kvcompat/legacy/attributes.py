@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from kvcompat.host.compiler import is_compiling
 from kvcompat.legacy.caller import called_by_host, old_call
 
 KEPT = "_kvcompat_kept"
@@ -15,8 +16,7 @@ def kept(module: Any) -> dict[str, Any]:
 
 def own(module: Any, name: str) -> Any:
     """What the module itself holds under this name, or None."""
-    state = vars(module)
-    for store in (state, state["_modules"], state["_buffers"], state["_parameters"]):
+    for store in (vars(module), module._modules, module._buffers, module._parameters):
         if name in store:
             return store[name]
     return None
@@ -34,8 +34,9 @@ class Restored:
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
             return self
-        hidden = self.in_old_calls_only and old_call.get() is None
-        if hidden or own(module, self.name) is not None or called_by_host():
+        if (held := own(module, self.name)) is not None:
+            return held
+        if (self.in_old_calls_only and old_call.get() is None) or called_by_host():
             raise AttributeError(self.name)  # hands over to Module.__getattr__
         return self.compute(module)
 
@@ -52,10 +53,11 @@ class Changed:
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
             return self
-        if self.name not in vars(module):
+        value = own(module, self.name)
+        if value is None:
             raise AttributeError(self.name)
-        value = vars(module)[self.name]
-        return value if old_call.get() is None else self.convert(module, value)
+        is_new_form = self.name in vars(module)
+        return self.convert(module, value) if is_new_form and not is_compiling() and old_call.get() else value
 
     def __set__(self, module: Any, value: Any) -> None:
         vars(module)[self.name] = value

@@ -20,6 +20,7 @@ from kvcompat.release import OLDEST, Release
 Tables = tuple[torch.Tensor, torch.Tensor]
 
 FLAT_TABLES_FROM: Release = (4, 35)
+_NEOX_UNCAST_FROM: Release = (4, 37)
 
 
 def rope_of(rotary: Any) -> Rope:
@@ -87,8 +88,8 @@ class RotaryEmbedding(nn.Module):
 
     #: Decides the shape where no bridged call does.
     written_for: Release | None = None
-    #: Up to 4.34, GPT-NeoX returned whole float32 tables, whatever the length and dtype asked for.
-    returned_whole_tables = False
+    #: GPT-NeoX returned float32 tables in most releases, and up to 4.34 whole ones, whatever was asked for.
+    has_neox_quirks = False
 
     inv_freq = Restored(lambda rotary: rope_of(rotary).frequencies()[0])
     max_seq_len_cached = Restored(lambda rotary: rope_of(rotary).first_length)
@@ -118,7 +119,7 @@ class RotaryEmbedding(nn.Module):
     def from_config(cls, config: Any) -> "RotaryEmbedding":
         rope = Rope.from_config(config)
         rotary = cls(rope.dim, rope.max_positions, rope.base, scaling_factor=rope.factor)
-        kept(rotary)["rope"] = rope
+        rotary.config, kept(rotary)["rope"] = config, rope
         return rotary
 
     def _set_cos_sin_cache(self, seq_len: int, device: Any = None, dtype: torch.dtype = torch.float32) -> None:
@@ -136,10 +137,11 @@ class RotaryEmbedding(nn.Module):
             cos, sin = tables(self, x, int(position_ids.max()) + 1)
             return cos[position_ids], sin[position_ids]
         length = int(position_ids if seq_len is None else seq_len)
-        if getattr(self, "returned_whole_tables", False) and _release(self) < FLAT_TABLES_FROM:
-            cos, sin = tables(self, x, length, torch.float32)
-        else:
-            cos, sin = (table[:length] for table in tables(self, x, length))
+        release, is_neox = _release(self), getattr(self, "has_neox_quirks", False)
+        is_cast = not is_neox or FLAT_TABLES_FROM <= release < _NEOX_UNCAST_FROM
+        cos, sin = tables(self, x, length, x.dtype if is_cast else torch.float32)
+        if not is_neox or release >= FLAT_TABLES_FROM:
+            cos, sin = cos[:length], sin[:length]
         return _shaped(self, cos), _shaped(self, sin)
 
 

@@ -7,12 +7,14 @@ import torch
 from torch import nn
 
 from kvcompat.host.compiler import is_compiling
+from kvcompat.host.version import RELEASE
 from kvcompat.legacy import rope
 from kvcompat.legacy.attributes import own
-from kvcompat.legacy.caller import old_call
+from kvcompat.legacy.caller import module_called_by_host, old_call
 from kvcompat.legacy.journal import journal
 from kvcompat.legacy.origin import users_method
 from kvcompat.legacy.rotary import RotaryEmbedding, build_own_tables
+from kvcompat.process import process
 
 _OLD_ARGUMENTS = ("dim", "max_position_embeddings", "base", "device", "scaling_factor", "rope_type")
 _SCALINGS = ("LinearScaling", "DynamicNTKScaling")
@@ -31,7 +33,7 @@ def restore(modeling: Any, prefix: str, stock: Any, old: type[RotaryEmbedding]) 
         journal.add(stock, name, vars(RotaryEmbedding)[name])
     for name in ("cos_cached", "sin_cached"):  # read-only properties in 4.38-4.40, which subclasses cannot fill
         journal.set(stock, name, vars(RotaryEmbedding)[name])
-    journal.set(stock, "returned_whole_tables", old.returned_whole_tables)
+    journal.set(stock, "has_neox_quirks", old.has_neox_quirks)
     if not users_method(stock, "__init__"):
         journal.wrap(stock, "__init__", _constructor)
 
@@ -70,16 +72,25 @@ def _constructor(original: Any) -> Any:
     return __init__
 
 
+def _is_old_caller() -> bool:
+    """A length means the same to every release that takes one, but the tables that it gets differ."""
+    if old_call.get():
+        return True
+    return (process.written_for or RELEASE) < RELEASE and not module_called_by_host()
+
+
 def _forward(original: Any, old: type[RotaryEmbedding]) -> Any:
     parameters = inspect.signature(original).parameters
-    wants_positions = "position_ids" in parameters and "key" not in parameters
+    # What the second argument is. Falcon's took keys up to 4.35.
+    takes = "keys" if "key" in parameters else "positions" if "position_ids" in parameters else "length"
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        positions = args[1] if len(args) > 1 else kwargs.get("position_ids")
+        second = args[1] if len(args) > 1 else kwargs.get("position_ids", kwargs.get("key"))
         if _BARE not in vars(self):
-            if isinstance(positions, torch.Tensor) and positions.dim() == 2:
-                return original(self, *args, **kwargs)
-            if not wants_positions and (is_compiling() or old_call.get() is None):
+            given = "length"
+            if isinstance(second, torch.Tensor) and second.dim():
+                given = "keys" if second.is_floating_point() and second.dim() == 3 else "positions"
+            if given == takes and (given == "positions" or is_compiling() or not _is_old_caller()):
                 return original(self, *args, **kwargs)
         return old.forward(self, *args, **kwargs)
 

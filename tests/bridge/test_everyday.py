@@ -49,7 +49,8 @@ def test_positions_that_old_code_overwrites_are_private(shifted):
     assert positions.item() == 40
 
 
-@pytest.mark.parametrize("reentrant", [True, False] if RELEASE >= (4, 35) else [None])
+@pytest.mark.skipif(RELEASE < (4, 35), reason="these releases replay every layer with the last layer's prefix")
+@pytest.mark.parametrize("reentrant", [True, False])
 @torch.enable_grad()
 def test_checkpointing_with_a_prefix_and_two_passes(reentrant, shifted):
     def gradient(model):
@@ -61,7 +62,7 @@ def test_checkpointing_with_a_prefix_and_two_passes(reentrant, shifted):
         return model.model.layers[0].self_attn.k_proj.weight.grad
 
     wanted = gradient(copy.deepcopy(shifted))
-    shifted.gradient_checkpointing_enable(*(() if reentrant is None else ({"use_reentrant": reentrant},)))
+    shifted.gradient_checkpointing_enable({"use_reentrant": reentrant})
     close(gradient(shifted), wanted)
     assert sorted(fed(shifted)) == [4, 5, 5, 10, 10]
 

@@ -23,6 +23,7 @@ def test_helper_gives_its_recorded_result(helper, install):
     compare(measure(helper), EXPECTED[helper])
 
 
+@pytest.mark.skipif(RELEASE < (4, 35), reason="such code does not run here")
 def test_tables_are_flat_for_code_written_after_4_34():
     kvcompat.install(written_for="4.35")
     assert modeling_llama.LlamaRotaryEmbedding(4)(STATES, seq_len=3)[0].shape == (3, 4)

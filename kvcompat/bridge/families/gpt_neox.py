@@ -11,7 +11,7 @@ from kvcompat.legacy.rotary import RotaryEmbedding
 
 
 class GPTNeoXRotaryEmbedding(RotaryEmbedding):
-    returned_whole_tables = True
+    has_neox_quirks = True
 
 
 def _attn(
