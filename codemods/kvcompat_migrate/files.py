@@ -72,7 +72,7 @@ def read(path: Path) -> Document:
 def write(path: Path, data: bytes) -> None:
     """Atomically, through any symlink, keeping the mode."""
     real = path.resolve()
-    if not os.access(real, os.W_OK) or not real.stat().st_mode & 0o222:
+    if not os.access(real, os.W_OK):  # replacing it would only need a writable folder
         raise PermissionError("the file is read-only")
     descriptor, draft = tempfile.mkstemp(dir=real.parent, prefix=".kvcompat-")
     try:

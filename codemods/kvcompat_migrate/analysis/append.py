@@ -96,7 +96,7 @@ def _store(forward: Forward, following: list[ast.stmt], key: str, value: str) ->
     for statement in following:
         if (name := _stored_name(forward, statement, key, value)) and returned == {name}:
             return statement, name
-        if len(exits) == 1 and statement in (exits[0].statement, *exits[0].extras):
+        if len(exits) == 1 and forward.module.statement(exits[0].values) is statement:
             return (None, "") if _is_kept_pair(forward, exits[0].present, key, value) else None
         nodes = list(ast.walk(statement))
         rebound = {node.id for node in nodes if isinstance(node, ast.Name) and not match.is_read(node)}

@@ -13,7 +13,7 @@ from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.tree import Scope
 
 TRIGGERS = ("past_key_value", "layer_past")
-_PROJECTIONS = ("q_proj", "k_proj", "query_key_value", "o_proj")
+PROJECTIONS = ("q_proj", "k_proj", "query_key_value", "o_proj")
 _LAYER_PARTS = {"self_attn", "self_attention", "attention", "attn", "mlp", "input_layernorm"}
 _PAIR_METHODS = ("append", "count", "index")
 
@@ -53,7 +53,7 @@ class Forward:
     def this(self) -> str:
         """The expression for the attention module: usually `self`, but a closure may name it otherwise."""
         first = next(iter(self.scope.parameters))
-        holders = (match.dotted(node.value) for node in self.scope.nodes(ast.Attribute) if node.attr in _PROJECTIONS)
+        holders = (match.dotted(node.value) for node in self.scope.nodes(ast.Attribute) if node.attr in PROJECTIONS)
         return first if self.owner else next(holders, "" if first == self.hidden else first)
 
     @property
@@ -141,6 +141,7 @@ class Forward:
     def era(self) -> Era:
         uses = [self.module.parent(name) for name in self.scope.reads(self.past)]
         is_cache = any(isinstance(use, ast.Attribute) and use.attr not in _PAIR_METHODS for use in uses)
+        is_cache |= any(match.calls(use, "read_layer", "write_layer") for use in uses)
         annotation = self.scope.parameters[self.past].annotation
         is_cache |= annotation is not None and "Cache" in ast.unparse(annotation) and not self.scope.writes(self.past)
         results = [self.module.resolve(item.value) for item in self.scope.nodes(ast.Return) if item.value]
@@ -165,9 +166,16 @@ class Forward:
                 return self._grown_exit(statement, value.id)
             if match.is_tuple(value, 2, 3):
                 return Exit(statement, value, value.elts[0], (*value.elts[2:], None)[0], value.elts[1])
-        elif match.is_tuple(value, 3):
+        elif match.is_tuple(value := self._returned(statement), 3):
             return Exit(statement, value, value.elts[0], value.elts[1], value.elts[2])
         return None
+
+    def _returned(self, statement: ast.Return) -> ast.expr | None:
+        """Looks through `outputs = ...` on the line before."""
+        block, name = self.module.block(statement), match.dotted(statement.value)
+        found = match.assignment(block[block.index(statement) - 1])
+        is_direct = found is not None and match.dotted(found[0]) == name and len(self.scope.reads(name)) == 1
+        return found[1] if found and is_direct else statement.value
 
     def _grown_exit(self, statement: ast.Return, name: str) -> Exit | None:
         """`outputs = (output, present)`, `if output_attentions: outputs += (weights,)`, `return outputs`."""
@@ -269,6 +277,6 @@ def _forward(module: Module, scope: Scope) -> Forward | None:
     if "hidden_states" not in names and not (past == "layer_past" and "attention_mask" in names):
         return None
     used = {node.attr for node in scope.nodes(ast.Attribute)}
-    if past == "past_key_values" and not used & {*_PROJECTIONS, "layer_idx"}:
+    if past == "past_key_values" and not used & {*PROJECTIONS, "layer_idx"}:
         return None  # a stack of layers, or a helper that takes the whole cache
     return Forward(module, scope, function, past)

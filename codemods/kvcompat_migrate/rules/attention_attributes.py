@@ -100,34 +100,47 @@ def _overrides(plan: Plan) -> None:
 def _reads_from_outside(plan: Plan) -> None:
     module = plan.module
     for node in module.nodes(ast.Attribute):
-        if (
-            node.attr not in (*LLAMA.in_config, "rotary_emb")
-            or not match.is_read(node)
-            or not _is_attention(plan, node.value)
+        if node.attr not in (*LLAMA.in_config, "rotary_emb", "rope_theta") or not match.is_read(node):
+            continue
+        if not _is_attention(plan, node.value) or any(
+            "hasattr" in match.names_in(t.test) for t in module.tests_above(node)
         ):
             continue
-        guards = (test.test for test in module.tests_above(node))
-        if any("hasattr" in match.names_in(guard) for guard in guards):
-            continue
-        if module.project.mentions(module, rf"\.{node.attr} *=[^=]"):
+        if not _is_surely_stock(plan, node.value) and module.project.mentions(module, rf"\.{node.attr} *=[^=]"):
             continue  # the project's own attention has it
         if node.attr == "rotary_emb":
-            plan.leave(node, "attention no longer has `rotary_emb`", "use the model's, which takes position_ids")
+            plan.leave(
+                node,
+                "attention no longer has `rotary_emb`",
+                "use position_embeddings, or kvcompat.helpers.rotary_table",
+            )
+        elif node.attr == "rope_theta":
+            plan.replace(node, plan.name("get_rope_theta"), "(", node.value, ".config)")
         elif families.models_imported(module) <= families.MODELS.keys():
             plan.replace(node, node.value, f".config.{LLAMA.in_config[node.attr]}")
 
 
 def _is_attention(plan: Plan, node: ast.expr) -> bool:
+    return match.last_name(plan.module.resolve(node)) == "self_attn" or _is_surely_stock(plan, node)
+
+
+def _is_surely_stock(plan: Plan, node: ast.expr) -> bool:
+    """The stock class itself, a module that was tested for it, or one that the project's attention is made from."""
     module = plan.module
-    if match.last_name(module.resolve(node)) == "self_attn" or module.stock_name(node).endswith("Attention"):
+    tests = (test.test for test in module.tests_above(node))
+    checks = [test.args for test in tests if match.calls(test, "isinstance") and len(test.args) == 2]
+    if any(
+        module.stock_name(item).endswith("Attention")
+        for item in (node, *(c[1] for c in checks if match.same(c[0], node)))
+    ):
         return True
-    checks = (test.test for test in module.tests_above(node) if match.calls(test.test, "isinstance"))
-    return any(
-        len(check.args) == 2
-        and match.same(check.args[0], node)
-        and module.stock_name(check.args[1]).endswith("Attention")
-        for check in checks
-        if isinstance(check, ast.Call)
+    if isinstance(swap := module.statement(node), ast.Assign) and match.same(swap.targets[0], node):
+        return match.last_name(node) == "self_attn"
+    forward, scope = attention.forward_around(module, node), module.scope(node)
+    is_given = forward is not None and match.dotted(node) in scope.parameters and match.dotted(node) != forward.this
+    lent = (item for item in scope.nodes(ast.Attribute) if item.attr in attention.PROJECTIONS)
+    return (
+        is_given and forward in attention.legacy_forwards(module) and any(match.same(item.value, node) for item in lent)
     )
 
 

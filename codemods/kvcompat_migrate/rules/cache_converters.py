@@ -15,6 +15,9 @@ def run(plan: Plan) -> None:
             plan.replace(call, plan.name("as_pairs"), "(", node.value, ")")
         elif plan.target >= releases.NO_LEGACY_CONVERTERS and not module.definition(node):
             plan.leave(node, "the stock caches no longer have `to_legacy_cache`", "use kvcompat.helpers.as_pairs")
+    for node in members.uses_of(module, "batch_split", "from_batch_splits"):
+        if not module.project.mentions(module, rf"def {node.attr}\b"):
+            plan.leave(node, f"`{node.attr}` is gone", "work on kvcompat.helpers.as_pairs, and rebuild with as_cache")
     for node in module.nodes(ast.Attribute):
         if node.attr != "from_legacy_cache" or not caches.is_cache_class(module, node.value):
             continue
@@ -25,4 +28,4 @@ def run(plan: Plan) -> None:
             plan.leave(node, "`from_legacy_cache` is gone", "build the cache, then call update() for each layer")
 
 
-RULE = Rule("cache-converters", "replace from_legacy_cache and to_legacy_cache", ("_legacy_cache",), run)
+RULE = Rule("cache-converters", "replace from_legacy_cache and to_legacy_cache", ("_legacy_cache", "batch_split"), run)

@@ -4,6 +4,7 @@ import ast
 
 from kvcompat_migrate import releases
 from kvcompat_migrate.analysis import relevance
+from kvcompat_migrate.analysis.project import Definition
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.editor import atom
@@ -27,6 +28,11 @@ def run(plan: Plan) -> None:
     for scope in module.scopes.values():
         if scope.function:
             _hook(plan, scope, scope.function)
+    for owner in module.nodes(ast.ClassDef):
+        bases = Definition(module, owner).stock_bases() if _PREPARE in match.methods(owner) else []
+        if bases and all(name.endswith("PreTrainedModel") for name in bases):
+            # PreTrainedModel brought `generate` along until 4.51.
+            plan.replace(owner.bases[-1], owner.bases[-1], ", ", plan.name("GenerationMixin", "transformers"))
     for call in module.nodes(ast.Call):
         name = module.stock_name(call.func) or (match.called(call) if isinstance(call.func, ast.Attribute) else "")
         if name in (_EXTRACT, _CROP, _UPDATE, _PREPARE, *_GONE) and not _is_own(plan, call, name):

@@ -46,10 +46,9 @@ def _is_called_by_transformers(plan: Plan, scope: Scope) -> bool:
     if isinstance(owner, ast.ClassDef):
         bases = Definition(module, owner).stock_bases()
         generates = any(name.endswith(("CausalLM", "GenerationMixin", "LMHeadModel")) for name in bases)
+        has_hook = owner.name.endswith("CausalLM") or "prepare_inputs_for_generation" in match.methods(owner)
         is_inner = any(name.endswith("Model") and not name.endswith("PreTrainedModel") for name in bases)
-        return function.name == "forward" and (
-            generates or is_inner or (bool(bases) and owner.name.endswith("CausalLM"))
-        )
+        return function.name == "forward" and (generates or is_inner or (bool(bases) and has_hook))
     is_called = any(map(module.call_of, module.top.reads(function.name)))
     return next(iter(scope.parameters)) == "self" and "forward" in function.name and not is_called
 

@@ -21,6 +21,8 @@ def run(plan: Plan) -> None:
     module = plan.module
     if "rope_parameters" in module.text:
         return  # it knows already
+    if plan.target >= releases.ROPE_PARAMETERS:
+        _default_initialiser(plan)
     with plan.needed_from(releases.ROPE_PARAMETERS):
         for node in module.nodes(ast.Attribute):
             if node.attr not in _HELPERS or not _is_config(plan, node.value):
@@ -50,6 +52,15 @@ def run(plan: Plan) -> None:
                 plan.leave(call, f"configs no longer have `{name}`", f"use kvcompat.helpers.{_HELPERS[name]}")
 
 
+def _default_initialiser(plan: Plan) -> None:
+    module = plan.module
+    for lookup in module.nodes(ast.Subscript):
+        if match.last_name(lookup.value) == "ROPE_INIT_FUNCTIONS" and module.stock_name(lookup.value):
+            may_be_default = "default" in map(match.string, module.scope(lookup).nodes(ast.Constant))
+            if may_be_default and "compute_default_rope_parameters" not in module.text:
+                plan.leave(lookup, 'ROPE_INIT_FUNCTIONS has no "default" entry', "use the model's stock rotary class")
+
+
 def _is_config(plan: Plan, node: ast.expr) -> bool:
     module, value = plan.module, plan.module.resolve(node)
     if isinstance(value, ast.Call):
@@ -68,5 +79,8 @@ def _is_changed(plan: Plan, node: ast.Attribute) -> bool:
 
 
 RULE = Rule(
-    "rope-settings", "read and set rope_theta, rope_scaling and rotary_pct on any release", tuple(_HELPERS), run
+    "rope-settings",
+    "read and set rope_theta, rope_scaling and rotary_pct on any release",
+    (*_HELPERS, "ROPE_INIT_FUNCTIONS"),
+    run,
 )

@@ -209,6 +209,8 @@ def _is_length(forward: Forward, node: ast.AST | None) -> bool:
 
 def _guards_length(plan: Plan, forward: Forward, test: ast.AST) -> bool:
     guard = plan.module.parent(test)
+    if isinstance(guard, ast.IfExp) and guard.test is test and ast.unparse(test) == f"{forward.past} is None":
+        return match.integer(guard.body) == 0 and _is_length(forward, guard.orelse)
     if not isinstance(guard, ast.If | ast.IfExp) or guard.test is not test or not asks_for_past(forward, guard.test):
         return False
     if isinstance(guard, ast.IfExp):

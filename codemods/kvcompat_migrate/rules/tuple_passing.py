@@ -14,7 +14,7 @@ _SEQUENCES = (ast.List, ast.Tuple, ast.ListComp)
 
 def run(plan: Plan) -> None:
     module = plan.module
-    if relevance.has_own_model(module):
+    if relevance.has_tuple_model(module):
         return
     flow = caches.flow(module)
     values = [value for value in flow.handed_over() if is_pairs(flow, value)]
@@ -26,6 +26,8 @@ def run(plan: Plan) -> None:
             found = flow.parameter(call, value) if flow.form(value) & Form.PAIRS else None
             if found and found[0] is not flow and found[0].of(found[1]) & Form.CACHE:
                 values.append(value)
+    if relevance.has_own_model(module):  # it converts by itself, except for what it hands to beam search
+        values = [value for value in values if getattr(module.scope(value).node, "name", "") == "_reorder_cache"]
     for value in dict.fromkeys(values):
         if own := relevance.imported_tuple_model(module):
             plan.leave(value, f"this may be the tuple cache of the model in {own.name}", "port that model first")

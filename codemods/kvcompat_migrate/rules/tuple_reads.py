@@ -5,6 +5,7 @@ import ast
 from kvcompat_migrate.analysis import caches, relevance
 from kvcompat_migrate.analysis.append import TOKEN_AXES
 from kvcompat_migrate.analysis.caches import Flow, Form
+from kvcompat_migrate.analysis.project import Definition
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.editor import atom
@@ -110,6 +111,8 @@ def _obstacle(plan: Plan, flow: Flow, node: ast.expr) -> tuple[str, str] | None:
     if match.dotted(node) == "self":
         return "a Cache can no longer be indexed", "use self.layers[i].keys and .values"
     layer = module.parent(node)
+    if _is_given_to_a_model(plan, node) and not _length(plan, layer):
+        return "this model keeps a tuple cache of its own", "call update() on the Cache, which starts empty, not None"
     part = module.parent(layer) if isinstance(layer, ast.Subscript) else None
     target = layer.target if isinstance(layer, ast.For | ast.comprehension) else None
     if isinstance(layer, ast.Subscript) and not isinstance(layer.slice, ast.Slice):
@@ -128,6 +131,15 @@ def _obstacle(plan: Plan, flow: Flow, node: ast.expr) -> tuple[str, str] | None:
     ):
         return "a layer of a Cache cannot be assigned to in parts", "use kvcompat.helpers.write_layer"
     return None
+
+
+def _is_given_to_a_model(plan: Plan, node: ast.expr) -> bool:
+    """Whether this is the cache that `generate` hands to a model's forward."""
+    scope, owner = plan.module.scope(node), plan.module.owner(node)
+    is_forward = (
+        scope.function is not None and scope.function.name == "forward" and match.dotted(node) in scope.parameters
+    )
+    return is_forward and owner is not None and bool(Definition(plan.module, owner).stock_bases())
 
 
 def _rewrite(plan: Plan, flow: Flow, node: ast.expr) -> None:

@@ -70,6 +70,6 @@ def _unsaved_buffer(part: Definition) -> str:
 RULE = Rule(
     "unsaved-buffers",
     "report rotary and mask buffers that from_pretrained would leave empty",
-    ("Attention", "Attn", "Rotary"),
+    ("Attention", "Attn", "Rotary", "register_buffer"),
     run,
 )

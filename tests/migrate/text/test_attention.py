@@ -202,3 +202,31 @@ def test_opt_loses_the_branches_for_an_encoder():
 )
 def test_what_would_be_bypassed_or_break_is_reported(code, reason):
     assert_reported(code + "\n", reason)
+
+
+def test_a_result_that_is_named_first():
+    body = APPEND.replace(
+        "return attend(k, v), None, past_key_value", "result = (k, None, past_key_value)\nreturn result"
+    )
+    assert_rewritten(attention(body), "result = (k, None)", "cache.update(")
+
+
+def test_gpt_neox_with_a_cache_of_its_own_making_settles_after_one_run():
+    body = """
+        k, v = grow(layer_past, *project(hidden_states))
+        return attend(k, v), (k, v)
+    """
+    code = attention(body, "attention_mask, position_ids, layer_past=None", "from transformers import GPTNeoXModel")
+    assert_rewritten(code, "grow(past_pair,", "write_layer(layer_past, self.layer_idx, (k, v))", "attend(k, v), None")
+
+
+def test_a_wrapper_cannot_borrow_what_the_stock_module_has_lost():
+    forward = "\n".join(f"    {line}" for line in attention(APPEND, header="").splitlines()[2:])
+    code = f"""from transformers import LlamaModel
+class Wrapper(nn.Module):
+    def __init__(self, old):
+        self.k_proj, self.num_heads = old.k_proj, old.num_heads
+{forward}
+"""
+    assert_rewritten(code, "old.config.num_attention_heads")
+    assert_reported(code.replace("old.num_heads", "old.rotary_emb"), "no longer has `rotary_emb`")

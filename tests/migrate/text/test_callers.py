@@ -137,3 +137,18 @@ def test_the_reported_line_is_right_before_and_after_the_rewrite():
     (finding,) = outcome.findings
     assert finding.line == 8
     assert outcome.code.splitlines()[finding.new_line - 1] == "    past.key_cache = []"
+
+
+def test_a_model_that_extends_tuples_itself_is_reported():
+    code = """
+        from transformers import PreTrainedModel
+        class Model(PreTrainedModel):
+            def forward(self, input_ids, past_key_values=None):
+                return k if past_key_values is None else torch.cat([past_key_values[0][0], k], 2)
+    """
+    assert_reported(code, "tuple cache of its own")
+
+
+def test_a_model_that_generates_gets_the_mixin():
+    code = "from transformers import PreTrainedModel\nclass M(PreTrainedModel):\n    def prepare_inputs_for_generation(self, x): ...\n"
+    assert_rewritten(code, "class M(PreTrainedModel, GenerationMixin):")

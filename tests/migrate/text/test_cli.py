@@ -110,8 +110,9 @@ def test_a_failed_write_loses_nothing(project, command, monkeypatch):
     assert sorted(path.name for path in root.iterdir()) == [".git", "a.py"]
 
 
-def test_a_read_only_file_is_not_replaced(project, command):
-    (project({"a.py": OLD_CALLER}) / "a.py").chmod(0o444)
+def test_a_read_only_file_is_not_replaced(project, command, monkeypatch):
+    project({"a.py": OLD_CALLER})
+    monkeypatch.setattr(os, "access", lambda path, mode: False)  # chmod would not stop root
     assert "read-only" in command(".").err
 
 
