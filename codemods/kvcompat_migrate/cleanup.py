@@ -3,8 +3,10 @@
 import ast
 from collections import defaultdict
 
+from kvcompat_migrate.rules.todo import existing_todo
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.editor import Editor
+from kvcompat_migrate.syntax.source import first_line
 from kvcompat_migrate.syntax.splice import splice
 from kvcompat_migrate.syntax.tree import Scope, Tree, bound_name
 
@@ -102,5 +104,6 @@ def _edit_imports(editor: Editor, unused: set[str], needed: dict[str, tuple[str,
         editor.insert_after(leading[0], "", *lines)
     elif lines:
         first = next(item for item in tree.root.body if not isinstance(item, ast.Pass))  # `pass` may be a cell magic
-        editor.insert_before(first, *lines, *[""] * (2 if isinstance(first, match.Function | ast.ClassDef) else 1))
+        gap = [""] * (2 if isinstance(first, match.Function | ast.ClassDef) else 1)
+        editor.insert_above(first, existing_todo(tree, first) or first_line(first), *lines, *gap)
     return list(emptied)

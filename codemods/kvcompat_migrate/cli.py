@@ -148,7 +148,7 @@ def _filter(job: Job) -> Result:
 def _write(result: Result) -> Result:
     try:
         if result.data is not None:
-            files.write(result.path, result.data)
+            files.write(result.path, result.data, result.modified)
     except OSError as error:
         return Result(result.path, error=f"not written: {runner.describe(error)}")
     return result

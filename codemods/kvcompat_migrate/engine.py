@@ -53,12 +53,13 @@ def migrate(code: str, path: Path, project: Project, options: Options) -> Outcom
         by_site[plan.site(refusal.node)].append(refusal)
 
     for refusals in by_site.values():  # a cause that is still there says more than its comment
-        refusals[:] = [refusal for refusal in refusals if refusal.rule is not todo.RULE] or refusals
+        refusals[:] = [refusal for refusal in refusals if refusal.rule != todo.RULE] or refusals
 
     comments = Editor(module)
-    for site, refusals in by_site.items():
-        if (first := refusals[0]).comment and not existing_todo(module, site):
-            comments.insert_before(site, f"{TAG} {first.reason}; {first.advice}.")
+    marked = {first_line(site): site for site, refusals in reversed(by_site.items()) if refusals[0].comment}
+    for line, site in marked.items():
+        if not existing_todo(module, site):
+            comments.insert_above(site, line, f"{TAG} {by_site[site][0].reason}; {by_site[site][0].advice}.")
     new = splice(module.source, [*comments.edits, *(change.edit for change in settled.changes)])
     if settled.changes:
         dropped = {name for change in settled.changes for name in plan.dropped_imports.get(change.node, ())}

@@ -6,6 +6,7 @@ import shutil
 import stat
 import tempfile
 import tokenize
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -69,9 +70,11 @@ def read(path: Path) -> Document:
     return decode(path.read_bytes(), path)
 
 
-def write(path: Path, data: bytes) -> None:
-    """Atomically, through any symlink, keeping the mode."""
-    real = path.resolve()
+def write(path: Path, data: bytes, modified: int) -> None:
+    """Atomically, through any symlink, keeping the mode and owner. `modified` is its mtime from before it was read."""
+    real, status = path.resolve(), path.stat()
+    if status.st_mtime_ns != modified:
+        raise OSError("the file changed during the run")
     if not os.access(real, os.W_OK):  # replacing it would only need a writable folder
         raise PermissionError("the file is read-only")
     descriptor, draft = tempfile.mkstemp(dir=real.parent, prefix=".kvcompat-")
@@ -80,6 +83,8 @@ def write(path: Path, data: bytes) -> None:
             stream.write(data)
             stream.flush()
             os.fsync(descriptor)
+        with suppress(PermissionError, AttributeError):  # only root may, and only on POSIX
+            os.chown(draft, status.st_uid, status.st_gid)
         shutil.copymode(real, draft)
         os.replace(draft, real)
     finally:

@@ -13,6 +13,9 @@ from kvcompat_migrate.runner import Result, shown
 
 _COLOURS = {"+++": "1", "---": "1", "@@": "36", "+": "32", "-": "31"}
 _QUIET_SECONDS = 2
+# What would end or alter one of GitHub's workflow commands.
+_IN_MESSAGES = "%\r\n"
+_IN_PROPERTIES = _IN_MESSAGES + ":,"
 
 
 def with_progress(results: Iterable[Result], total: int) -> Iterator[Result]:
@@ -43,9 +46,7 @@ def _printable(text: str) -> str:
 
 
 def _change(result: Result, writes: bool) -> str:
-    if result.rules:
-        return f"{'rewritten' if writes else 'would be rewritten'} ({', '.join(result.rules)})"
-    return "marked with a TODO" if writes else "would be marked with a TODO"
+    return f"{'rewritten' if writes else 'would be rewritten'} ({', '.join(result.rules)})"
 
 
 def as_text(results: list[Result], writes: bool) -> Iterator[str]:
@@ -86,10 +87,6 @@ def _annotation(level: str, message: str, **properties: str) -> str:
 
     fields = ",".join(f"{key}={escape(value, _IN_PROPERTIES)}" for key, value in properties.items())
     return f"::{level} {fields}::{escape(message, _IN_MESSAGES)}"
-
-
-_IN_MESSAGES = "%\r\n"
-_IN_PROPERTIES = _IN_MESSAGES + ":,"
 
 
 def as_json(results: list[Result], writes: bool, target: Release, checked: int) -> str:

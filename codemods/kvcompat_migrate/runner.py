@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kvcompat_migrate import files
@@ -40,6 +40,7 @@ class Result:
     diff: str = ""
     error: str = ""
     unrelated: bool = False
+    modified: int = 0
 
 
 def shown(path: Path) -> str:
@@ -66,8 +67,9 @@ class Job:
 
     def __call__(self, path: Path, data: bytes | None = None) -> Result:
         try:
+            modified = path.stat().st_mtime_ns if data is None else 0
             document = files.read(path) if data is None else files.decode(data, path)
-            return self._migrate(path, document)
+            return replace(self._migrate(path, document), modified=modified)
         except Exception as error:  # one file, however odd, must not end the run
             return Result(path, error=describe(error))
 

@@ -1,6 +1,7 @@
 """Find attention forwards, and the convention that each was written for."""
 
 import ast
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -15,6 +16,7 @@ from kvcompat_migrate.syntax.tree import Scope
 TRIGGERS = ("past_key_value", "layer_past")
 PROJECTIONS = ("q_proj", "k_proj", "query_key_value", "o_proj")
 _LAYER_PARTS = {"self_attn", "self_attention", "attention", "attn", "mlp", "input_layernorm"}
+_OUR_HELPERS = ("additive_mask", "new_positions")
 _PAIR_METHODS = ("append", "count", "index")
 
 
@@ -217,15 +219,41 @@ class Forward:
             return f"attention for {', '.join(sorted(self.models))} is not rewritten", by_hand
         if self.family is None:
             return "cannot tell which model this attention is for", f"import that model's attention class, or {by_hand}"
-        if relevance.has_own_layers(self.module):
-            return "this file's own decoder layer calls this attention in the old way", "port the two together, by hand"
-        if not self.owner and any(map(self.module.call_of, (self.scope.outer or self.scope).reads(self.function.name))):
-            return "this forward is also called directly", "port it together with its callers, by hand"
+        if caller := next((user for user in self._users() if self._is_called_in(user)), None):
+            where = "this file" if caller is self.module else caller.path.name
+            return f"this attention is also called directly, in {where}", "port the two together, by hand"
+        if handed_on := self._delegation():
+            return f"this hands the cache on to `{handed_on}`, which may be a stock forward", by_hand
         if not self.this:
             return "cannot tell which variable is the attention module", by_hand
         if self.era is not Era.INTERFACE and self.exits is None:
             return "what this attention returns is not spelled out in its return statements", by_hand
         return None
+
+    def _users(self) -> Iterator[Module]:
+        """This file, and those that import it and mention the forward or its class."""
+        project, name = self.module.project, (self.owner or self.function).name
+        yield self.module
+        for path in self.module.memo(Forward._users, lambda: project.graph.dependants([self.module.path])):
+            if path != self.module.path and name in project.text(path) and (user := project.load(path)):
+                yield user
+
+    def _is_called_in(self, user: Module) -> bool:
+        if self.owner:
+            return relevance.has_own_layers(user)
+        if user is self.module:
+            return any(map(user.call_of, (self.scope.outer or self.scope).reads(self.function.name)))
+        found = filter(None, (user.definition(call.func) for call in user.nodes(ast.Call)))
+        return any((item.module.path, item.node.name) == (self.module.path, self.function.name) for item in found)
+
+    def _delegation(self) -> str:
+        """The name of a function outside the project that gets both the hidden states and the cache."""
+        for call in filter(None, map(self.module.receiver, self.scope.reads(self.past))):
+            found = self.module.definition(call.func)
+            is_helper = match.called(call) in _OUR_HELPERS or (found is not None and found.node.name != "forward")
+            if self.hidden in map(match.dotted, match.arguments(call)) and not is_helper:
+                return ast.unparse(call.func)
+        return ""
 
 
 def all_forwards(module: Module) -> list[Forward]:

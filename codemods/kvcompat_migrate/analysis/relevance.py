@@ -1,6 +1,7 @@
 """Whether a file's cache is transformers' at all. Other libraries use the same words."""
 
 import ast
+import sys
 from pathlib import Path
 
 from kvcompat_migrate.analysis.project import Definition, Module, Project
@@ -21,19 +22,18 @@ def is_about_transformers(module: Module) -> bool:
         return False
     if has_own_layers(module) and not _builds_on_transformers(module):
         return False
-    if "transformers" in packages:
+    if packages & {"transformers", "kvcompat"}:
         return True
-    return _calls_like_transformers(module) or module.project.mentions(module, IMPORTS_TRANSFORMERS)
+    return _speaks_like_transformers(module, packages) or module.project.mentions(module, IMPORTS_TRANSFORMERS)
 
 
-def _calls_like_transformers(module: Module) -> bool:
-    """A script that reads `past_key_values` from a model which it does not define."""
-    if any(match.last_name(base) == "Module" for owner in module.nodes(ast.ClassDef) for base in owner.bases):
-        return False
+def _speaks_like_transformers(module: Module, packages: set[str]) -> bool:
+    """Code that handles `past_key_values`, which is transformers' word, for a model that is defined nowhere near."""
     reads = (node for node in module.nodes(ast.Attribute) if node.attr == "past_key_values" and match.is_read(node))
-    return any(match.dotted(node.value) != "self" for node in reads) and not module.project.mentions(
-        module, r"\(nn\.Module\)"
-    )
+    reads_output = any(match.dotted(node.value) != "self" for node in reads)
+    takes_cache = any("past_key_values" in scope.parameters for scope in module.scopes.values())
+    knows_no_other = packages <= {"torch", "numpy", *sys.stdlib_module_names}
+    return (reads_output or (takes_cache and knows_no_other)) and not module.project.mentions(module, r"[(.]Module\):")
 
 
 def _builds_on_transformers(module: Module) -> bool:
@@ -70,7 +70,7 @@ def _owns_attention(module: Module, owner: ast.ClassDef) -> bool:
     attributes = module.scopes[methods["__init__"]].nodes(ast.Attribute)
     built = {match.dotted(node) for node in attributes if not match.is_read(node)}
     return any(
-        match.dotted(call.func) in built and _passes_cache(call) and ("att" in match.called(call).lower())
+        match.dotted(call.func) in built and _passes_cache(call) and "att" in match.called(call).lower()
         for call in module.scopes[methods["forward"]].nodes(ast.Call)
     )
 

@@ -50,9 +50,6 @@ def _keyword(plan: Plan, forward: Forward) -> None:
     else:
         for use in (*scope.reads(forward.past), *scope.writes(forward.past)):
             plan.replace(use, cache)
-        for item in scope.nodes(ast.keyword):
-            if item.arg == forward.past and match.calls(call := plan.module.parent(item), "forward"):
-                plan.leave(call, "this hands the cache on to another forward", "port the two together, by hand")
     if forward.past not in match.defaults(function) and cache != "layer_past":
         plan.default_to_none(function, forward.past, but="use_cache")
     if cache != "layer_past":

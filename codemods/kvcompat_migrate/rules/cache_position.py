@@ -23,8 +23,9 @@ def _supply(plan: Plan, forward: Forward) -> None:
     reads = [
         read for read in scope.reads(_NAME) if not _is_passed_on(plan, read) and not attention.is_mask_row(module, read)
     ]
-    if scope.writes(_NAME) and any(match.tested_for_none(module.parent(read)) for read in reads):
-        return  # it computes the positions when it is not given them
+    is_supplied = any(match.calls(module.value_of(write), "new_positions") for write in scope.writes(_NAME))
+    if is_supplied or (scope.writes(_NAME) and any(match.tested_for_none(module.parent(read)) for read in reads)):
+        return  # it does not rely on being given them
     if forward.era is Era.INTERFACE and plan.target < releases.NO_CACHE_POSITION:
         return
     plan.default_to_none(forward.function, _NAME, but="use_cache" if forward.era is not Era.INTERFACE else "")

@@ -54,8 +54,8 @@ def _check(plan: Plan, forward: Forward) -> None:
             plan.leave(read, "the cache holds more than a key and a value", _BY_HAND)
         elif isinstance(parent, ast.Attribute) or (size is None and _is_object(plan, parent)):
             plan.leave(read, "the cache holds objects of this project, not tensors", _BY_HAND)
-        elif match.calls(module.receiver(read), "forward", "isinstance"):
-            plan.leave(read, "the cache is handed on, or tested for its type", "port this forward by hand")
+        elif match.calls(module.receiver(read), "isinstance"):
+            plan.leave(read, "this forward already tests what kind of cache it has", "keep only the branch for a Cache")
     for call in scope.nodes(ast.Call):
         cat = concatenation(call)
         if cat and forward.past in match.names_in(module.resolve(cat[0])) and cat[2] not in TOKEN_AXES:

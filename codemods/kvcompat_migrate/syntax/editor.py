@@ -56,9 +56,12 @@ class Editor:
             self.add(statement, Edit(Span(start, start), tuple(f"{line.partition('  #')[0]}; " for line in lines)))
             return
         number = first_line(statement)
-        at = self.source.above_comments(number) if above_comments else number
-        start = self.source.line_span(at, at).start
-        indent, newline = self.source.indent(number), self.source.newline(number)
+        self.insert_above(statement, self.source.above_comments(number) if above_comments else number, *lines)
+
+    def insert_above(self, statement: ast.stmt, number: int, *lines: str) -> None:
+        """Whole lines above this one, indented like the statement."""
+        start = self.source.line_span(number, number).start
+        indent, newline = self.source.indent(statement.lineno), self.source.newline(statement.lineno)
         self.add(statement, Edit(Span(start, start), tuple(f"{indent}{line}{newline}" for line in lines)))
 
     def insert_after(self, statement: ast.stmt, *lines: str) -> None:

@@ -88,6 +88,7 @@ def test_keys_that_change_before_they_are_kept_are_not_updated_early():
         ("torch.cat([past_key_value[0], k], dim=2)", "past_key_value[0].cat(k)", "objects of this project"),
         ("None, past_key_value", "None, None", "never fills the cache"),
         ("return attend(k, v), None, past_key_value", "return finish(k, v, past_key_value)", "not spelled out"),
+        ("attend(k, v)", "original(self, hidden_states, past_key_value)", "hands the cache on to `original`"),
         ("k, v = self", "cache = {}\nk, v = self", "needs the name `cache`"),
         ("attend(k, v)", "self._flash_attention_forward(k, v)", "no longer has `_flash_attention_forward`"),
         ("attend(k, v)", "attend(k, v, self.rotary_emb.inv_freq)", "no longer has `rotary_emb`"),
@@ -230,3 +231,11 @@ class Wrapper(nn.Module):
 """
     assert_rewritten(code, "old.config.num_attention_heads")
     assert_reported(code.replace("old.num_heads", "old.rotary_emb"), "no longer has `rotary_emb`")
+
+
+def test_cache_position_is_supplied_once():
+    body = (
+        "k, v = layer_past.update(*project(hidden_states, cache_position), self.layer_idx)\nreturn attend(k, v), None"
+    )
+    parameters = "attention_mask, position_ids, layer_past=None, cache_position=None"
+    assert_rewritten(attention(body, parameters, "from transformers import GPTNeoXModel"), "= new_positions(")

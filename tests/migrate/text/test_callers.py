@@ -18,7 +18,7 @@ BUILT = "from transformers import DynamicCache\ncache = DynamicCache()\n"
         OUTPUT + "n = past.get_seq_length() if isinstance(past, Cache) else past[0][0].shape[2]\n",
         OUTPUT + "k = past.key_cache[0] if hasattr(past, 'key_cache') else past.layers[0].keys\n",
         OUTPUT + "n = past[0][0].shape[2]  # kvcompat: ignore\n",
-        "import transformers\ndef evict(past_key_values):\n    return past_key_values[0].shape, past_key_values[0][0]\n",
+        "def evict(past_key_values):\n    return past_key_values[0].shape, past_key_values[0][0]\n",
         "import transformers\nimage = image.crop(box)\npast = history[0][0].shape[2]\n",
         "import transformers\nclass PagedCache:\n    def first(self):\n        return self.key_cache[0]\n",
         "import transformers\ntheta = args.rope_theta\n",
@@ -116,7 +116,7 @@ def test_a_statement_is_not_taken_for_dead_because_of_its_comprehension():
         ("model.greedy_search(ids)", "`greedy_search` is gone"),
         ("config.rope_scaling['factor'] = 2", "changing `rope_scaling`"),
         (
-            "def prepare_inputs_for_generation(self, input_ids, past_key_values=None):\n    return input_ids[:, -1:]",
+            "def prepare_inputs_for_generation(self, input_ids, past_key_values):\n    return input_ids[:, -1:]",
             "empty cache",
         ),
         ("while True:\n    inputs = model.prepare_inputs_for_generation(ids, **kw)", "no longer crops"),
@@ -150,5 +150,23 @@ def test_a_model_that_extends_tuples_itself_is_reported():
 
 
 def test_a_model_that_generates_gets_the_mixin():
-    code = "from transformers import PreTrainedModel\nclass M(PreTrainedModel):\n    def prepare_inputs_for_generation(self, x): ...\n"
+    code = """
+        from transformers import PreTrainedModel
+        class M(PreTrainedModel):
+            def prepare_inputs_for_generation(self, x): ...
+    """
     assert_rewritten(code, "class M(PreTrainedModel, GenerationMixin):")
+
+
+def test_a_comment_never_lands_in_the_middle_of_a_line():
+    assert_reported(OUTPUT + "x = 1; past.key_cache = []; past.value_cache = []\n", "ignore a `key_cache` list")
+
+
+def test_an_import_does_not_part_a_comment_from_its_function():
+    code = """
+        def f(past_key_values):
+            past_key_values.key_cache = []
+        def g(past_key_values):
+            return [*past_key_values]
+    """
+    assert run(code).code.startswith("from kvcompat.helpers import as_pairs\n\n\n# TODO(kvcompat)")

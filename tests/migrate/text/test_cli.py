@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from kvcompat_migrate import files, releases, report
+from kvcompat_migrate import files, releases, report, runner
 from kvcompat_migrate.rules import RULES
 from tests.migrate.text.tools import NEW_CALLER, OLD_CALLER, ROOT
 
@@ -110,6 +110,18 @@ def test_a_failed_write_loses_nothing(project, command, monkeypatch):
     assert sorted(path.name for path in root.iterdir()) == [".git", "a.py"]
 
 
+def test_an_edit_made_during_the_run_is_not_overwritten(project, command, monkeypatch):
+    def edit_meanwhile(job, results):
+        (root / "a.py").write_text("edited")
+        os.utime(root / "a.py", (1, 1))
+        return []
+
+    root = project({"a.py": OLD_CALLER})
+    monkeypatch.setattr(runner, "stranded", edit_meanwhile)
+    assert "changed during the run" in command(".").err
+    assert (root / "a.py").read_text() == "edited"
+
+
 def test_a_read_only_file_is_not_replaced(project, command, monkeypatch):
     project({"a.py": OLD_CALLER})
     monkeypatch.setattr(os, "access", lambda path, mode: False)  # chmod would not stop root
@@ -208,5 +220,6 @@ def test_standard_input(project, given, back, status):
 
 def test_nothing_heavy_and_nothing_of_the_users_is_imported(project):
     project({"a.py": f"import b\n{OLD_CALLER}", "b.py": "raise SystemExit(9)"})
-    script = "import sys, kvcompat_migrate.cli as c; c.main(['.']); print({'torch', 'transformers', 'a', 'b'} & {*sys.modules})"
+    script = "import sys, kvcompat_migrate.cli as cli; cli.main(['.'])"
+    script += "; print({'torch', 'transformers', 'a', 'b'} & {*sys.modules})"
     assert python("-c", script).stdout.splitlines()[-1] == b"set()"

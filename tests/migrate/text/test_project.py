@@ -49,9 +49,9 @@ def test_a_module_built_for_no_known_layer_is_reported(project, command):
 
 
 def test_a_file_that_never_names_transformers_is_tied_to_it_by_its_importer(project, command):
-    root = project({"policy.py": POLICY})
+    root = project({"policy.py": f"import einops\n{POLICY}"})
     assert "nothing ties its cache to transformers" in command(".").err
-    assert (root / "policy.py").read_text() == POLICY
+    assert (root / "policy.py").read_text().endswith(POLICY)
     project({"loop.py": LOOP})
     assert command(".").status == 0
     assert "return as_cache(" in (root / "policy.py").read_text()
@@ -91,3 +91,29 @@ def test_files_that_import_each_other(project, command):
 def test_a_copy_of_transformers_is_left_alone(project, command):
     project({"third_party/transformers/modeling_utils.py": "", "third_party/transformers/models/mine.py": MODULE})
     assert command("--check", ".").status == 0
+
+
+def test_a_policy_that_knows_no_other_library_is_taken_at_its_word(project, command):
+    root = project(
+        {"policy.py": POLICY, "own/policy.py": POLICY, "own/model.py": "import policy\nclass M(nn.Module): ..."}
+    )
+    command(".")
+    assert "as_cache" in (root / "policy.py").read_text()
+    assert (root / "own/policy.py").read_text() == POLICY
+
+
+def test_attention_that_another_file_calls_itself_is_left(project, command):
+    block = """from lib import Mine
+class Block(nn.Module):
+    def __init__(self, config):
+        self.attn = Mine(config)
+    def forward(self, x, past):
+        return self.attn(x, past_key_value=past)
+"""
+    root = project(
+        {"lib.py": MODULE, "block.py": block, "free.py": attention(APPEND), "use.py": "import free\nfree.forward(m, x)"}
+    )
+    result = command(".")
+    assert "also called directly, in block.py" in result.out
+    assert "also called directly, in use.py" in result.out
+    assert (root / "block.py").read_text() == block
