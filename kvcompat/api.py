@@ -104,7 +104,9 @@ def unpatch(model: Model) -> Model:
 
 def supported_decoders(model: Any) -> list[tuple[Family, Any]]:
     if not isinstance(model, nn.Module):
-        raise CompatError(f"kvcompat works on a model, not on a {type(model).__name__}. For a pipeline, pass its .model.")
+        raise CompatError(
+            f"kvcompat works on a model, not on a {type(model).__name__}. For a pipeline, pass its .model."
+        )
     found = decoders(model)
     if not found:
         kind = getattr(getattr(model, "config", None), "model_type", None)

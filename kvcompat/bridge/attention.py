@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge import padding
+from kvcompat.bridge import padding, parts
 from kvcompat.bridge.dialect import Dialect, Kind
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.links import Link
@@ -52,7 +52,9 @@ class AttentionLink(Link):
         family, call = step.family, step.next_call(self.module)
         dialect, mask = call.dialect, None if call.mask is None else call.mask.to(hidden.device)
         flat_mask = mask if mask is not None and mask.dim() == 2 else None
-        head_mask = step.head_mask if step.head_mask is None or step.head_mask.dim() == 1 else step.head_mask[call.index]
+        head_mask = (
+            step.head_mask if step.head_mask is None or step.head_mask.dim() == 1 else step.head_mask[call.index]
+        )
         arguments = {
             "position_embeddings": from_host.get("position_embeddings"),
             "position_ids": step.positions.to(hidden.device),
@@ -101,9 +103,11 @@ class AttentionLink(Link):
             )
         stored, mask = 0 if past is None else past[0].shape[-2], from_host.get("attention_mask")
         if mask is None or mask.dim() == 2:
-            mask = family.mask(None, mask, hidden, stored, dialect.release, None)
+            mask = _causal_mask(family, None, mask, hidden, stored, dialect, None)
         elif not family.host_speaks_tuples:
-            mask = family.in_form(_as_additive(mask, hidden)[:, :, : hidden.shape[1], : hidden.shape[1]], dialect.release)
+            mask = family.in_form(
+                _as_additive(mask, hidden)[:, :, : hidden.shape[1], : hidden.shape[1]], dialect.release
+            )
         arguments = {"use_cache": False, "output_attentions": False, **from_host}
         arguments |= {"attention_mask": mask, family.past_keyword: past}
         if "alibi" in family.keywords:
@@ -114,7 +118,9 @@ class AttentionLink(Link):
     def _run(self, family: Family, dialect: Dialect, hidden: torch.Tensor, arguments: dict[str, Any]) -> Any:
         wanted = dialect.parameters.union(family.keywords_in(dialect.release) if dialect.takes_any_keyword else ())
         kwargs = {name: value for name, value in arguments.items() if name in wanted and name != "hidden_states"}
-        if family.hidden_by_keyword and (dialect.kind is Kind.STOCK or "hidden_states" in wanted or dialect.takes_any_keyword):
+        if family.hidden_by_keyword and (
+            dialect.kind is Kind.STOCK or "hidden_states" in wanted or dialect.takes_any_keyword
+        ):
             return _speak(dialect, hidden, self.target, hidden_states=hidden, **kwargs)
         return _speak(dialect, hidden, self.target, hidden, **kwargs)
 
@@ -142,9 +148,19 @@ def _mask(family: Family, step: Step, call: LayerCall, mask: torch.Tensor | None
         elif family.applies_causality and not dialect.uses_sdpa and dialect.release < _WHOLE_MASK_FROM:
             built = None if mask is None else masks.expand_mask(mask, step.decoder.dtype, 1)
         else:
-            built = family.mask(step.decoder, mask, hidden, call.stored, dialect.release, window)
+            built = _causal_mask(family, step.decoder, mask, hidden, call.stored, dialect, window)
         step.masks[key] = built
     return step.masks[key]
+
+
+def _causal_mask(
+    family: Family, decoder: Any, flat: Any, hidden: torch.Tensor, stored: int, dialect: Dialect, window: int | None
+) -> Any:
+    if flat is None:
+        flat = hidden.new_ones(len(hidden), stored + hidden.shape[1], dtype=torch.bool)
+    if built := parts.own_mask(family, decoder, flat, hidden, stored, window):
+        return built[0]
+    return family.causal_mask(flat, hidden, stored, dialect.release, window)
 
 
 def _unpack(family: Family, dialect: Dialect, results: Any, output_attentions: bool) -> tuple[Any, Any, Any]:

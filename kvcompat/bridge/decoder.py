@@ -137,7 +137,9 @@ class _Call:
         fields.pop(find_keyword(outputs) or "", None)
         cache = fields.pop("pairs")
         if self.use_cache and state.drafting.get() and not cache.is_whole:
-            raise CompatError("Drafted tokens cannot be taken back from attention that evicts. Generate without drafts.")
+            raise CompatError(
+                "Drafted tokens cannot be taken back from attention that evicts. Generate without drafts."
+            )
         fields[self.keyword] = loan.settle(cache) if self.use_cache else None
         state.bridge(decoder)
         outputs = type(outputs)(**fields)
@@ -179,6 +181,8 @@ class _Call:
                 )
         if self.positions is None and self.family.positions_follow_mask and self.mask is not None:
             self.positions = self.family.default_positions(self.mask, stored, self.tokens)
+        if self.mask is None and stored and self.queries > 1:  # 4.42's sdpa would align causality to the wrong corner
+            self.mask = torch.ones_like(self.tokens, dtype=torch.long)
         self.mask = self._fitted_mask(stored)
         outputs, fields = self._run_host(cache)
         after = fields["pairs"].slots
@@ -241,7 +245,9 @@ class _Call:
         if self.use_cache:
             presents = [call.present for call in calls]
             if any(present is None for present in presents):
-                raise CompatError("A layer did not call its attention, so the cache would have a gap. Pass use_cache=False.")
+                raise CompatError(
+                    "A layer did not call its attention, so the cache would have a gap. Pass use_cache=False."
+                )
             fields["pairs"] = self._grown(presents, cache.seen)
         if self.output_attentions:
             fields["attentions"] = tuple(call.weights for call in calls)
@@ -267,7 +273,9 @@ class _Call:
         if mask is None:
             return None
         if not isinstance(mask, torch.Tensor) or mask.dim() not in (2, 4) or len(mask) not in (1, self.batch):
-            raise CompatError(f"Tuple-era attention needs an attention_mask of shape [{self.batch}, tokens], or a 4-D one.")
+            raise CompatError(
+                f"Tuple-era attention needs an attention_mask of shape [{self.batch}, tokens], or a 4-D one."
+            )
         if mask.dim() == 4 and mask.shape[-1] != stored + self.queries:
             raise padding.misfit(mask, stored, self.queries)
         if mask.dim() == 2 and self.queries == 1 and mask.shape[1] == seen + 1:

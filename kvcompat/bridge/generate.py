@@ -176,7 +176,10 @@ class PreparationLink(Link):
         if isinstance(offered, Cache) and not isinstance(offered, PairCache) and not is_plain(offered):
             return inputs  # from cache_implementation; the model takes it or refuses it
         cache = _adopt(run, offered)
-        if not (run.is_speculative or run.is_chunked):
+        if run.is_speculative or run.is_chunked:
+            if cache and inputs.get("attention_mask") is not None:  # 4.39 and 4.40 would feed the history again
+                _keep_last(inputs, inputs["attention_mask"].shape[1] - cache.seen)
+        else:
             if cache and run.steps:
                 _keep_last(inputs, 1)
             elif run.cache and not run.steps:  # the caller's cache, which the host has not been shown

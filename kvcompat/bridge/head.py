@@ -18,7 +18,9 @@ def wrap(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         decoder = family.decoder_of(self)
         if kwargs.get("head_mask") is not None and drops_head_mask(family.name) and state.is_bridged(decoder):
-            raise CompatError(f"{type(self).__name__} of transformers {VERSION} drops head_mask. Pass it to the inner model.")
+            raise CompatError(
+                f"{type(self).__name__} of transformers {VERSION} drops head_mask. Pass it to the inner model."
+            )
         if len(args) > 2 and parameters[2] == "cache_position" and getattr(args[2], "ndim", 1) > 1:
             old_order = (name for name in parameters if name != "cache_position")  # which took the mask's place
             args, kwargs = (), {**dict(zip(old_order, args, strict=False)), **kwargs}

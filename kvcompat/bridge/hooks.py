@@ -25,7 +25,8 @@ def apply() -> None:
 def _apply_to(family: Family) -> None:
     modeling = family.modeling
     for name, value in family.names().items():
-        journal.add(modeling, name, value)
+        if not users_method(modeling, name):  # a release may have the name and no longer the behaviour
+            journal.set(modeling, name, value)
     mask_builders.restore(modeling, family.decoder_class)
     config.restore(getattr(modeling, f"{family.prefix}Config"), family.config_attributes())
     if family.rotary:

@@ -7,11 +7,10 @@ import torch
 
 from kvcompat.bridge import state
 from kvcompat.bridge.families import Family
-from kvcompat.caches.pairs import Line, Meaning, PairCache, Slot, length_of
+from kvcompat.caches.pairs import Line, Meaning, PairCache, Slot, is_pair, length_of
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import Cache, is_plain, read_pairs, write_pairs
 from kvcompat.host.version import RELEASE
-from kvcompat.caches.pairs import is_pair
 from kvcompat.release import spell
 
 

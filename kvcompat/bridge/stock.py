@@ -65,9 +65,9 @@ def _attention_constructor(family: Family, original: Any) -> Any:
         original(self, *args, **_with_layer_index(family, args, kwargs))
         if is_decoder is not None:
             self.is_decoder = is_decoder
-        if not builds_rotary and users_method(self, "_init_rope"):
-            if (rotary := self._init_rope()) is not None:  # Falcon's returned it
-                self.maybe_rotary = rotary
+        rotary = self._init_rope() if not builds_rotary and users_method(self, "_init_rope") else None
+        if rotary is not None:  # Falcon's returned it, where the others assigned it
+            self.maybe_rotary = rotary
 
     return __init__
 

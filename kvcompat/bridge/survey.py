@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
 
-from kvcompat.bridge import state
+from kvcompat.bridge import parts, state
 from kvcompat.bridge.dialect import STOCK, Dialect, Kind, dialect_of, tuple_release
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.usage import Usage, parameters_of
@@ -12,10 +12,7 @@ from kvcompat.errors import CompatError
 from kvcompat.host.cache import find_keyword
 from kvcompat.host.version import VERSION
 from kvcompat.legacy import backends
-from kvcompat.legacy.attributes import KEPT, own
 from kvcompat.legacy.origin import users_function, users_method
-from kvcompat.legacy.rotary import RotaryEmbedding, is_altered
-from kvcompat.legacy.rotary_classes import takes_seq_len
 from kvcompat.release import Release
 
 
@@ -30,7 +27,9 @@ class Survey:
 
     def as_tuples(self, release: Release) -> "Survey":
         """The same model, with its stock layers switched to that release's forward."""
-        return replace(self, dialects=[d if d.kind is Kind.TUPLE else replace(d, release=release) for d in self.dialects])
+        return replace(
+            self, dialects=[d if d.kind is Kind.TUPLE else replace(d, release=release) for d in self.dialects]
+        )
 
 
 def survey(family: Family, decoder: Any, written_for: Release | None = None, is_requested: bool = False) -> Survey:
@@ -53,13 +52,13 @@ def survey(family: Family, decoder: Any, written_for: Release | None = None, is_
     def dialect(module: Any) -> Dialect:
         forward = users_forward(family, module)
         found = dialect_of(family, module, forward, written_for, is_bridged) if forward else STOCK
-        return stock_with(part) if found.kind is Kind.STOCK and (part := _old_part(family, module)) else found
+        return stock_with(part) if found.kind is Kind.STOCK and (part := parts.in_attention(family, module)) else found
 
     dialects = [dialect(module) for module in attentions]
     if all(found.kind is Kind.STOCK for found in dialects):
         _refuse_unused_backends(family, attentions, is_bridged)
-        if users_method(decoder, "_prepare_decoder_attention_mask"):
-            dialects = [stock_with("its own _prepare_decoder_attention_mask")] * len(dialects)
+        if part := parts.in_model(family, decoder):
+            dialects = [stock_with(part)] * len(dialects)
     old, new = (next((found for found in dialects if found.kind is kind), None) for kind in (Kind.TUPLE, Kind.HOST))
     if old is None and not is_requested:
         return Survey(attentions, dialects, is_legacy=False)
@@ -88,30 +87,6 @@ def users_forward(family: Family, module: Any) -> FunctionType | None:
     if forward is None and isinstance(module, family.attention_class):
         return users_method(family.attention_class, "forward")  # which a backend's subclass would hide
     return forward
-
-
-def _old_part(family: Family, module: Any) -> str | None:
-    """Something that old code put into a stock module, and that only the tuple-era forward would use."""
-    members = vars(module)
-    if members.get("layer_idx", 0) is None and not family.host_speaks_tuples:
-        return "no layer_idx"
-    if family.applies_causality and users_method(module, "_attn"):
-        return "its own _attn"
-    for name in ("rotary_emb", "maybe_rotary"):
-        if (rotary := members["_modules"].get(name)) is not None and _is_old_rotary(family, name, rotary):
-            return f"its own {name}"
-    if any(isinstance(held, RotaryEmbedding) and is_altered(held) for held in members.get(KEPT, {}).values()):
-        return "its own rotary tables"
-    return None
-
-
-def _is_old_rotary(family: Family, name: str, rotary: Any) -> bool:
-    if family.host_indexes_tables:
-        return False
-    if users_function(rotary.forward):
-        return name == "maybe_rotary" or takes_seq_len(type(rotary))
-    # A stock class. One that was built from numbers is ignored by layers that get their angles from the model.
-    return own(rotary, "config") is None and ("position_embeddings" in family.layer_keywords or is_altered(rotary))
 
 
 def _own_outer_forward(family: Family, decoder: Any, layers: list[Any], is_legacy: bool) -> FunctionType | None:

@@ -44,8 +44,8 @@ class Restored:
 class Changed:
     """A module's attribute that still exists, but that tuple-era attention knows in another form."""
 
-    def __init__(self, convert: Callable[[Any, Any], Any]) -> None:
-        self.convert = convert
+    def __init__(self, convert: Callable[[Any, Any], Any], missing: Callable[[Any], Any] | None = None) -> None:
+        self.convert, self.missing = convert, missing
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -55,7 +55,9 @@ class Changed:
             return self
         value = own(module, self.name)
         if value is None:
-            raise AttributeError(self.name)
+            if self.missing is None or called_by_host():
+                raise AttributeError(self.name)
+            return self.missing(module)
         is_new_form = self.name in vars(module)
         return self.convert(module, value) if is_new_form and not is_compiling() and old_call.get() else value
 

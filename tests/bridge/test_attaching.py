@@ -154,6 +154,26 @@ def test_own_mask_method_on_stock_attention(installed):
     assert (model(tokens(4), output_attentions=True).attentions[0] > 0).all()
 
 
+def test_own_causal_mask_function_in_the_modeling_module(installed):
+    def nothing_hidden(shape, dtype, device, past_key_values_length=0):
+        return torch.zeros(shape[0], 1, shape[1], shape[1] + past_key_values_length)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(modeling_llama, "_make_causal_mask", nothing_hidden)
+        assert (tiny()(tokens(4), output_attentions=True).attentions[0] > 0).all()
+
+
+def test_own_apply_rotary_pos_emb_in_the_modeling_module(installed):
+    stock, wanted = modeling_llama.apply_rotary_pos_emb, tiny()(tokens(4), position_ids=torch.zeros(1, 4).long()).logits
+
+    def at_the_start(q, k, cos, sin, position_ids):
+        return stock(q, k, cos, sin, position_ids * 0)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", at_the_start)
+        close(tiny()(tokens(4)).logits, wanted)
+
+
 def test_old_prepare_inputs_for_generation(heavy):
     def prepare(self, input_ids, past_key_values=None, attention_mask=None, **kwargs):
         positions = kwargs.get("position_ids")
@@ -189,7 +209,9 @@ def test_strict_reload_tolerates_buffers_that_old_releases_saved(installed):
     model = old_code("position_shift").convert(tiny("gpt_neox"))
     weights = model.state_dict()
     model.gpt_neox.layers[0].attention.register_buffer("masked_bias", torch.tensor(-1e9))
-    model.load_state_dict({**weights, "gpt_neox.layers.1.attention.rotary_emb.inv_freq": 500 ** -torch.tensor([0, 0.5])})
+    model.load_state_dict(
+        {**weights, "gpt_neox.layers.1.attention.rotary_emb.inv_freq": 500 ** -torch.tensor([0, 0.5])}
+    )
     del weights["gpt_neox.layers.0.attention.dense.bias"]
     with pytest.raises(RuntimeError, match=r"dense\.bias"):
         model.load_state_dict(weights)

@@ -11,7 +11,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvcompat
-from tests.bridge.models import FAMILIES, LAYERS, RELEASE, close, fed, generate, old_code, padded, recompute, tiny, tokens
+from tests.bridge.models import (
+    FAMILIES,
+    LAYERS,
+    RELEASE,
+    close,
+    fed,
+    generate,
+    old_code,
+    padded,
+    recompute,
+    tiny,
+    tokens,
+)
 
 needs_cache_classes = pytest.mark.skipif(RELEASE < (4, 36), reason="this release has no Cache")
 returns_caches = pytest.mark.skipif(RELEASE < (4, 48), reason="this release's own Llama returns tuples")

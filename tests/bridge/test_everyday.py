@@ -12,8 +12,21 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import kvcompat
-from tests.bridge.models import FAMILIES, LAYERS, RELEASE, VOCABULARY, close, config_for, fed, generate, old_code
-from tests.bridge.models import padded, recompute, tiny, tokens
+from tests.bridge.models import (
+    FAMILIES,
+    LAYERS,
+    RELEASE,
+    VOCABULARY,
+    close,
+    config_for,
+    fed,
+    generate,
+    old_code,
+    padded,
+    recompute,
+    tiny,
+    tokens,
+)
 from tests.bridge.test_recorded import EXPECTED, check
 
 
@@ -109,8 +122,8 @@ def test_save_pretrained_writes_the_stock_files(family, tmp_path):
     assert list(model.state_dict()) == list(tiny(family).state_dict())
     assert (tmp_path / "bridged/config.json").read_text() == (tmp_path / "stock/config.json").read_text()
     kvcompat.uninstall()
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "bridged")
-    close(loaded(tokens(4)).logits, tiny(family)(tokens(4)).logits)
+    ours, stock = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("bridged", "stock"))
+    assert torch.equal(ours(tokens(4)).logits, stock(tokens(4)).logits)
 
 
 def test_pipeline(heavy):

@@ -12,7 +12,6 @@ from torch import nn
 from kvcompat.errors import CompatError
 from kvcompat.host.version import MILESTONES, RELEASE, VERSION
 from kvcompat.legacy import masks
-from kvcompat.legacy.origin import users_method
 from kvcompat.legacy.rope import head_dim
 from kvcompat.legacy.rotary import RotaryEmbedding
 from kvcompat.legacy.rotary_classes import takes_seq_len
@@ -79,6 +78,11 @@ class Family:
         return frozenset(inspect.signature(self.layer_class.forward).parameters)
 
     @cached_property
+    def decoder_names(self) -> frozenset[str]:
+        """What the installed decoder's forward calls."""
+        return frozenset(inspect.unwrap(self.decoder_class.forward).__code__.co_names)
+
+    @cached_property
     def host_indexes_tables(self) -> bool:
         """Whether the installed attention still asks its own rotary module for tables."""
         return self.rotary is None or self.host_speaks_tuples or takes_seq_len(self.stock_class("RotaryEmbedding"))
@@ -143,27 +147,10 @@ class Family:
         """Where a bare `forward` put the new tokens: after the stored ones, however many it had seen."""
         return torch.arange(stored, stored + like.shape[1], device=like.device)[None]
 
-    def mask(
-        self,
-        decoder: Any,
-        padding: torch.Tensor | None,
-        hidden: torch.Tensor,
-        stored: int,
-        release: Release,
-        window: int | None,
-    ) -> torch.Tensor | None:
-        """The additive [batch, 1, queries, keys] mask."""
-        shape = batch, queries = hidden.shape[:2]
-        if padding is None:
-            padding = hidden.new_ones(batch, stored + queries, dtype=torch.bool)
-        if custom := users_method(decoder, "_prepare_decoder_attention_mask"):
-            extra = {"sliding_window": window} if "sliding_window" in inspect.signature(custom).parameters else {}
-            return decoder._prepare_decoder_attention_mask(padding, shape, hidden, stored, **extra)
-        return self.causal_mask(padding, hidden, stored, release, window)
-
     def causal_mask(
         self, padding: torch.Tensor, hidden: torch.Tensor, stored: int, release: Release, window: int | None
     ) -> torch.Tensor | None:
+        """The mask that attention was given, usually additive and [batch, 1, queries, keys]."""
         return masks.prepare_4d_causal_attention_mask(padding, hidden.shape[:2], hidden, stored, window)
 
     def extra_arguments(

@@ -9,7 +9,7 @@ from kvcompat.bridge.families.base import Family
 from kvcompat.host import rope
 from kvcompat.host.cache import Pair
 from kvcompat.legacy import attention, masks
-from kvcompat.legacy.attributes import Restored, own
+from kvcompat.legacy.attributes import Changed, Restored, own
 from kvcompat.legacy.caller import old_call
 from kvcompat.legacy.rope import rotate
 from kvcompat.legacy.rotary import RotaryEmbedding, tables
@@ -40,6 +40,11 @@ def _rotate_pair(
     return query, key
 
 
+def _unrotated(query: torch.Tensor, key: torch.Tensor, *place: Any) -> Pair:
+    """`maybe_rotary` under ALiBi."""
+    return query, key
+
+
 class FalconRotaryEmbedding(RotaryEmbedding):
     """Also serves as `maybe_rotary`, which was given queries and keys, and rotated them."""
 
@@ -66,7 +71,9 @@ def _merge_heads(self: Any, x: torch.Tensor) -> torch.Tensor:
 
 
 def _is_pair(slot: Any, dimensions: int) -> bool:
-    return isinstance(slot, tuple | list | torch.Tensor) and len(slot) == 2 and getattr(slot[0], "ndim", 0) == dimensions
+    return (
+        isinstance(slot, tuple | list | torch.Tensor) and len(slot) == 2 and getattr(slot[0], "ndim", 0) == dimensions
+    )
 
 
 class Falcon(Family):
@@ -81,10 +88,14 @@ class Falcon(Family):
 
     def attributes(self) -> dict[str, Any]:
         rotary = attention.layer_rotary(FalconRotaryEmbedding)
+
+        def maybe_rotary(module: Any) -> Any:
+            return rotary.compute(module) if module.config.rotary else _unrotated
+
         return {
             "rope_theta": Restored(lambda module: rope.rope_theta(module.config)),
-            "rotary_emb": attention.layer_rotary(FalconRotaryEmbedding),
-            "maybe_rotary": Restored(lambda m: rotary.compute(m) if m.config.rotary else lambda q, k, *_: (q, k)),
+            "rotary_emb": rotary,
+            "maybe_rotary": Changed(lambda module, held: held if module.config.rotary else _unrotated, maybe_rotary),
             "attention_dropout": attention.dropout_module(),
             "_split_heads": _split_heads,
             "_merge_heads": _merge_heads,

@@ -9,7 +9,12 @@ from kvcompat.legacy import attention
 
 
 def _attn(
-    self: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any = None, head_mask: Any = None
+    self: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any = None,
+    head_mask: Any = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     scores = query @ key.mT
     if self.scale_attn_weights:

@@ -15,7 +15,12 @@ class GPTNeoXRotaryEmbedding(RotaryEmbedding):
 
 
 def _attn(
-    self: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any = None, head_mask: Any = None
+    self: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any = None,
+    head_mask: Any = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     # Scaling inside the product rounds differently from scaling after it, and Pythia's scores are large.
     scores = query.new_zeros(()).baddbmm(query.flatten(0, 1), key.flatten(0, 1).mT, alpha=self.norm_factor)

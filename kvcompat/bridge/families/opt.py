@@ -86,7 +86,11 @@ class OPT(Family):
         output_attentions: bool = False,
         **unused: Any,
     ) -> tuple[Any, ...]:
-        projected = module.q_proj(hidden_states) * module.scaling, module.k_proj(hidden_states), module.v_proj(hidden_states)
+        projected = (
+            module.q_proj(hidden_states) * module.scaling,
+            module.k_proj(hidden_states),
+            module.v_proj(hidden_states),
+        )
         q, k, v = (module._shape(x, -1, len(x)) for x in projected)
         k, v = present = attention.append(past_key_value, k, v)
         scores = q @ k.mT

@@ -1,0 +1,150 @@
+"""What the bridge costs on SmolLM2-135M. `scripts/tox run -e benchmark` runs it.
+
+Each ratio comes from short runs that take turns, so that both sides meet the same machine load.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers
+
+import kvcompat
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = torch.arange(100, 180)[None]
+HEAVY, RECENT, NEW_TOKENS = 24, 40, 12
+
+Timed = tuple[float, str]  # seconds for each decoded token, and the tokens
+
+
+def load(*, old_attention: bool = False) -> Any:
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL).float().eval()
+    if old_attention:
+        import heavy_hitter
+
+        heavy_hitter.convert(model, HEAVY, RECENT)
+    return model
+
+
+def decode(model: Any) -> Timed:
+    """Times `generate` from the end of the prompt's pass."""
+    stamps: list[float] = []
+    with model.register_forward_hook(lambda *_: stamps.append(time.process_time())):
+        options = {"min_new_tokens": NEW_TOKENS + 1, "max_new_tokens": NEW_TOKENS + 1, "do_sample": False}
+        tokens = model.generate(PROMPT, attention_mask=torch.ones_like(PROMPT), **options)
+    return (stamps[-1] - stamps[0]) / NEW_TOKENS, str(tokens[0, PROMPT.shape[1] :].tolist())
+
+
+def compare(title: str, subject: Callable[[], Timed], baseline: Callable[[], Timed], rounds: int) -> None:
+    if subject()[1] != baseline()[1]:
+        raise SystemExit(f"{title}: the two sides give different tokens")
+    pairs = [(subject(), baseline()) if turn % 2 else (baseline(), subject())[::-1] for turn in range(rounds)]
+    low, median, high = statistics.quantiles((ours[0] / theirs[0] for ours, theirs in pairs), n=4)
+    pace = statistics.median(theirs[0] for _, theirs in pairs) * 1000
+    print(f"{title}: {median:.3f} (quartiles {low:.3f}-{high:.3f}; baseline {pace:.1f} ms a token)", flush=True)
+
+
+def stock_speed(rounds: int) -> None:
+    model = load()
+
+    def patched() -> Timed:
+        with kvcompat.install():
+            return decode(kvcompat.patch(model))
+
+    def installed() -> Timed:
+        with kvcompat.install():
+            return decode(model)
+
+    compare("stock model, patched / untouched", patched, lambda: decode(model), rounds)
+    compare("stock model, install() alone / untouched", installed, lambda: decode(model), rounds)
+
+
+def old_attention_speed(model: Any, old_python: str, rounds: int) -> None:
+    command = [old_python, __file__, "--serve"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
+        assert worker.stdin
+        assert worker.stdout
+        requests, replies = worker.stdin, worker.stdout
+
+        def bare() -> Timed:
+            print(file=requests, flush=True)
+            seconds, tokens = replies.readline().strip().split(" ", 1)
+            return float(seconds), tokens
+
+        compare(f"old attention, bridged / bare on {replies.readline().strip()}", lambda: decode(model), bare, rounds)
+
+
+def serve() -> None:
+    """The same attention with no bridge, for a parent process that runs on another release."""
+    model = load(old_attention=True)
+    print(transformers.__version__, flush=True)
+    for _ in sys.stdin:
+        print(*decode(model), flush=True)
+
+
+def copies(model: Any) -> None:
+    """Follows every key and value from the attention that returned it, to the caller, and back."""
+    handed, returned = [], []
+
+    def record(_: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        handed.extend(kwargs["past_key_value"] or ())
+        returned.extend(output[2])
+
+    hooks = [layer.self_attn.register_forward_hook(record, with_kwargs=True) for layer in model.model.layers]
+    past = model(PROMPT).past_key_values
+    model(PROMPT[:, :1], past_key_values=past)
+    for hook in hooks:
+        hook.remove()
+    trips = list(zip(returned, (tensor for pair in past for tensor in pair), handed, strict=False))
+    copied = sum(len({tensor.data_ptr() for tensor in trip}) > 1 for trip in trips)
+    print(f"key and value tensors copied: {copied} of {len(trips)}", flush=True)
+
+
+def memory(model: Any, steps: int) -> None:
+    process, resident, token, past = psutil.Process(), [], PROMPT, None
+    for step in range(1, steps + 1):
+        output = model(token, past_key_values=past)
+        token, past = output.logits[:, -1:].argmax(-1), output.past_key_values
+        if step % (steps // 10) == 0:
+            resident.append(process.memory_info().rss / 2**20)
+    print(
+        f"resident memory, step {steps} / step {steps // 10}: {resident[-1] / resident[0]:.4f} "
+        f"({resident[-1]:.1f} / {resident[0]:.1f} MiB; {past[0][0].shape[2]} tokens cached)"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--old-python", help="a Python that has transformers 4.33.0")
+    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=10_000, help="evicting steps for the memory figure")
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    transformers.logging.set_verbosity_error()
+    if options.serve:
+        serve()
+        return
+    print(f"transformers {transformers.__version__}, torch {torch.__version__}, one thread, CPU time", flush=True)
+    stock_speed(options.rounds)
+    kvcompat.install(written_for="4.33")
+    model = load(old_attention=True)
+    if options.old_python:
+        old_attention_speed(model, options.old_python, options.rounds)
+    copies(model)
+    memory(model, options.steps)
+
+
+if __name__ == "__main__":
+    main()
