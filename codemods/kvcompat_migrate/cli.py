@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from packaging.version import InvalidVersion
-
+from kvcompat.errors import CompatError
+from kvcompat.release import parse, spell
 from kvcompat_migrate import discovery, files, releases, report, runner, settings
 from kvcompat_migrate.analysis.project import Project
 from kvcompat_migrate.plan import Options
@@ -101,11 +101,11 @@ def _run(args: argparse.Namespace) -> int:
 def _options(args: argparse.Namespace, config: Settings) -> Options:
     spelled = args.target if args.target is not None else config.target
     try:
-        target = releases.default_target() if spelled is None else releases.parse(spelled)
-    except InvalidVersion:
+        target = releases.default_target() if spelled is None else parse(spelled)
+    except CompatError:
         raise UsageError(f"the target {spelled!r} is not a version such as 5.27") from None
     if target < releases.OLDEST_TARGET:
-        raise UsageError(f"the target must be {releases.show(releases.OLDEST_TARGET)} or later, not {spelled}")
+        raise UsageError(f"the target must be {spell(releases.OLDEST_TARGET)} or later, not {spelled}")
     only = _rule_names(args.only or config.only)
     skip = _rule_names(args.skip or ([] if args.only else config.skip))
     return Options(target, RULES, frozenset(skip | ({rule.name for rule in RULES} - only if only else set())))

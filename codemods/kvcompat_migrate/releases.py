@@ -2,12 +2,9 @@
 
 from importlib import metadata
 
-from packaging.version import Version
-
-Release = tuple[int, int]
+from kvcompat.release import NEWEST, Release, parse, spell
 
 OLDEST_TARGET: Release = (4, 56)
-NEWEST_KNOWN: Release = (5, 27)
 
 NO_LEGACY_CONVERTERS: Release = (5, 0)
 ROPE_PARAMETERS: Release = (5, 0)
@@ -22,30 +19,19 @@ NO_MAX_CACHE_SHAPE: Release = (5, 20)
 CACHE_KEYWORD: Release = (5, 24)
 
 
-def cache_keywords(target: Release) -> tuple[str, str]:
-    """The keyword under which the target passes the cache, and the one that the other supported releases use."""
-    return ("cache", "past_key_values") if target >= CACHE_KEYWORD else ("past_key_values", "cache")
+def cache_keyword(target: Release) -> str:
+    return "cache" if target >= CACHE_KEYWORD else "past_key_values"
 
 
-def other_keyword_line(variable: str, kwargs: str, target: Release, default: str = "") -> str:
+def other_keyword_line(keyword: str, kwargs: str) -> str:
     """Without this line, `**kwargs` would swallow the cache on the other side of the rename, with no error."""
-    when = "before" if target >= CACHE_KEYWORD else "from"
-    take = f'{variable} = {kwargs}.pop("{cache_keywords(target)[1]}", {default or variable})'
-    return f"{take}  # its name {when} transformers {show(CACHE_KEYWORD)}"
-
-
-def parse(text: str) -> Release:
-    version = Version(text)
-    return version.major, version.minor
-
-
-def show(release: Release) -> str:
-    return f"{release[0]}.{release[1]}"
+    other, when = ("past_key_values", "before") if keyword == "cache" else ("cache", "from")
+    return f'{keyword} = {kwargs}.pop("{other}", {keyword})  # its name {when} transformers {spell(CACHE_KEYWORD)}'
 
 
 def default_target() -> Release:
     try:
         installed = parse(metadata.version("transformers"))
     except metadata.PackageNotFoundError:
-        return NEWEST_KNOWN
-    return installed if installed >= OLDEST_TARGET else NEWEST_KNOWN
+        return NEWEST
+    return installed if installed >= OLDEST_TARGET else NEWEST

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import TextIO
 
-from kvcompat_migrate.releases import Release, show
+from kvcompat.release import Release, spell
 from kvcompat_migrate.runner import Result, shown
 
 _COLOURS = {"+++": "1", "---": "1", "@@": "36", "+": "32", "-": "31"}
@@ -102,7 +102,7 @@ def as_json(results: list[Result], writes: bool, target: Release, checked: int) 
         for result in results
         if result.data is not None or result.places or result.error
     ]
-    content = {"target": show(target), "written": writes, "files": entries, "summary": _counts(results, checked)}
+    content = {"target": spell(target), "written": writes, "files": entries, "summary": _counts(results, checked)}
     return json.dumps(content, indent=2)
 
 
@@ -121,7 +121,7 @@ def summary(results: list[Result], writes: bool, target: Release, checked: int) 
 
     counts = _counts(results, checked)
     return (
-        f"{count(checked, 'file')} checked for transformers {show(target)}: "
+        f"{count(checked, 'file')} checked for transformers {spell(target)}: "
         f"{counts['changed']} {'changed' if writes else 'would change'}, "
         f"{count(counts['left'], 'place')} left for a person, {count(counts['errors'], 'error')}."
     )

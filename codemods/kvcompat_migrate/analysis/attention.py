@@ -1,13 +1,12 @@
 """Find attention forwards, and the convention that each was written for."""
 
 import ast
-from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 
 from kvcompat_migrate import releases
-from kvcompat_migrate.analysis import families, relevance
+from kvcompat_migrate.analysis import families, partners, relevance
+from kvcompat_migrate.analysis.exits import Exit, find_exits
 from kvcompat_migrate.analysis.families import GPT_NEOX, LLAMA, OPT, Family
 from kvcompat_migrate.analysis.project import Definition, Module
 from kvcompat_migrate.syntax import match
@@ -16,7 +15,6 @@ from kvcompat_migrate.syntax.tree import Scope
 TRIGGERS = ("past_key_value", "layer_past")
 PROJECTIONS = ("q_proj", "k_proj", "query_key_value", "o_proj")
 _LAYER_PARTS = {"self_attn", "self_attention", "attention", "attn", "mlp", "input_layernorm"}
-_OUR_HELPERS = ("additive_mask", "new_positions")
 _PAIR_METHODS = ("append", "count", "index")
 
 
@@ -24,19 +22,6 @@ class Era(Enum):
     TUPLE = auto()  # gets its own (key, value) and returns the next
     CACHE = auto()  # gets the whole Cache and returns it
     INTERFACE = auto()  # gets the whole Cache and returns two values
-
-
-@dataclass(frozen=True)
-class Exit:
-    """A return statement, taken apart."""
-
-    statement: ast.Return
-    values: ast.Tuple
-    output: ast.expr
-    weights: ast.expr | None
-    present: ast.expr | None
-    extras: tuple[ast.stmt, ...] = ()
-    """The statements that build a GPT-NeoX result before it is returned."""
 
 
 class Forward:
@@ -80,10 +65,7 @@ class Forward:
     def own_attributes(self) -> set[str]:
         """What the user's code puts on the module itself."""
         if not self.owner:
-            every = self.module.nodes(ast.Attribute)
-            return self.module.memo(
-                Forward._is_planted, lambda: {node.attr for node in every if self._is_planted(node)}
-            )
+            return self.module.memo(_planted, lambda: _planted(self.module))
         nodes = [node for _, owner in Definition(self.module, self.owner).lineage() for node in ast.walk(owner)]
         stored = (node for node in nodes if isinstance(node, ast.Attribute) and not match.is_read(node))
         buffers = (node for node in nodes if match.calls(node, "register_buffer"))
@@ -92,11 +74,6 @@ class Forward:
             *(node.name for node in nodes if isinstance(node, match.Function)),
             *(match.string(match.argument(node, 0, "name")) for node in buffers),
         }
-
-    def _is_planted(self, node: ast.Attribute) -> bool:
-        holder = match.dotted(node.value)
-        in_other_class = holder == "self" and self.module.owner(node) is not None
-        return not match.is_read(node) and not in_other_class and not holder.endswith(("config", "args"))
 
     @cached_property
     def models(self) -> set[str]:
@@ -157,49 +134,11 @@ class Forward:
 
     @cached_property
     def exits(self) -> list[Exit] | None:
-        """None if any return statement is not understood."""
-        found = [self._exit(statement) for statement in self.scope.nodes(ast.Return)]
-        return [item for item in found if item] if found and all(found) else None
-
-    def _exit(self, statement: ast.Return) -> Exit | None:
-        value = statement.value
-        if self.past == "layer_past":
-            if isinstance(value, ast.Name):
-                return self._grown_exit(statement, value.id)
-            if match.is_tuple(value, 2, 3):
-                return Exit(statement, value, value.elts[0], (*value.elts[2:], None)[0], value.elts[1])
-        elif match.is_tuple(value := self._returned(statement), 3):
-            return Exit(statement, value, value.elts[0], value.elts[1], value.elts[2])
-        return None
-
-    def _returned(self, statement: ast.Return) -> ast.expr | None:
-        """Looks through `outputs = ...` on the line before."""
-        block, name = self.module.block(statement), match.dotted(statement.value)
-        found = match.assignment(block[block.index(statement) - 1])
-        is_direct = found is not None and match.dotted(found[0]) == name and len(self.scope.reads(name)) == 1
-        return found[1] if found and is_direct else statement.value
-
-    def _grown_exit(self, statement: ast.Return, name: str) -> Exit | None:
-        """`outputs = (output, present)`, `if output_attentions: outputs += (weights,)`, `return outputs`."""
-        block = self.module.block(statement)
-        extras, weights = block[: block.index(statement)][-2:], None
-        if len(extras) == 2 and isinstance(test := extras[1], ast.If) and len(test.body) == 1 and not test.orelse:
-            grow = test.body[0]
-            if match.dotted(test.test) != "output_attentions" or not isinstance(grow, ast.AugAssign):
-                return None
-            if match.dotted(grow.target) != name or not match.is_tuple(grow.value, 1):
-                return None
-            weights = grow.value.elts[0]
-        else:
-            extras = extras[-1:]
-        first = match.assignment(extras[0]) if extras else None
-        if not first or match.dotted(first[0]) != name or not match.is_tuple(values := first[1], 2):
-            return None
-        return Exit(statement, values, values.elts[0], weights, values.elts[1], tuple(extras))
+        return find_exits(self.module, self.scope, is_neox=self.past == "layer_past")
 
     def cache(self, target: releases.Release) -> str:
         """The parameter that holds the `Cache` after the rewrite."""
-        return (self.family and self.family.cache_keyword) or releases.cache_keywords(target)[0]
+        return (self.family and self.family.cache_keyword) or releases.cache_keyword(target)
 
     def takes_keyword(self, target: releases.Release) -> bool:
         """Whether the forward already looks for the cache under the target's keyword."""
@@ -219,41 +158,26 @@ class Forward:
             return f"attention for {', '.join(sorted(self.models))} is not rewritten", by_hand
         if self.family is None:
             return "cannot tell which model this attention is for", f"import that model's attention class, or {by_hand}"
-        if caller := next((user for user in self._users() if self._is_called_in(user)), None):
+        if caller := partners.direct_caller(self.module, self.owner or self.function):
             where = "this file" if caller is self.module else caller.path.name
             return f"this attention is also called directly, in {where}", "port the two together, by hand"
-        if handed_on := self._delegation():
-            return f"this hands the cache on to `{handed_on}`, which may be a stock forward", by_hand
+        if handed_on := partners.delegate(self.module, self.scope, self.hidden, self.past):
+            return f"this hands the cache on to `{ast.unparse(handed_on)}`, which may be a stock forward", by_hand
         if not self.this:
             return "cannot tell which variable is the attention module", by_hand
         if self.era is not Era.INTERFACE and self.exits is None:
             return "what this attention returns is not spelled out in its return statements", by_hand
         return None
 
-    def _users(self) -> Iterator[Module]:
-        """This file, and those that import it and mention the forward or its class."""
-        project, name = self.module.project, (self.owner or self.function).name
-        yield self.module
-        for path in self.module.memo(Forward._users, lambda: project.graph.dependants([self.module.path])):
-            if path != self.module.path and name in project.text(path) and (user := project.load(path)):
-                yield user
 
-    def _is_called_in(self, user: Module) -> bool:
-        if self.owner:
-            return relevance.has_own_layers(user)
-        if user is self.module:
-            return any(map(user.call_of, (self.scope.outer or self.scope).reads(self.function.name)))
-        found = filter(None, (user.definition(call.func) for call in user.nodes(ast.Call)))
-        return any((item.module.path, item.node.name) == (self.module.path, self.function.name) for item in found)
-
-    def _delegation(self) -> str:
-        """The name of a function outside the project that gets both the hidden states and the cache."""
-        for call in filter(None, map(self.module.receiver, self.scope.reads(self.past))):
-            found = self.module.definition(call.func)
-            is_helper = match.called(call) in _OUR_HELPERS or (found is not None and found.node.name != "forward")
-            if self.hidden in map(match.dotted, match.arguments(call)) and not is_helper:
-                return ast.unparse(call.func)
-        return ""
+def _planted(module: Module) -> set[str]:
+    """The attributes that a file sets on objects which may be attention modules."""
+    stored = ((node, match.dotted(node.value)) for node in module.nodes(ast.Attribute) if not match.is_read(node))
+    return {
+        node.attr
+        for node, holder in stored
+        if not (holder == "self" and module.owner(node)) and not holder.endswith(("config", "cfg", "args"))
+    }
 
 
 def all_forwards(module: Module) -> list[Forward]:

@@ -54,7 +54,8 @@ class Module(Tree, Memo):
 
     def definition(self, node: ast.AST) -> "Definition | None":
         """The project's own class or function that this name, or `self.name`, refers to."""
-        if isinstance(node, ast.Name) and node.id in self.definitions and not self.home(node).binds(node.id):
+        is_defined = isinstance(node, ast.Name) and node.id in self.definitions and not self.is_shadowed_base(node)
+        if isinstance(node, ast.Name) and is_defined and not self.home(node).binds(node.id):
             return Definition(self, self.definitions[node.id])
         if isinstance(node, ast.Attribute) and match.dotted(node.value) == "self" and (owner := self.owner(node)):
             return Definition(self, owner).method(node.attr)

@@ -2,7 +2,7 @@
 
 import ast
 
-from kvcompat_migrate.analysis import attention, families
+from kvcompat_migrate.analysis import attention, families, slots
 from kvcompat_migrate.analysis.attention import Era, Forward
 from kvcompat_migrate.analysis.families import GPT_NEOX, LLAMA, OPT
 from kvcompat_migrate.plan import Plan, Rule
@@ -137,6 +137,11 @@ def _is_surely_stock(plan: Plan, node: ast.expr) -> bool:
     if isinstance(swap := module.statement(node), ast.Assign) and match.same(swap.targets[0], node):
         return match.last_name(node) == "self_attn"
     forward, scope = attention.forward_around(module, node), module.scope(node)
+    if match.dotted(node) == "self" and not forward and (owner := module.owner(node)):
+        member = match.last_name(module.parent(node))
+        sets_it = any(item.attr == member and not match.is_read(item) for item in module.within(owner, ast.Attribute))
+        bases = set(map(module.stock_name, owner.bases)) - {"OPTAttention"}
+        return not sets_it and any(name.endswith("Attention") for name in bases & slots.STOCK_CLASSES)
     is_given = forward is not None and match.dotted(node) in scope.parameters and match.dotted(node) != forward.this
     lent = (item for item in scope.nodes(ast.Attribute) if item.attr in attention.PROJECTIONS)
     return (

@@ -53,7 +53,7 @@ def _keyword(plan: Plan, forward: Forward) -> None:
     if forward.past not in match.defaults(function) and cache != "layer_past":
         plan.default_to_none(function, forward.past, but="use_cache")
     if cache != "layer_past":
-        plan.insert_first(function, releases.other_keyword_line(cache, kwargs, plan.target))
+        plan.insert_first(function, releases.other_keyword_line(cache, kwargs))
     may_slide = families.may_slide(plan.module) or bool(forward.models - families.NEVER_SLIDE)
     if forward.era is not Era.INTERFACE and forward.family is families.LLAMA and may_slide:
         plan.insert_first(function, f"{plan.name('keep_all_tokens')}({cache})")

@@ -53,7 +53,7 @@ def _call(plan: Plan, call: ast.Call, name: str) -> None:
     elif name == _EXTRACT and (outputs := match.argument(call, 0, "outputs")):
         found = match.assignment(plan.module.parent(call))
         with_name = found is not None and match.is_pair(found[0])  # from 4.42 it also returned the keyword
-        keyword = f'"{releases.cache_keywords(plan.target)[0]}", ' * with_name
+        keyword = f'"{releases.cache_keyword(plan.target)}", ' * with_name
         plan.replace(call, keyword, *atom(outputs), ".past_key_values")
     elif name == _CROP and not relevance.has_tuple_model(plan.module):
         cache, length = (

@@ -4,10 +4,11 @@ import ast
 import re
 
 from kvcompat_migrate import releases
-from kvcompat_migrate.analysis import attention, families, relevance
+from kvcompat_migrate.analysis import attention, families, relevance, slots
 from kvcompat_migrate.analysis.project import Definition
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
+from kvcompat_migrate.syntax.tree import Scope
 
 _OLD_CALL = "this calls a layer or its attention in the old way"
 _CONVENTION = "pass the Cache under its new keyword, with position_embeddings, and expect no cache in the result"
@@ -34,13 +35,36 @@ def run(plan: Plan) -> None:
         is_modern_neox = match.keyword(call, "layer_past") and match.keyword(call, "position_embeddings")
         if not is_modern_neox:
             plan.leave(call, _OLD_CALL, _CONVENTION)
+    known = {forward.function for forward in attention.all_forwards(module)}
     for scope in module.scopes.values():
-        if scope.function and "past_key_value" in scope.parameters and attention.is_layer_forward(scope):
+        if (
+            not scope.function
+            or scope.function in known
+            or ("position_embeddings" in scope.parameters and "past_key_value" not in scope.parameters)
+        ):
+            continue
+        if scope.parameters.keys() & {"past_key_value", "layer_past"} and attention.is_layer_forward(scope):
             plan.leave(scope.function, _OLD_CALL, _CONVENTION)
+        elif _is_unrecognised_attention(plan, scope, scope.function):
+            plan.leave(
+                scope.function, "this looks like old attention, in a form that is not rewritten", "port it by hand"
+            )
     for constant in module.nodes(ast.Constant):
         if _is_stale_key(plan, constant):
             reason = f"attention no longer gets `{match.string(constant)}` among its keywords"
             plan.leave(constant, reason, "look for both `cache` and `past_key_values`, and use position_ids")
+
+
+def _is_unrecognised_attention(plan: Plan, scope: Scope, function: match.Function) -> bool:
+    """It returns three values, but has another name than `forward`, or does not name its cache."""
+    owner = plan.module.parent(function)
+    if not isinstance(owner, ast.ClassDef) or not any(
+        match.is_tuple(item.value, 3) for item in scope.nodes(ast.Return)
+    ):
+        return False
+    if function.name == "forward":
+        return any(name in slots.STOCK_CLASSES for name in Definition(plan.module, owner).stock_bases())
+    return {"hidden_states", "past_key_value"} <= scope.parameters.keys() and "forward" not in match.methods(owner)
 
 
 def _calls_stock_layer(plan: Plan, call: ast.Call) -> bool:
@@ -123,6 +147,6 @@ def _own_model(plan: Plan) -> None:
 RULE = Rule(
     "layer-calls",
     "report code that calls decoder layers or attention itself",
-    (*attention.TRIGGERS, "self_attn", "position_ids", ".forward"),
+    (*attention.TRIGGERS, "Attention", "self_attn", "position_ids", ".forward"),
     run,
 )

@@ -20,10 +20,9 @@ def run(plan: Plan) -> None:
     for call in module.nodes(ast.Call):
         if _needs_argument(plan, call):
             _add_argument(plan, call)
-    for owner in owners:
-        if plan.changes(owner):
-            plan.new_parameters.append(owner)
-            _report_indirect_uses(plan, owner)
+    for owner in filter(plan.changes, owners):
+        _report_indirect_uses(plan, owner)
+    plan.new_parameters += [*owners, *(item.owner for item in attention.legacy_forwards(module) if item.owner)]
 
 
 def _is_legacy(found: Definition) -> bool:
@@ -83,16 +82,22 @@ def _position(found: Definition) -> int:
     if not method or not isinstance(method.node, match.Function):
         return 1
     names = [item.arg for item in (*method.node.args.posonlyargs, *method.node.args.args)][1:]
-    return names.index(_NAME) if _NAME in names else 1 if method.node.args.vararg else 99
+    return names.index(_NAME) if _NAME in names else 1 if method.node.args.vararg else len(names) + 1
 
 
 def _passes_index(call: ast.Call, position: int) -> bool:
     return match.argument(call, position, _NAME) is not None
 
 
+def _is_its_own_base(found: Definition) -> bool:
+    """`class Attention(Attention)` redefines a name, which lookups by name cannot tell from a cycle."""
+    bases = (module.definition(base) for module, node in found.lineage() for base in getattr(node, "bases", ()))
+    return found in bases
+
+
 def _takes_index(plan: Plan, found: Definition) -> bool:
     """Whether building this class needs an index, once the run is done."""
-    if not isinstance(found.node, ast.ClassDef) or len(found.lineage()) > 20 or found in found.lineage()[1:]:
+    if not isinstance(found.node, ast.ClassDef) or _is_its_own_base(found):
         return False
     initialiser = _initialiser(found)
     if _lacks_parameter(plan, found):
@@ -125,8 +130,10 @@ def _add_parameter(plan: Plan, owner: ast.ClassDef) -> None:
         annotated = any(item.annotation for item in scope.parameters.values())
         plan.change_parameters(initialiser, append=(*["*"] * keyword_only, _NAME + ": int" * annotated))
     if not _base_needs_index(plan, found) or (call and _skips_base(call)):
-        line = f"self.{_NAME} = {_NAME}"
-        plan.insert_after(plan.module.statement(call), line) if call else plan.insert_first(initialiser, line)
+        if call:
+            plan.insert_after(plan.module.statement(call), f"self.{_NAME} = {_NAME}")
+        else:
+            plan.insert_first(initialiser, f"self.{_NAME} = {_NAME}")
     elif (
         call
         and "OPTAttention" in found.stock_bases()

@@ -32,8 +32,7 @@ def run(plan: Plan) -> None:
             continue
         if not function.args.kwarg:
             plan.change_parameters(function, append=("**kwargs",))
-        take = f'{_OLD} = {kwargs}.pop("cache", {_OLD})'
-        plan.insert_first(function, f"{take}  # its name from transformers {releases.show(releases.CACHE_KEYWORD)}")
+        plan.insert_first(function, releases.other_keyword_line(_OLD, kwargs))
         for call in scope.nodes(ast.Call):
             if match.called(call) in ("forward", "model") and any(match.dotted(item) == _OLD for item in call.args[3:]):
                 plan.leave(call, "the order of a model's parameters has changed", "pass them by keyword")

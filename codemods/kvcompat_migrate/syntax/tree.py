@@ -203,11 +203,15 @@ class Tree:
         nodes: list[Any] = [*self.nodes(ast.ClassDef), *self.nodes(ast.FunctionDef), *self.nodes(ast.AsyncFunctionDef)]
         return {node.name: node for node in nodes if not isinstance(self.parent(node), ast.ClassDef)}
 
+    def is_shadowed_base(self, name: ast.Name) -> bool:
+        """In `class Attention(Attention)`, the base is still the imported class."""
+        return self.parent(name) is self.definitions.get(name.id) and name.id in self.imports
+
     def origin(self, node: ast.AST) -> str:
         """The dotted path that an imported name, or an attribute of one, stands for."""
         if isinstance(node, ast.Attribute):
             return f"{base}.{node.attr}" if (base := self.origin(node.value)) else ""
-        if not isinstance(node, ast.Name) or node.id in self.definitions:
+        if not isinstance(node, ast.Name) or (node.id in self.definitions and not self.is_shadowed_base(node)):
             return ""
         if node.id in self.imports:
             scope = self.home(node)

@@ -13,7 +13,7 @@ from kvcompat_migrate.rules import RULES
 from tests.migrate.run.lab import FIXTURES, INSTALLED, execute, recording, release_of
 
 # Code migrated for the newest release must not lose its cache on an earlier one.
-SETUPS = dict.fromkeys([(INSTALLED, "eager"), (INSTALLED, "sdpa"), (releases.NEWEST_KNOWN, "sdpa")])
+SETUPS = dict.fromkeys([(INSTALLED, "eager"), (INSTALLED, "sdpa"), (releases.NEWEST, "sdpa")])
 
 if INSTALLED >= releases.OLDEST_TARGET:
     CASES = [(name, target, backend) for name in FIXTURES for target, backend in SETUPS]

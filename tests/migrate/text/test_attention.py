@@ -196,6 +196,10 @@ def test_opt_loses_the_branches_for_an_encoder():
             "constructor",
         ),
         (f"{LLAMA}apply_rotary_pos_emb\nq, k = apply_rotary_pos_emb(q, k, cos, sin, ids)", "no longer takes"),
+        (
+            f"{LLAMA}LlamaAttention\nclass A(LlamaAttention):\n    def forward(self, **kw): return x, w, p",
+            "looks like old",
+        ),
         (f"{LLAMA}*", "`import *`"),
         ("import transformers\ndef hook(module, args, kwargs):\n    return kwargs['past_key_value']", "its keywords"),
         ("import transformers\nout, weights, present = layer.self_attn(x)", "in the old way"),
@@ -239,3 +243,13 @@ def test_cache_position_is_supplied_once():
     )
     parameters = "attention_mask, position_ids, layer_past=None, cache_position=None"
     assert_rewritten(attention(body, parameters, "from transformers import GPTNeoXModel"), "= new_positions(")
+
+
+def test_a_subclass_that_takes_its_bases_name():
+    code = f"""{LLAMA}LlamaAttention
+class LlamaAttention(LlamaAttention):
+    def __init__(self, config):
+        super().__init__(config)
+        self.scores = [0] * self.num_heads
+"""
+    assert_rewritten(code, "super().__init__(config, layer_idx=layer_idx)", "[0] * self.config.num_attention_heads")

@@ -101,7 +101,7 @@ def test_a_statement_is_not_taken_for_dead_because_of_its_comprehension():
     [
         ("for c in choices:\n    scores.append(model(c, past_key_values=past).logits)", "used again"),
         (
-            "def f():\n    p = model(a).past_key_values\n    out = model(b, past_key_values=p)\n    return out, p[0][0]",
+            "def f():\n    p = model(a).past_key_values\n    o = model(b, past_key_values=p)\n    return o, p[0][0]",
             "used again",
         ),
         ("for k, v, cross_k, cross_v in past: pass", "more than a key and a value"),

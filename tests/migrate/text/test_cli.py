@@ -13,7 +13,7 @@ LEFT = "import transformers\ncache = transformers.SinkCache(8, 2)\n"
 
 
 def python(*arguments, **options):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "codemods")}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "codemods")])}
     return subprocess.run([sys.executable, *arguments], capture_output=True, env=environment, **options)
 
 
@@ -162,7 +162,7 @@ def test_bad_settings(project, command, line, message):
     assert message in result.err
 
 
-@pytest.mark.parametrize(("installed", "target"), [("5.3.0", (5, 3)), ("4.33.0", releases.NEWEST_KNOWN)])
+@pytest.mark.parametrize(("installed", "target"), [("5.3.0", (5, 3)), ("4.33.0", releases.NEWEST)])
 def test_the_default_target(monkeypatch, installed, target):
     monkeypatch.setattr(releases.metadata, "version", lambda name: installed)
     assert releases.default_target() == target
