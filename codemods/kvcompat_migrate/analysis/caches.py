@@ -15,7 +15,7 @@ from kvcompat_migrate.analysis.project import Definition, Module
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.tree import Scope
 
-TRIGGERS = ("past", "Cache", "use_cache")
+TRIGGERS = ("past_key_value", "past[", " in past", "use_cache", "DynamicCache", "StaticCache", "cache_utils")
 _CACHE_METHODS = {"get_seq_length", "get_usable_length", "to_legacy_cache", "batch_repeat_interleave", "reorder_cache"}
 _TENSOR_MEMBERS = {
     "shape",

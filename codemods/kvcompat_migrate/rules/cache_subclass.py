@@ -41,4 +41,4 @@ def _update(plan: Plan, method: match.Function) -> None:
             plan.default_to_none(method, "cache_kwargs")
 
 
-RULE = Rule("cache-subclass", "bring subclasses of Cache in line with what models call", ("Cache",), run)
+RULE = Rule("cache-subclass", "bring subclasses of Cache in line with what models call", ("Cache)", "Cache,"), run)

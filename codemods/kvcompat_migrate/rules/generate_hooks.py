@@ -75,7 +75,7 @@ def _is_hand_written_loop(plan: Plan, call: ast.Call) -> bool:
     scope = plan.module.scope(call)
     in_loop = any(isinstance(item, ast.For | ast.While) for item in plan.module.ancestors(call))
     words = {item.arg for item in scope.nodes(ast.keyword)} | set(map(match.string, scope.nodes(ast.Constant)))
-    is_recent = "next_sequence_length" in words or (
+    is_recent = bool(words & {"next_sequence_length", "is_first_iteration"}) or (
         "cache_position" in words and plan.target < releases.NO_CACHE_POSITION
     )
     return in_loop and not is_recent

@@ -151,12 +151,9 @@ def _needs_argument(plan: Plan, call: ast.Call) -> bool:
     if plan.module.stock_name(call.func) in slots.STOCK_CLASSES:
         return not _passes_index(call, 1) or match.keyword(call, "embed_dim") is not None
     name = match.called(call)
-    if (
-        not name[:1].isupper()
-        and not isinstance(plan.module.definitions.get(name), ast.ClassDef)
-        and name not in plan.module.imports
-    ):
-        return False
+    is_class_name = plan.module.imports.get(name, name).rpartition(".")[2].lstrip("_")[:1].isupper()
+    if not is_class_name and name not in plan.module.definitions:
+        return False  # spares loading the file of every imported function
     found = plan.module.definition(call.func)
     return found is not None and _takes_index(plan, found) and not _passes_index(call, _position(found))
 
