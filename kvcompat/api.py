@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from kvcompat.bridge import decoder as bridge
 from kvcompat.bridge import dialect, hooks, links, state
+from kvcompat.bridge.decoder import look_at
 from kvcompat.bridge.families import KNOWN, Family, decoders
 from kvcompat.bridge.survey import survey
 from kvcompat.errors import CompatError
@@ -81,17 +81,17 @@ def patch(model: Model, written_for: str | None = None) -> Model:
     found = supported_decoders(model)
     installation = install()
     try:
-        surveys = [survey(family, decoder, release, is_requested=True) for family, decoder in found]
+        for family, decoder in found:
+            survey(family, decoder, release, is_requested=True)  # refuses before anything is changed
     except CompatError:
         installation.__exit__()
         raise
     for module in model.modules():
         links.refresh(module)
-    for (family, decoder), result in zip(found, surveys, strict=True):
+    for family, decoder in found:
         record = state.bridge(decoder)
         record.written_for = release or record.written_for
-        if result.is_legacy:
-            bridge.link(family, decoder, result)
+        look_at(family, decoder)
     return model
 
 

@@ -11,7 +11,7 @@ from kvcompat.bridge.families import Family
 from kvcompat.bridge.links import Link
 from kvcompat.bridge.step import LayerCall, Step, current_step
 from kvcompat.errors import CompatError
-from kvcompat.host.cache import Cache, find_keyword
+from kvcompat.host.cache import Cache, given_cache
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE
 from kvcompat.legacy import masks
@@ -95,7 +95,7 @@ class AttentionLink(Link):
 
     def _from_layer(self, family: Family, dialect: Dialect, hidden: torch.Tensor, from_host: dict[str, Any]) -> Any:
         """A stock layer that is running without its model: called directly, or by someone else's checkpointing."""
-        past = from_host.get(find_keyword(from_host) or "")
+        past = given_cache(from_host)
         if isinstance(past, Cache):
             raise CompatError(
                 f"{dialect.source} was given a Cache by a call that kvcompat did not see begin. Call the model rather "
@@ -143,6 +143,7 @@ def _mask(family: Family, step: Step, call: LayerCall, mask: torch.Tensor | None
     dialect, window = call.dialect, family.window(step.decoder.config, call.index)
     key = call.stored, window, dialect.release, dialect.uses_sdpa, hidden.device
     if key not in step.masks:
+        built: torch.Tensor | None
         if mask is not None and mask.dim() == 4:
             built = family.in_form(_as_additive(mask, hidden), dialect.release)
         elif family.applies_causality and not dialect.uses_sdpa and dialect.release < _WHOLE_MASK_FROM:

@@ -60,7 +60,7 @@ def dialect_of(
 
 
 def _detect(family: Family, usage: Usage, written_for: Release | None, is_bridged: bool) -> Dialect:
-    source = usage.forward.__qualname__
+    source = usage.functions[0].__qualname__
     kind = _kind(family, usage, written_for, source)
     if kind is None:
         if is_bridged or (usage.cache_keywords and not _names_host_keyword(family, usage)):

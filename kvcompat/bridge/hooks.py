@@ -1,11 +1,12 @@
 """Everything that `install` changes in transformers."""
 
+import inspect
 from functools import partial
 from typing import Any
 
 from transformers import GenerationMixin
 
-from kvcompat.bridge import decoder, generate, head, stock
+from kvcompat.bridge import decoder, generate, head, preparation, stock
 from kvcompat.bridge.families import FAMILIES, Family
 from kvcompat.bridge.survey import users_forward
 from kvcompat.legacy import backends, config, loading, mask_builders, rotary_classes
@@ -39,6 +40,8 @@ def _apply_to(family: Family) -> None:
         journal.wrap(family.decoder_class, "forward", partial(decoder.wrap, family))
     if not users_method(family.head_class, "forward"):
         journal.wrap(family.head_class, "forward", partial(head.wrap, family))
+    if "next_sequence_length" in inspect.signature(family.head_class.prepare_inputs_for_generation).parameters:
+        journal.wrap(family.head_class, "prepare_inputs_for_generation", partial(preparation.wrap, family))
 
 
 def _is_users(family: Family, attention: Any) -> bool:

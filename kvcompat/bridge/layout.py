@@ -25,7 +25,7 @@ class Layout:
 
     def stored(self, slot: Slot) -> int:
         """How many tokens a slot holds, also where old code moved them to another axis."""
-        shape = getattr(first_keys(slot), "shape", (0, 0))
+        shape: Sequence[int] = getattr(first_keys(slot), "shape", (0, 0))
         if len(shape) == 4 and not (shape[1] in self.heads and shape[3] == self.size):
             if shape[2] in self.heads and shape[3] == self.size:
                 return shape[0] if shape[1] == self.batch != shape[0] else shape[1]

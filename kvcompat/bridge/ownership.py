@@ -19,6 +19,15 @@ def is_pairs(cache: Any) -> bool:
     return isinstance(cache, tuple | list | torch.Tensor | PairCache)
 
 
+def calls_for_pairs(family: Family, decoder: Any, cache: Any) -> bool:
+    """Whether a model with no old attention, given this cache, is to return pairs. Other calls are the host's."""
+    if getattr(decoder.config, "add_cross_attention", False):
+        return False
+    if isinstance(cache, PairCache) or (is_pairs(cache) and not family.host_returns_tuples):
+        return True
+    return state.is_bridged(decoder) and (not isinstance(cache, Cache) or family.host_speaks_tuples)
+
+
 def slots_of(cache: Any) -> list[Slot]:
     if cache is None:
         return []

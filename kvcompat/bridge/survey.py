@@ -25,6 +25,10 @@ class Survey:
     #: Whether the code around the attention is the user's too, and the installed release can still run it.
     runs_natively: bool = False
 
+    @property
+    def is_stock(self) -> bool:
+        return all(dialect.kind is Kind.STOCK for dialect in self.dialects)
+
     def as_tuples(self, release: Release) -> "Survey":
         """The same model, with its stock layers switched to that release's forward."""
         return replace(

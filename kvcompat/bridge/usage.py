@@ -5,7 +5,6 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -18,7 +17,9 @@ from kvcompat.legacy.caller import is_library
 from kvcompat.legacy.journal import journal
 from kvcompat.legacy.origin import users_function
 
-_CACHE_ONLY_NAMES = {"get_usable_length", "get_seq_length", "key_cache", "value_cache", "seen_tokens"}
+# The first are a Cache's wherever they occur. Old code may have its own things named like the second.
+_CACHE_ONLY_NAMES = {"get_usable_length", "get_seq_length"}
+_CACHE_MEMBERS = {"update", "layers", "key_cache", "value_cache", "seen_tokens"}
 _ANGLES = r"\b\w*(?:cos|sin)(?:_\w+|\d)?"
 _DEEP_TABLE = re.compile(rf"{_ANGLES}(?:\.squeeze\(|\[(?:[^,\[\]]+,){{2}})|gather\({_ANGLES}")
 _FLAT_TABLE = re.compile(rf"{_ANGLES}\[(?!\.\.\.|:,)")
@@ -40,7 +41,7 @@ def names_in(function: FunctionType) -> set[str]:
     return names
 
 
-def parameters_of(function: FunctionType) -> tuple[str, ...]:
+def parameters_of(function: FunctionType | MethodType) -> tuple[str, ...]:
     code = function.__code__
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
@@ -108,16 +109,15 @@ def _enters(value: Any) -> FunctionType | None:
     return users_function(value) if isinstance(value, FunctionType | MethodType | partial) else None
 
 
-@dataclass
 class Usage:
     """An attention module's forward, and the user's functions that it can reach."""
 
-    forward: FunctionType
-    module: nn.Module
+    def __init__(self, forward: FunctionType, module: nn.Module) -> None:
+        self._forward, self.module = forward, module
 
     @cached_property
     def functions(self) -> list[FunctionType]:
-        found = [self.forward]
+        found = [self._forward]
         for function in found:
             for value, _ in _references(function, self.module):
                 if (reached := _enters(value)) and reached not in found:
@@ -136,9 +136,10 @@ class Usage:
     @cached_property
     def entry(self) -> FunctionType:
         """The function whose signature counts: past any wrappers that only pass their arguments on."""
-        if find_keyword(parameters_of(self.forward)) or not self.forward.__code__.co_flags & inspect.CO_VARKEYWORDS:
-            return self.forward
-        return next(filter(_is_attention, self.functions), self.forward)
+        outer = self.functions[0]
+        if find_keyword(parameters_of(outer)) or not outer.__code__.co_flags & inspect.CO_VARKEYWORDS:
+            return outer
+        return next(filter(_is_attention, self.functions), outer)
 
     @cached_property
     def parameters(self) -> frozenset[str]:
@@ -182,7 +183,7 @@ class Usage:
     @property
     def uses_cache_methods(self) -> bool:
         members = {step.argval for step in self._after_cache if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
-        return bool(members & {"update", "layers"} or self.names & _CACHE_ONLY_NAMES)
+        return bool(members & _CACHE_MEMBERS or self.names & _CACHE_ONLY_NAMES)
 
     @property
     def unpacks_three(self) -> bool:
@@ -192,8 +193,11 @@ class Usage:
 
     @property
     def is_migrated(self) -> bool:
-        homes = (getattr(value, "__module__", None) for value, _ in self._all_references() if callable(value))
-        return "helpers" in self.names or any(str(home).startswith("kvcompat.helpers") for home in homes)
+        homes = (
+            value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+            for value, _ in self._all_references()
+        )
+        return any(str(home).startswith("kvcompat.helpers") for home in homes)
 
     def delegates_to(self, attention_class: type) -> bool:
         """Whether it may call another forward, such as the stock one."""

@@ -183,7 +183,7 @@ class PairCache(DynamicCache):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PairCache":
         clone = memo[id(self)] = PairCache.__new__(PairCache)
-        vars(clone).update(copy.deepcopy(vars(self), memo))
+        clone.__dict__.update(copy.deepcopy(vars(self), memo))
         return clone
 
     def __reduce__(self) -> Any:

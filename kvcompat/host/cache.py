@@ -1,7 +1,7 @@
 """One way to name, read and write the installed release's cache."""
 
 import inspect
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,14 @@ CACHE_KEYWORDS = ("cache", "past_key_values", "past_key_value", "layer_past")
 
 def find_keyword(names: Container[str]) -> str | None:
     return next((keyword for keyword in CACHE_KEYWORDS if keyword in names), None)
+
+
+def given_cache(arguments: Mapping[str, Any]) -> Any:
+    return next((arguments[name] for name in CACHE_KEYWORDS if arguments.get(name) is not None), None)
+
+
+def without_cache(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in CACHE_KEYWORDS}
 
 
 def cache_keyword(function: Callable[..., Any]) -> str:

@@ -9,7 +9,7 @@ from torch import nn
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE
 from kvcompat.legacy import rope
-from kvcompat.legacy.attributes import own
+from kvcompat.legacy.attributes import kept, own
 from kvcompat.legacy.caller import module_called_by_host, old_call
 from kvcompat.legacy.journal import journal
 from kvcompat.legacy.origin import users_method
@@ -66,6 +66,8 @@ def _constructor(original: Any) -> Any:
             vars(self).update({_BARE: True, "rope_type": given.get("rope_type")})
         settings = given.get("max_position_embeddings", 2048), given.get("base", 10000), given.get("scaling_factor")
         RotaryEmbedding.remember(self, dim, *settings)
+        if len(args) > 1:
+            kept(self)["second_argument"] = args[1]  # Falcon's has had two meanings
         if own(self, "cos_cached") is None:
             build_own_tables(self)
 

@@ -190,6 +190,24 @@ def test_old_prepare_inputs_for_generation(heavy):
     check(heavy, "heavy_hitter-greedy")
 
 
+def test_old_code_taken_off_again(shifted):
+    generate(shifted, tokens(4))
+    for module in attentions(shifted):
+        del module.forward
+    assert torch.equal(generate(shifted, padded()), generate(tiny(), padded()))
+    assert len(fed(shifted)) == 6
+
+
+@pytest.mark.skipif((4, 39) <= RELEASE < (5, 3), reason="these releases' own method insists on cache_position")
+def test_hand_written_loop_on_prepare_inputs_for_generation(shifted):
+    ids, past = padded(), None
+    for _ in range(6):
+        mask = torch.cat([padded() != 0, torch.ones_like(ids[:, 10:])], dim=1)
+        out = shifted(**shifted.prepare_inputs_for_generation(ids, past_key_values=past, attention_mask=mask))
+        ids, past = torch.cat([ids, out.logits[:, -1:].argmax(-1)], dim=1), out.past_key_values
+    assert (ids.tolist(), fed(shifted)) == (EXPECTED["shift-left_padded"]["tokens"], STEPS)
+
+
 def test_hooks_on_old_attention_see_its_dialect(heavy):
     seen = []
     attentions(heavy)[1].register_forward_hook(

@@ -79,8 +79,8 @@ def test_patch_is_idempotent_and_reversible():
 
 def test_written_for_loads_float32(tmp_path):
     tiny().bfloat16().save_pretrained(tmp_path)
-    load = transformers.AutoModelForCausalLM.from_pretrained
     kvcompat.install()
+    load = transformers.AutoModelForCausalLM.from_pretrained
     assert load(tmp_path).dtype == (torch.bfloat16 if RELEASE >= (5, 0) else torch.float32)
     assert ("float32" in kvcompat.explain(load(tmp_path))) == (RELEASE >= (5, 0))
     kvcompat.install(written_for="4.33")

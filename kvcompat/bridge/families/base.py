@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 
 def _descendants(cls: type) -> Iterator[type]:
-    for child in cls.__subclasses__():
+    children: list[type] = cls.__subclasses__()
+    for child in children:
         yield child
         yield from _descendants(child)
 
@@ -129,9 +130,11 @@ class Family:
 
     def guess_release(self, usage: "Usage") -> Release:
         """Which of the tuple-era releases a function was written for, as far as that makes a difference."""
-        if usage.flat_tables is not None:
-            return (4, 35) if usage.flat_tables else (4, 34)
-        return (4, 35) if usage.takes_any_keyword else (4, 34)
+        # Layers passed `padding_mask` in 4.34, and `**kwargs` from 4.35. GPT-NeoX's and GPT-2's did neither.
+        has_later_signature = usage.takes_any_keyword and not self.applies_causality
+        if usage.flat_tables or (usage.flat_tables is None and has_later_signature):
+            return (4, 35)
+        return (4, 34) if has_later_signature or "padding_mask" in usage.parameters else (4, 33)
 
     def head_counts(self, config: Any) -> tuple[int, int]:
         """Of keys, and of queries."""

@@ -6,13 +6,14 @@ import torch
 from torch import nn
 
 from kvcompat.bridge.families.base import Family
+from kvcompat.errors import CompatError
 from kvcompat.host import rope
 from kvcompat.host.cache import Pair
 from kvcompat.legacy import attention, masks
-from kvcompat.legacy.attributes import Changed, Restored, own
+from kvcompat.legacy.attributes import Changed, Restored, kept, own
 from kvcompat.legacy.caller import old_call
 from kvcompat.legacy.rope import rotate
-from kvcompat.legacy.rotary import RotaryEmbedding, tables
+from kvcompat.legacy.rotary import RotaryEmbedding, rope_of, tables
 from kvcompat.release import Release
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ _UNFOLDED_FROM: Release = (4, 36)
 def _rotate_pair(
     rotary: Any, query: torch.Tensor, key: torch.Tensor, past_key_values_length: int = 0, position_ids: Any = None
 ) -> Pair:
+    if kept(rotary).get("second_argument", rope_of(rotary).base) != rope_of(rotary).base:
+        raise CompatError("FalconRotaryEmbedding took its base second up to 4.35, and third after. Pass it as base=.")
     length = past_key_values_length + query.shape[1]
     if own(rotary, "seq_len_cached") is None:
         cos, sin = tables(rotary, query, length)

@@ -72,7 +72,7 @@ class Mistral(Llama):
     def causal_mask(
         self, padding: torch.Tensor, hidden: torch.Tensor, stored: int, release: Release, window: int | None
     ) -> torch.Tensor | None:
-        if release >= (4, 35) or window is None:
+        if release != (4, 34) or window is None:
             return super().causal_mask(padding, hidden, stored, release, window)
         mask = masks.expand_mask(padding, hidden.dtype, hidden.shape[1])
         if hidden.shape[1] == 1:

@@ -1,0 +1,87 @@
+"""The arguments of one call of a model's stack of layers, whichever release's names they came under."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kvcompat.bridge import padding
+from kvcompat.bridge.families import Family
+from kvcompat.bridge.layout import Layout
+from kvcompat.caches.pairs import PairCache, Slot, length_of
+from kvcompat.host.cache import cache_keyword, without_cache
+
+
+class HostForward:
+    """The installed release's own forward for a family's decoder."""
+
+    def __init__(self, family: Family, function: Callable[..., Any]) -> None:
+        self.family, self.function = family, function
+        self.parameters = tuple(inspect.signature(function).parameters)[1:]
+        self.cache_keyword = cache_keyword(function)
+
+
+@dataclass
+class Result:
+    outputs: Any
+    cache: PairCache
+    #: Set where the bridge, not the host, has collected them.
+    attentions: tuple[Any, ...] | None = None
+
+
+def option(decoder: Any, arguments: dict[str, Any], name: str, default: bool) -> bool:
+    given = arguments.get(name)
+    return bool(getattr(decoder.config, name, default) if given is None else given)
+
+
+class Call:
+    def __init__(self, host: HostForward, decoder: Any, arguments: dict[str, Any]) -> None:
+        self.host, self.family, self.decoder, self.arguments = host, host.family, decoder, without_cache(arguments)
+        ids, embeddings = arguments.get("input_ids"), arguments.get("inputs_embeds")
+        if (ids is None) == (embeddings is None):
+            raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+        #: Anything of shape [batch, new tokens], on the input's device.
+        self.tokens = arguments["inputs_embeds"][..., 0] if ids is None else ids.reshape(-1, ids.shape[-1])
+        self.batch, self.queries = self.tokens.shape
+        self.layout = Layout(self.family, decoder.config, self.batch)
+        self.mask: Any = arguments.get("attention_mask")
+        self.has_flat_mask = getattr(self.mask, "ndim", None) == 2
+        self.positions: Any = arguments.get("position_ids")
+        # It counts tokens seen, but the host would size masks by it. As positions it still holds.
+        cache_position = self.arguments.pop("cache_position", None)
+        if self.positions is None and cache_position is not None and not self.family.positions_follow_mask:
+            self.positions = cache_position[None]
+        self.checkpoints = decoder.training and getattr(decoder, "gradient_checkpointing", False)
+        self.use_cache = option(decoder, arguments, "use_cache", True) and not self.checkpoints
+        self.output_attentions = option(decoder, arguments, "output_attentions", False)
+
+    def fits(self, cache: PairCache) -> bool:
+        """Whether the mask or the positions say that this is the cache that the caller has in mind."""
+        lengths = cache.seen, cache.seen - cache.evicted
+        if self.mask is not None and self.mask.shape[-1] > self.queries:
+            return self.mask.shape[-1] - self.queries in lengths
+        return self.positions is not None and int(self.positions[..., 0].max()) in lengths
+
+    def unpadded(self) -> torch.Tensor:
+        return torch.ones_like(self.tokens, dtype=torch.long)
+
+    def fitted_mask(self, stored: int) -> Any:
+        if not self.has_flat_mask:
+            return self.mask
+        fitted = padding.fit(self.mask, stored, self.queries)
+        if fitted is None:
+            raise padding.misfit(self.mask, stored, self.queries)
+        return fitted
+
+    def run_host(self, cache: Any, **changes: Any) -> Any:
+        arguments = {**self.arguments, "position_ids": self.positions, "return_dict": True, **changes}
+        if "position_ids" not in self.host.parameters:
+            del arguments["position_ids"]
+        return self.host.function(self.decoder, **arguments, **{self.host.cache_keyword: cache})
+
+    def grown(self, slots: list[Slot], seen_before: int) -> PairCache:
+        """The cache after this call. A mask that is longer than expected knows of tokens that the caller dropped."""
+        seen = max(seen_before + self.queries, self.mask.shape[1] if self.has_flat_mask else 0)
+        return PairCache(slots, seen - length_of(slots[0])) if slots else PairCache()
