@@ -91,6 +91,9 @@ class Lab:
 
 def execute(code, backend="eager"):
     with ExitStack() as cleanup, torch.no_grad():
+        # On tensors this small, threads only wait for each other, and on a busy machine for many times as long.
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
         # transformers reads the source of a model's class, so this has to be a real module.
         path = Path(cleanup.enter_context(TemporaryDirectory()), "kvcompat_fixture.py")
         path.write_text(code)
