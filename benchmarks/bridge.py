@@ -4,11 +4,12 @@ Each ratio comes from short runs that take turns, so that both sides meet the sa
 """
 
 import argparse
+import contextlib
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = torch.arange(100, 180)[None]
 HEAVY, RECENT, NEW_TOKENS = 24, 40, 12
+PROCESS_PAIRS = 6
 
 Timed = tuple[float, str]  # seconds for each decoded token, and the tokens
 
@@ -45,12 +47,16 @@ def decode(model: Any) -> Timed:
     return (stamps[-1] - stamps[0]) / NEW_TOKENS, str(tokens[0, PROMPT.shape[1] :].tolist())
 
 
-def compare(title: str, subject: Callable[[], Timed], baseline: Callable[[], Timed], rounds: int) -> None:
+def take_turns(subject: Callable[[], Timed], baseline: Callable[[], Timed], rounds: int) -> list[tuple[float, float]]:
     if subject()[1] != baseline()[1]:
-        raise SystemExit(f"{title}: the two sides give different tokens")
+        raise SystemExit("The two sides give different tokens.")
     pairs = [(subject(), baseline()) if turn % 2 else (baseline(), subject())[::-1] for turn in range(rounds)]
-    low, median, high = statistics.quantiles((ours[0] / theirs[0] for ours, theirs in pairs), n=4)
-    pace = statistics.median(theirs[0] for _, theirs in pairs) * 1000
+    return [(ours[0], theirs[0]) for ours, theirs in pairs]
+
+
+def report(title: str, pairs: list[tuple[float, float]]) -> None:
+    low, median, high = statistics.quantiles((ours / theirs for ours, theirs in pairs), n=4)
+    pace = statistics.median(theirs for _, theirs in pairs) * 1000
     print(f"{title}: {median:.3f} (quartiles {low:.3f}-{high:.3f}; baseline {pace:.1f} ms a token)", flush=True)
 
 
@@ -65,31 +71,39 @@ def stock_speed(rounds: int) -> None:
         with kvcompat.install():
             return decode(model)
 
-    compare("stock model, patched / untouched", patched, lambda: decode(model), rounds)
-    compare("stock model, install() alone / untouched", installed, lambda: decode(model), rounds)
+    report("stock model, patched / untouched", take_turns(patched, lambda: decode(model), rounds))
+    report("stock model, install() alone / untouched", take_turns(installed, lambda: decode(model), rounds))
 
 
-def old_attention_speed(model: Any, old_python: str, rounds: int) -> None:
-    command = [old_python, __file__, "--serve"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
-        assert worker.stdin
-        assert worker.stdout
-        requests, replies = worker.stdin, worker.stdout
+@contextlib.contextmanager
+def worker(python: str, side: str) -> Iterator[Callable[[], Timed]]:
+    command = [python, "-W", "ignore", __file__, "--serve", side]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
-        def bare() -> Timed:
-            print(file=requests, flush=True)
-            seconds, tokens = replies.readline().strip().split(" ", 1)
+        def run() -> Timed:
+            assert process.stdout
+            print(file=process.stdin, flush=True)
+            seconds, tokens = process.stdout.readline().strip().split(" ", 1)
             return float(seconds), tokens
 
-        compare(f"old attention, bridged / bare on {replies.readline().strip()}", lambda: decode(model), bare, rounds)
+        yield run
 
 
-def serve() -> None:
-    """The same attention with no bridge, for a parent process that runs on another release."""
+def serve(side: str) -> None:
+    if side == "bridged":
+        kvcompat.install(written_for="4.33")
     model = load(old_attention=True)
-    print(transformers.__version__, flush=True)
     for _ in sys.stdin:
         print(*decode(model), flush=True)
+
+
+def old_attention_speed(old_python: str, rounds: int) -> None:
+    """Where a process's weights land in memory moves its speed by a few percent, so several pairs of them run."""
+    pairs = []
+    for _ in range(PROCESS_PAIRS):
+        with worker(sys.executable, "bridged") as bridged, worker(old_python, "bare") as bare:
+            pairs += take_turns(bridged, bare, rounds // PROCESS_PAIRS)
+    report("old attention, bridged / bare on the old release", pairs)
 
 
 def copies(model: Any) -> None:
@@ -126,22 +140,23 @@ def memory(model: Any, steps: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--old-python", help="a Python that has transformers 4.33.0")
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--steps", type=int, default=10_000, help="evicting steps for the memory figure")
-    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--serve", choices=("bridged", "bare"), help=argparse.SUPPRESS)
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     if options.serve:
-        serve()
+        serve(options.serve)
         return
     print(f"transformers {transformers.__version__}, torch {torch.__version__}, one thread, CPU time", flush=True)
     stock_speed(options.rounds)
+    if options.old_python:
+        old_attention_speed(options.old_python, options.rounds)
     kvcompat.install(written_for="4.33")
     model = load(old_attention=True)
-    if options.old_python:
-        old_attention_speed(model, options.old_python, options.rounds)
     copies(model)
     memory(model, options.steps)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kvcompat.bridge import padding, parts
-from kvcompat.bridge.dialect import Dialect, Kind
+from kvcompat.bridge.dialect import Dialect
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.links import Link
 from kvcompat.bridge.step import LayerCall, Step, current_step
@@ -45,29 +45,16 @@ class AttentionLink(Link):
             return self.target(*args, **kwargs)
         family, dialect = self.outside
         if not module_called_by_host():  # old code, calling in its own dialect
-            return _speak(dialect, hidden, self.target, *args, **kwargs)
+            return _speak(OldCall(dialect.release, hidden.device, {}), self.target, *args, **kwargs)
         return self._from_layer(family, dialect, hidden, kwargs)
 
     def _in_step(self, step: Step, hidden: torch.Tensor, from_host: dict[str, Any]) -> Any:
         family, call = step.family, step.next_call(self.module)
-        dialect, mask = call.dialect, None if call.mask is None else call.mask.to(hidden.device)
-        flat_mask = mask if mask is not None and mask.dim() == 2 else None
-        head_mask = (
-            step.head_mask if step.head_mask is None or step.head_mask.dim() == 1 else step.head_mask[call.index]
-        )
-        arguments = {
-            "position_embeddings": from_host.get("position_embeddings"),
-            "position_ids": step.positions.to(hidden.device),
-            "output_attentions": step.output_attentions,
-            "use_cache": step.use_cache,
-            family.past_keyword: family.to_attention(call.past, dialect.release),
-        }
-        if "padding_mask" in dialect.parameters:
-            arguments["padding_mask"] = None if flat_mask is None or flat_mask.all() else flat_mask
+        dialect = call.dialect
         try:
-            arguments["attention_mask"] = _mask(family, step, call, mask, hidden)
-            arguments |= family.extra_arguments(step.decoder.config, flat_mask, hidden, call.stored, head_mask)
-            results = self._run(family, dialect, hidden, arguments)
+            context, shared = _prepare(step, call, hidden, from_host)
+            past = {family.past_keyword: family.to_attention(call.past, dialect.release)}
+            results = self._run(family, dialect, context, hidden, shared | past)
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
             if blame := self._blame(step, call, hidden.shape[1], error):
                 raise blame from error
@@ -79,8 +66,7 @@ class AttentionLink(Link):
                     f"{dialect.source} returned no cache for layer {call.index}, although use_cache was true, so later "
                     "steps would not see these tokens. Return (key, value) from it, or pass use_cache=False."
                 )
-            call.present = family.from_attention(present, len(hidden), dialect.release)
-            self.keeps_usual_layout = step.layout.holds(call.present)
+            call.present = family.from_attention(present, step.layout.batch, dialect.release)
         return _for_layer(family, output)
 
     def _blame(self, step: Step, call: LayerCall, queries: int, error: Exception) -> CompatError | None:
@@ -112,25 +98,56 @@ class AttentionLink(Link):
         arguments |= {"attention_mask": mask, family.past_keyword: past}
         if "alibi" in family.keywords:
             arguments.setdefault("alibi", None)
-        results = self._run(family, dialect, hidden, arguments)
+        context = OldCall(dialect.release, hidden.device, {})
+        results = self._run(family, dialect, context, hidden, _accepted(family, dialect, arguments))
         return results if family.host_speaks_tuples else _for_layer(family, results[0])
 
-    def _run(self, family: Family, dialect: Dialect, hidden: torch.Tensor, arguments: dict[str, Any]) -> Any:
-        wanted = dialect.parameters.union(family.keywords_in(dialect.release) if dialect.takes_any_keyword else ())
-        kwargs = {name: value for name, value in arguments.items() if name in wanted and name != "hidden_states"}
-        if family.hidden_by_keyword and (
-            dialect.kind is Kind.STOCK or "hidden_states" in wanted or dialect.takes_any_keyword
-        ):
-            return _speak(dialect, hidden, self.target, hidden_states=hidden, **kwargs)
-        return _speak(dialect, hidden, self.target, hidden, **kwargs)
+    def _run(
+        self, family: Family, dialect: Dialect, context: OldCall, hidden: torch.Tensor, kwargs: dict[str, Any]
+    ) -> Any:
+        if family.hidden_by_keyword and (dialect.takes_any_keyword or "hidden_states" in dialect.parameters):
+            return _speak(context, self.target, hidden_states=hidden, **kwargs)
+        return _speak(context, self.target, hidden, **kwargs)
 
 
-def _speak(dialect: Dialect, hidden: torch.Tensor, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    token = old_call.set(OldCall(dialect.release, hidden.device))
+def _speak(context: OldCall, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    token = old_call.set(context)
     try:
         return function(*args, **kwargs)
     finally:
         old_call.reset(token)
+
+
+def _accepted(family: Family, dialect: Dialect, arguments: dict[str, Any]) -> dict[str, Any]:
+    wanted = dialect.parameters.union(family.keywords_in(dialect.release) if dialect.takes_any_keyword else ())
+    return {name: value for name, value in arguments.items() if name in wanted and name != "hidden_states"}
+
+
+def _prepare(
+    step: Step, call: LayerCall, hidden: torch.Tensor, from_host: dict[str, Any]
+) -> tuple[OldCall, dict[str, Any]]:
+    """A layer's arguments, but for its slot. Layers that need the same ones share them, as they did."""
+    key = call.dialect, call.stored, call.window, hidden.device, step.head_mask is not None and call.index
+    if key not in step.prepared:
+        family, mask = step.family, None if call.mask is None else call.mask.to(hidden.device)
+        flat = mask if mask is not None and mask.dim() == 2 else None
+        heads = step.head_mask if step.head_mask is None or step.head_mask.dim() == 1 else step.head_mask[call.index]
+        arguments = {
+            "attention_mask": _mask(step, call, mask, hidden),
+            "padding_mask": flat if "padding_mask" in call.dialect.parameters and _is_padded(flat) else None,
+            "position_embeddings": from_host.get("position_embeddings"),
+            "position_ids": step.positions.to(hidden.device),
+            "output_attentions": step.output_attentions,
+            "use_cache": step.use_cache,
+            **family.extra_arguments(step.decoder.config, flat, hidden, call.stored, heads),
+        }
+        context = OldCall(call.dialect.release, hidden.device, {})
+        step.prepared[key] = context, _accepted(family, call.dialect, arguments)
+    return step.prepared[key]
+
+
+def _is_padded(mask: torch.Tensor | None) -> bool:
+    return mask is not None and not mask.all()
 
 
 def _as_additive(mask: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
@@ -138,20 +155,14 @@ def _as_additive(mask: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
     return mask if is_additive or mask.min() < 0 else masks.additive(mask == 0, hidden.dtype)
 
 
-def _mask(family: Family, step: Step, call: LayerCall, mask: torch.Tensor | None, hidden: torch.Tensor) -> Any:
-    """The mask in the dialect's form. Layers that need the same one share it, as they did."""
-    dialect, window = call.dialect, family.window(step.decoder.config, call.index)
-    key = call.stored, window, dialect.release, dialect.uses_sdpa, hidden.device
-    if key not in step.masks:
-        built: torch.Tensor | None
-        if mask is not None and mask.dim() == 4:
-            built = family.in_form(_as_additive(mask, hidden), dialect.release)
-        elif family.applies_causality and not dialect.uses_sdpa and dialect.release < _WHOLE_MASK_FROM:
-            built = None if mask is None else masks.expand_mask(mask, step.decoder.dtype, 1)
-        else:
-            built = _causal_mask(family, step.decoder, mask, hidden, call.stored, dialect, window)
-        step.masks[key] = built
-    return step.masks[key]
+def _mask(step: Step, call: LayerCall, mask: torch.Tensor | None, hidden: torch.Tensor) -> Any:
+    """The mask in the dialect's form."""
+    family, dialect = step.family, call.dialect
+    if mask is not None and mask.dim() == 4:
+        return family.in_form(_as_additive(mask, hidden), dialect.release)
+    if family.applies_causality and not dialect.uses_sdpa and dialect.release < _WHOLE_MASK_FROM:
+        return None if mask is None else masks.expand_mask(mask, step.decoder.dtype, 1)
+    return _causal_mask(family, step.decoder, mask, hidden, call.stored, dialect, call.window)
 
 
 def _causal_mask(

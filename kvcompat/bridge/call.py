@@ -81,7 +81,9 @@ class Call:
             del arguments["position_ids"]
         return self.host.function(self.decoder, **arguments, **{self.host.cache_keyword: cache})
 
-    def grown(self, slots: list[Slot], seen_before: int) -> PairCache:
-        """The cache after this call. A mask that is longer than expected knows of tokens that the caller dropped."""
+    def grown(self, slots: list[Slot], seen_before: int, holder: PairCache | None = None) -> PairCache:
+        """The cache after this call. `holder` is one that has these slots already, and has evicted nothing."""
+        # A mask that is longer than expected knows of tokens that the caller dropped.
         seen = max(seen_before + self.queries, self.mask.shape[1] if self.has_flat_mask else 0)
-        return PairCache(slots, seen - length_of(slots[0])) if slots else PairCache()
+        evicted = seen - length_of(slots[0]) if slots else 0
+        return holder if holder is not None and not evicted else PairCache(slots, evicted)

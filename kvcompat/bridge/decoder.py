@@ -54,11 +54,14 @@ def look_at(family: Family, decoder: Any) -> Survey:
         return found
     record.is_legacy = found.is_legacy
     for module, dialect in zip(found.attentions, found.dialects, strict=True):
-        if found.is_legacy or AttentionLink.attribute in vars(module):
+        if not found.is_legacy and AttentionLink.attribute not in vars(module):
+            continue
+        link, outside = AttentionLink.attach(module), (family, dialect) if found.is_legacy else None
+        if link.outside != outside:
             links.refresh(module)
-            AttentionLink.attach(module).outside = (family, dialect) if found.is_legacy else None
-        if not record.has_warned and dialect.kind is Kind.TUPLE:
-            record.has_warned = warn_of_other_base(module, decoder.config)
+            link.outside = outside
+            if not record.has_warned and dialect.kind is Kind.TUPLE:
+                record.has_warned = warn_of_other_base(module, decoder.config)
     return found
 
 
@@ -81,8 +84,8 @@ def _needs_old_attention(decoder: Any, arguments: dict[str, Any]) -> bool:
 def _translate(host: HostForward, decoder: Any, arguments: dict[str, Any], found: Survey) -> Any:
     call = Call(host, decoder, arguments)
     loan = Loan(given_cache(arguments), meaning_for(host.family, decoder, found.is_legacy), host.family, call.fits)
-    check_depth(loan.working.slots, len(found.attentions))
-    result = _run(call, found, loan.working)
+    check_depth(len(loan.start), len(found.attentions))
+    result = _run(call, found, loan.start)
     if call.use_cache and state.drafting.get() and not result.cache.is_whole:
         raise CompatError("Drafted tokens cannot be taken back from attention that evicts. Generate without drafts.")
 
@@ -100,7 +103,7 @@ def _run(call: Call, found: Survey, cache: PairCache) -> Result:
     is_reachable = HAS_CHECKPOINT_FUNCTION or not call.checkpoints
     if found.is_legacy:
         if found.runs_natively or not is_reachable:
-            return host_run.run_unchecked(call, cache, call.mask)
+            return host_run.run_as_given(call, found, cache.slots, cache.seen, call.mask)
         return tuple_run.run(call, found, cache)
     if found.is_stock and is_reachable and _needs_old_attention(call.decoder, call.arguments):
         release = tuple_release(call.family, state.written_for(call.decoder)) or call.family.plain_release

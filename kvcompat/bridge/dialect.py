@@ -1,10 +1,9 @@
 """The convention that an attention module's code speaks."""
 
 import warnings
-from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
 from kvcompat.bridge.families import Family
@@ -18,14 +17,13 @@ from kvcompat.release import Release, spell
 _LATER_PARAMETERS = {"cache_position", "position_embeddings"}
 
 
-class Kind(Enum):
+class Kind(IntEnum):
     STOCK = auto()  # transformers' own forward, or a wrapper that only passes calls on to it
     HOST = auto()  # the user's, written for the installed release
     TUPLE = auto()
 
 
-@dataclass(frozen=True)
-class Dialect:
+class Dialect(NamedTuple):
     kind: Kind
     source: str = "stock attention"
     release: Release = RELEASE

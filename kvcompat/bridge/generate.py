@@ -1,6 +1,7 @@
 """Let transformers' own `generate` drive a bridged model. Only what each step is fed is adjusted."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from kvcompat.bridge import state
@@ -11,7 +12,7 @@ from kvcompat.bridge.preparation import PreparationLink, Run, adopt, current_run
 from kvcompat.bridge.survey import survey
 from kvcompat.caches.pairs import Meaning
 from kvcompat.errors import CompatError
-from kvcompat.host.cache import given_cache, without_cache
+from kvcompat.host.cache import find_keyword, given_cache, without_cache
 from kvcompat.host.version import GENERATE_CACHE_KEYWORD
 from kvcompat.process import process
 
@@ -51,8 +52,8 @@ def _generate(
     total = length if mask is None else max(length, mask.shape[1])
 
     loan = Loan(given, meaning_for(family, decoder, is_legacy), family, lambda cache: 0 < total - cache.seen <= length)
-    cache = loan.working
-    check_depth(cache.slots, len(family.layers(decoder)))
+    cache = loan.start.fork()
+    check_depth(len(cache), len(family.layers(decoder)))
     if cache and not 0 < total - cache.seen <= length:
         raise CompatError(
             f"The cache has seen {cache.seen} tokens, and generate was given {length} with a mask for {total}. Pass "
@@ -71,6 +72,7 @@ def _generate(
         kwargs.get("position_ids") is not None,
         is_speculative,
         bool(setting("prefill_chunk_size")),
+        find_keyword(inspect.signature(model.forward).parameters) or GENERATE_CACHE_KEYWORD,
     )
     if cache and (run.is_speculative or run.is_chunked):
         kwargs[GENERATE_CACHE_KEYWORD] = cache.exported()
@@ -83,11 +85,11 @@ def _generate(
         current_run.reset(token)
         state.drafting.reset(draft_token)
 
-    returned = getattr(outputs, "past_key_values", None)
+    returned = given_cache(outputs) if isinstance(outputs, Mapping) else None
     final = adopt(run, returned) if is_pairs(returned) else run.cache
     if final:
         final.line = None
         settled = loan.settle(final)
         if returned is not None:
-            outputs.past_key_values = settled
+            outputs[GENERATE_CACHE_KEYWORD] = settled
     return outputs

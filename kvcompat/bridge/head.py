@@ -9,11 +9,13 @@ import torch
 from kvcompat.bridge import state
 from kvcompat.bridge.families import Family
 from kvcompat.errors import CompatError
+from kvcompat.host.cache import find_keyword, given_cache, without_cache
 from kvcompat.host.version import FLOAT_LOGITS_UNTIL, VERSION, drops_head_mask
 
 
 def wrap(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
     parameters = tuple(inspect.signature(original).parameters)[1:]
+    keyword = find_keyword(parameters)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         decoder = family.decoder_of(self)
@@ -24,6 +26,8 @@ def wrap(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
         if len(args) > 2 and parameters[2] == "cache_position" and getattr(args[2], "ndim", 1) > 1:
             old_order = (name for name in parameters if name != "cache_position")  # which took the mask's place
             args, kwargs = (), {**dict(zip(old_order, args, strict=False)), **kwargs}
+        if state.is_bridged(decoder) and (cache := given_cache(kwargs)) is not None and keyword:
+            kwargs = {**without_cache(kwargs), keyword: cache}  # the host only tolerates the old name for a while
         outputs = original(self, *args, **kwargs)
         return _with_float_logits(outputs) if family.float_logits and _expects_float(decoder) else outputs
 

@@ -8,7 +8,7 @@ from transformers import GenerationMixin
 
 from kvcompat.bridge import decoder, generate, head, preparation, stock
 from kvcompat.bridge.families import FAMILIES, Family
-from kvcompat.bridge.survey import users_forward
+from kvcompat.bridge.survey import users_forwards
 from kvcompat.legacy import backends, config, loading, mask_builders, rotary_classes
 from kvcompat.legacy.caller import is_library
 from kvcompat.legacy.journal import journal
@@ -45,7 +45,7 @@ def _apply_to(family: Family) -> None:
 
 
 def _is_users(family: Family, attention: Any) -> bool:
-    return not isinstance(attention, family.attention_class) or users_forward(family, attention) is not None
+    return not isinstance(attention, family.attention_class) or any(users_forwards(family, [attention]))
 
 
 def _may_build_old_modules(model_class: type) -> bool:

@@ -19,22 +19,21 @@ def run(call: Call, found: Survey, cache: PairCache) -> Result:
     if mask is None and stored and call.queries > 1:  # without one, 4.42's sdpa hides the wrong keys
         mask = call.tokens.new_ones(call.batch, stored + call.queries).long()
 
-    result = run_unchecked(call, cache, mask)
-    after = result.cache.slots
+    return run_as_given(call, found, slots, cache.seen, mask)
+
+
+def run_as_given(call: Call, found: Survey, slots: list[Slot], seen: int, mask: Any) -> Result:
+    needs_cache = call.use_cache or bool(slots)  # some releases ignore a cache unless they are to extend it
+    given = (tuple(slots) or None) if call.family.host_speaks_tuples else PairCache(slots)
+    outputs = call.run_host(given if needs_cache else None, attention_mask=mask, use_cache=needs_cache)
+    returned = outputs.get(call.host.cache_keyword)
+    after = [] if returned is None else list(returned)
     if call.use_cache and (len(after) != len(found.attentions) or any(slot is None for slot in after)):
         raise CompatError(
             "A layer's attention did not write to the cache, so later steps would not see these tokens. If it was "
             "written for an earlier transformers, name that release with kvcompat.patch(model, written_for=...)."
         )
-    return result
-
-
-def run_unchecked(call: Call, cache: PairCache, mask: Any) -> Result:
-    slots, seen = cache.slots, cache.seen
-    needs_cache = call.use_cache or bool(slots)  # some releases ignore a cache unless they are to extend it
-    given = (tuple(slots) or None) if call.family.host_speaks_tuples else cache
-    outputs = call.run_host(given if needs_cache else None, attention_mask=mask, use_cache=needs_cache)
-    return Result(outputs, call.grown(list(outputs.get(call.host.cache_keyword) or ()), seen))
+    return Result(outputs, call.grown(after, seen, returned if isinstance(returned, PairCache) else None))
 
 
 def _check_shapes(call: Call, slots: list[Slot], stored: int) -> None:

@@ -41,10 +41,10 @@ class Layout:
         )
 
 
-def check_depth(slots: Sequence[Slot], layers: int) -> None:
-    if slots and len(slots) != layers:
+def check_depth(depth: int, layers: int) -> None:
+    if depth and depth != layers:
         raise CompatError(
-            f"The cache has {len(slots)} layers, but the model has {layers}. "
+            f"The cache has {depth} layers, but the model has {layers}. "
             "Pass one (key, value) pair for each layer, or None to start afresh."
         )
 

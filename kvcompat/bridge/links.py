@@ -13,9 +13,15 @@ class Link:
     """Stands in for one method of one module."""
 
     attribute: ClassVar[str]
+    module: Any
+    replaced: Any
 
     def __init__(self, module: Any, replaced: Any) -> None:
-        self.module, self.replaced = module, replaced
+        self.__setstate__({"module": module, "replaced": replaced})
+
+    def __setstate__(self, members: dict[str, Any]) -> None:
+        vars(self).update(members)
+        state.touched.add(self.module)  # copies too
 
     @classmethod
     def attach(cls, module: Any) -> Any:
@@ -23,7 +29,6 @@ class Link:
         if not (isinstance(found, cls) and found.module is module):
             replaced = found.replaced if isinstance(found, cls) else found  # a shallow copy shares its original's
             found = vars(module)[cls.attribute] = cls(module, replaced)
-        state.touched.add(module)
         return found
 
     @property

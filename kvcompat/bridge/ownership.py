@@ -1,4 +1,4 @@
-"""Whoever made a cache decides whether it changes. The model works on a copy, so a failed call changes nothing."""
+"""Whoever made a cache decides whether it changes. It is changed last, so a failed call changes nothing."""
 
 from collections.abc import Callable
 from typing import Any
@@ -58,7 +58,8 @@ class Loan:
     def __init__(self, given: Any, meaning: Meaning | None, family: Family, fits: Callable[[PairCache], bool]) -> None:
         """`fits` says whether the rest of the call makes sense with a cache of that length."""
         self.given = given
-        self.working = PairCache(slots_of(given), given.evicted if isinstance(given, PairCache) else None)
+        #: What the call starts from. It may be the caller's own object, so it is only to be read.
+        self.start = given if isinstance(given, PairCache) else PairCache(slots_of(given))
         if not isinstance(given, PairCache):
             by_form = Meaning.IN_PLACE if isinstance(given, Cache) else Meaning.VALUE
             self.meaning = meaning if given is None else by_form
@@ -67,11 +68,11 @@ class Loan:
         if given.line is not None and given.is_stale:
             latest = PairCache(given.line.slots, given.line.evicted)
             if self.meaning is None:
-                if fits(self.working) == fits(latest):
+                if fits(self.start) == fits(latest):
                     raise CompatError(_ambiguous(family))
                 self.meaning = Meaning.IN_PLACE if fits(latest) else Meaning.VALUE
             if self.meaning is Meaning.IN_PLACE:
-                self.working = latest
+                self.start = latest
 
     def settle(self, result: PairCache) -> Any:
         """What the caller gets back."""
@@ -80,7 +81,7 @@ class Loan:
             given.meaning = self.meaning
             if self.meaning is Meaning.IN_PLACE:
                 given.line = None
-                given.fill(result.slots, result.evicted)
+                given.take_over(result)
                 return given.exported()
             if self.meaning is None:
                 line = given.line = given.line or Line(given.turn, [], 0)

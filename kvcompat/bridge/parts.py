@@ -12,6 +12,7 @@ from kvcompat.legacy.rotary import RotaryEmbedding, is_altered
 from kvcompat.legacy.rotary_classes import takes_seq_len
 
 _METHOD, _BUILDER = "_prepare_decoder_attention_mask", "_prepare_4d_causal_attention_mask"
+_ROTARIES = frozenset({"rotary_emb", "maybe_rotary"})
 _HALVES = "_make_causal_mask", "_expand_mask"
 
 
@@ -21,10 +22,10 @@ def in_attention(family: Family, module: Any) -> str | None:
         return "no layer_idx"
     if family.applies_causality and users_method(module, "_attn"):
         return "its own _attn"
-    for name in ("rotary_emb", "maybe_rotary"):
-        if (rotary := members["_modules"].get(name)) is not None and _is_old_rotary(family, name, rotary):
+    for name in _ROTARIES.intersection(members["_modules"]):
+        if (rotary := members["_modules"][name]) is not None and _is_old_rotary(family, name, rotary):
             return f"its own {name}"
-    if any(isinstance(held, RotaryEmbedding) and is_altered(held) for held in members.get(KEPT, {}).values()):
+    if KEPT in members and any(isinstance(it, RotaryEmbedding) and is_altered(it) for it in members[KEPT].values()):
         return "its own rotary tables"
     return None
 

@@ -13,8 +13,7 @@ from kvcompat.bridge.links import Link
 from kvcompat.bridge.ownership import is_pairs, slots_of
 from kvcompat.bridge.usage import names_in, parameters_of
 from kvcompat.caches.pairs import Meaning, PairCache, first_keys, length_of
-from kvcompat.host.cache import Cache, find_keyword, given_cache, is_plain, without_cache
-from kvcompat.host.version import GENERATE_CACHE_KEYWORD
+from kvcompat.host.cache import Cache, given_cache, is_plain, without_cache
 from kvcompat.legacy.origin import users_function
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
@@ -35,6 +34,8 @@ class Run:
     #: Drafting and chunked prefill choose their own tokens, and may take some back.
     is_speculative: bool
     is_chunked: bool
+    #: The name under which the model's forward, which may be old, takes the cache.
+    cache_keyword: str
     steps: int = 0
     is_preparing: bool = False
 
@@ -103,8 +104,7 @@ class PreparationLink(Link):
 
         inputs = without_cache(inputs)
         inputs.pop("cache_position", None)
-        takes = find_keyword(inspect.signature(self.module.forward).parameters)
-        inputs[takes or GENERATE_CACHE_KEYWORD] = run.cache = cache
+        inputs[run.cache_keyword] = run.cache = cache
         run.steps += 1
         return inputs
 

@@ -24,6 +24,7 @@ class LayerCall:
     stored: int
     #: 2-D, fitted to `stored` if that was possible, or the caller's own 4-D mask.
     mask: torch.Tensor | None
+    window: int | None
     present: Any = None
     weights: torch.Tensor | None = None
 
@@ -39,7 +40,7 @@ class Step:
     head_mask: torch.Tensor | None
     use_cache: bool
     output_attentions: bool
-    masks: dict[Any, torch.Tensor | None] = field(default_factory=dict)
+    prepared: dict[Any, Any] = field(default_factory=dict)
     visits: dict[Any, int] = field(default_factory=lambda: defaultdict(int))
 
     def next_call(self, module: Any) -> LayerCall:

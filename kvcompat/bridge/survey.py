@@ -12,7 +12,7 @@ from kvcompat.errors import CompatError
 from kvcompat.host.cache import find_keyword
 from kvcompat.host.version import VERSION
 from kvcompat.legacy import backends
-from kvcompat.legacy.origin import users_function, users_method
+from kvcompat.legacy.origin import users_function, users_method, users_methods
 from kvcompat.release import Release
 
 
@@ -32,7 +32,7 @@ class Survey:
     def as_tuples(self, release: Release) -> "Survey":
         """The same model, with its stock layers switched to that release's forward."""
         return replace(
-            self, dialects=[d if d.kind is Kind.TUPLE else replace(d, release=release) for d in self.dialects]
+            self, dialects=[d if d.kind is Kind.TUPLE else d._replace(release=release) for d in self.dialects]
         )
 
 
@@ -42,8 +42,8 @@ def survey(family: Family, decoder: Any, written_for: Release | None = None, is_
     The last two arguments ask what `patch` would find.
     """
     written_for, is_bridged = written_for or state.written_for(decoder), is_requested or state.is_bridged(decoder)
-    layers = family.layers(decoder)
-    attentions = [getattr(layer, family.attention_attribute, None) for layer in layers]
+    layers, name = family.layers(decoder), family.attention_attribute
+    attentions = [layer._modules.get(name) or getattr(layer, name, None) for layer in layers]  # getattr is the slow way
     if any(module is None for module in attentions):
         if not is_bridged:
             return Survey([], [], is_legacy=False)
@@ -53,12 +53,11 @@ def survey(family: Family, decoder: Any, written_for: Release | None = None, is_
         release = tuple_release(family, written_for) or family.plain_release
         return Dialect(Kind.TUPLE, f"stock attention with {part}", release)
 
-    def dialect(module: Any) -> Dialect:
-        forward = users_forward(family, module)
+    def dialect(module: Any, forward: FunctionType | None) -> Dialect:
         found = dialect_of(family, module, forward, written_for, is_bridged) if forward else STOCK
         return stock_with(part) if found.kind is Kind.STOCK and (part := parts.in_attention(family, module)) else found
 
-    dialects = [dialect(module) for module in attentions]
+    dialects = list(map(dialect, attentions, users_forwards(family, attentions)))
     if all(found.kind is Kind.STOCK for found in dialects):
         _refuse_unused_backends(family, attentions, is_bridged)
         if part := parts.in_model(family, decoder):
@@ -85,12 +84,13 @@ def survey(family: Family, decoder: Any, written_for: Release | None = None, is_
     return Survey(attentions, dialects, is_legacy=True, runs_natively=bool(outer)).as_tuples(old.release)
 
 
-def users_forward(family: Family, module: Any) -> FunctionType | None:
-    """The user's forward for an attention module, however it is attached."""
-    forward = users_function(module.forward)
-    if forward is None and isinstance(module, family.attention_class):
-        return users_method(family.attention_class, "forward")  # which a backend's subclass would hide
-    return forward
+def users_forwards(family: Family, attentions: list[Any]) -> list[FunctionType | None]:
+    """The user's forward for each attention module, however it is attached."""
+    forwards = users_methods(attentions, "forward")
+    if inherited := users_method(family.attention_class, "forward"):  # which a backend's subclass would hide
+        pairs = zip(attentions, forwards, strict=True)
+        return [own or (inherited if isinstance(module, family.attention_class) else None) for module, own in pairs]
+    return forwards
 
 
 def _own_outer_forward(family: Family, decoder: Any, layers: list[Any], is_legacy: bool) -> FunctionType | None:
@@ -98,8 +98,7 @@ def _own_outer_forward(family: Family, decoder: Any, layers: list[Any], is_legac
     forward = users_function(decoder.forward)
     if forward and not Usage(forward, decoder).delegates_to(family.decoder_class):
         return forward
-    for layer in layers:
-        forward = users_function(layer.forward)
+    for forward in users_methods(layers, "forward"):
         keyword = forward and find_keyword(parameters_of(forward))
         if keyword and (is_legacy or keyword not in family.layer_keywords):
             return forward

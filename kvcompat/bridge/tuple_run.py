@@ -50,13 +50,15 @@ def run(call: Call, found: Survey, cache: PairCache) -> Result:
     presents = [layer_call.present for layer_call in layer_calls] if call.use_cache else []
     if any(present is None for present in presents):
         raise CompatError("A layer did not call its attention, so the cache would have a gap. Pass use_cache=False.")
+    for module, present in zip(found.attentions, presents, strict=False):
+        AttentionLink.attach(module).keeps_usual_layout = call.layout.holds(present)
     weights = tuple(layer_call.weights for layer_call in layer_calls) if call.output_attentions else None
     return Result(outputs, call.grown(presents, seen), weights)
 
 
 def _layer_calls(call: Call, found: Survey, slots: list[Slot], seen: int) -> list[LayerCall]:
     """Everything that can be checked is checked here, before any attention has changed its state."""
-    layout, layer_calls, masks = call.layout, [], {}
+    config, layout, layer_calls, masks = call.decoder.config, call.layout, [], {}
     is_filled = any(slot is not None for slot in slots)
     for index, (module, dialect, slot) in enumerate(zip(found.attentions, found.dialects, slots, strict=True)):
         link, is_stock = AttentionLink.attach(module), dialect.kind is Kind.STOCK
@@ -66,7 +68,7 @@ def _layer_calls(call: Call, found: Survey, slots: list[Slot], seen: int) -> lis
         stored = layout.stored(slot)
         if stored not in masks:
             masks[stored] = _layer_mask(call, stored, seen)
-        layer_calls.append(LayerCall(index, dialect, slot, stored, masks[stored]))
+        layer_calls.append(LayerCall(index, dialect, slot, stored, masks[stored], call.family.window(config, index)))
     return layer_calls
 
 

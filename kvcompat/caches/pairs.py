@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from kvcompat.errors import CompatError
-from kvcompat.host.cache import HAS_CACHE_CLASSES, DynamicCache, Pair, read_pairs, write_pairs
+from kvcompat.host.cache import HAS_CACHE_CLASSES, STORAGE, DynamicCache, Pair, read_pairs, write_pairs
 
 #: One layer's share of a cache: usually (keys, values), but whatever its attention returned.
 Slot = Any
 
 # Set on the first layer's keys, so that the count survives in plain tuples and in caches that the caller built.
 _EVICTED = "_kvcompat_evicted"
+_CONTENTS = {"_held", "evicted", *STORAGE}
 
 
 class Meaning(Enum):
@@ -55,6 +56,8 @@ def is_pair(slot: Slot) -> bool:
 
 def _for_host(slot: Slot) -> Pair:
     """The tensors that transformers' own methods see. For a slot of another kind, only their length is real."""
+    if type(slot) is tuple and len(slot) == 2 and type(slot[0]) is type(slot[1]) is torch.Tensor and slot[0].ndim > 1:
+        return slot
     keys = first_keys(slot)
     if isinstance(keys, torch.Tensor) and len(slot) > 1 and isinstance(slot[1], torch.Tensor):
         return keys, slot[1]
@@ -74,13 +77,20 @@ class PairCache(DynamicCache):
 
     def fill(self, slots: Sequence[Slot], evicted: int | None = None) -> None:
         """Hold these slots, uncopied. `evicted` counts the tokens that the first layer has seen and dropped."""
-        held = [(slot, _for_host(slot)) for slot in slots]
-        keys = held[0][1][0] if held else None
+        pairs = [_for_host(slot) for slot in slots]
+        self._held = list(zip(slots, pairs, strict=True))
+        keys = pairs[0][0] if pairs else None
         self.evicted: int = getattr(keys, _EVICTED, 0) if evicted is None else evicted
         if self.evicted or hasattr(keys, _EVICTED):
             setattr(keys, _EVICTED, self.evicted)
-        self._held = held
-        write_pairs(self, [pair for _, pair in held], self.evicted + (length_of(slots[0]) if held else 0))
+        write_pairs(self, pairs, self.evicted + (pairs[0][0].shape[-2] if pairs else 0))
+
+    def fork(self) -> "PairCache":
+        return PairCache(self.slots, self.evicted)
+
+    def take_over(self, other: "PairCache") -> None:
+        """Hold what `other` holds. They then share their storage, so `other` must be dropped."""
+        self.__dict__.update({name: value for name, value in vars(other).items() if name in _CONTENTS})
 
     @property
     def slots(self) -> list[Slot]:
@@ -93,8 +103,7 @@ class PairCache(DynamicCache):
 
     @property
     def seen(self) -> int:
-        slots = self.slots
-        return self.evicted + length_of(slots[0]) if slots else 0
+        return self.evicted + super().get_seq_length()
 
     @property
     def is_whole(self) -> bool:

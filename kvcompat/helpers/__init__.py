@@ -12,14 +12,11 @@ from kvcompat.helpers.cache import (
 )
 from kvcompat.helpers.masks import additive_mask, decoder_mask, expand_mask, make_causal_mask, padding_only
 from kvcompat.helpers.neox import merge_heads, neox_attention, split_heads
-from kvcompat.helpers.rope_settings import (
-    get_rope_scaling,
-    get_rope_theta,
-    get_rotary_pct,
-    set_rope_scaling,
-    set_rope_theta,
-)
 from kvcompat.helpers.rotary import RotaryTable, rotary_at, rotary_table
+from kvcompat.host.rope import rope_scaling as get_rope_scaling
+from kvcompat.host.rope import rope_theta as get_rope_theta
+from kvcompat.host.rope import rotary_fraction as get_rotary_pct
+from kvcompat.host.rope import set_rope_scaling, set_rope_theta
 
 __all__ = [
     "RotaryTable",

@@ -27,9 +27,15 @@ except ImportError:  # before 4.36
             self.key_cache: list[torch.Tensor] = []
             self.value_cache: list[torch.Tensor] = []
 
+        def get_seq_length(self) -> int:
+            return self.key_cache[0].shape[-2] if self.key_cache else 0
+
 
 HAS_CACHE_CLASSES = cache_utils is not None
 _LAYER = getattr(cache_utils, "DynamicLayer", None)
+
+#: The attributes that `write_pairs` sets, on one release or another.
+STORAGE = ("layers", "key_cache", "value_cache", "seen_tokens", "_seen_tokens")
 
 # Newest first.
 CACHE_KEYWORDS = ("cache", "past_key_values", "past_key_value", "layer_past")

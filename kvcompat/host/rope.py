@@ -7,33 +7,54 @@ import torch
 from kvcompat.errors import CompatError
 from kvcompat.host.version import HAS_ROPE_PARAMETERS, VERSION
 
+_NOT_SCALING = ("rope_theta", "partial_rotary_factor")
 
-def _parameters(config: Any) -> dict[str, Any]:
+
+def parameters(config: Any) -> dict[str, Any]:
+    """The 5.x dictionary, which is empty on earlier releases."""
     return (getattr(config, "rope_parameters", None) or {}) if HAS_ROPE_PARAMETERS else {}
 
 
-def _setting(config: Any, key: str, *attributes: str, default: float) -> float:
-    """`key` of the 5.x dictionary, else the first of the attributes that earlier releases used."""
-    found = (_parameters(config).get(key), *(vars(config).get(name) for name in attributes))
+def _setting(config: Any, key: str, *attributes: str, default: Any) -> Any:
+    """An attribute comes before `key` of the dictionary: a custom config may keep one, and old code read it."""
+    found = (*(vars(config).get(name) for name in attributes), parameters(config).get(key))
     return next((value for value in found if value is not None), default)
 
 
-def rope_theta(config: Any) -> float:
-    return _setting(config, "rope_theta", "rotary_emb_base", "rope_theta", default=10000.0)
+def rope_theta(config: Any, default: Any = 10000.0) -> Any:
+    """The base of the rotary frequencies."""
+    return _setting(config, "rope_theta", "rotary_emb_base", "rope_theta", default=default)
 
 
-def rotary_fraction(config: Any) -> float:
+def rotary_fraction(config: Any, default: Any = 1.0) -> Any:
     """The part of each head that is rotated."""
-    return _setting(config, "partial_rotary_factor", "rotary_pct", "partial_rotary_factor", default=1.0)
+    return _setting(config, "partial_rotary_factor", "rotary_pct", "partial_rotary_factor", default=default)
+
+
+def set_rope_theta(config: Any, theta: float) -> None:
+    if parameters(config):
+        config.rope_parameters = {**config.rope_parameters, "rope_theta": theta}
+    if not parameters(config) or "rope_theta" in vars(config):
+        vars(config)["rope_theta"] = theta
+
+
+def set_rope_scaling(config: Any, scaling: dict[str, Any] | None) -> None:
+    """Replace the scaling, and keep the base, which assigning to `rope_scaling` forgets on 5.x."""
+    if not parameters(config):
+        config.rope_scaling = scaling
+        return
+    kept = {key: value for key, value in parameters(config).items() if key in _NOT_SCALING}
+    scaling = scaling or {}
+    config.rope_parameters = {**kept, **scaling, "rope_type": scaling.get("rope_type", scaling.get("type", "default"))}
 
 
 def rope_scaling(config: Any) -> dict[str, Any] | None:
     """None for an unscaled model, else the scaling settings, with their kind under "type"."""
-    settings = _parameters(config) or vars(config).get("rope_scaling") or {}
+    settings = parameters(config) or vars(config).get("rope_scaling") or {}
     kind = settings.get("rope_type", settings.get("type", "default"))
     if kind == "default":
         return None
-    scaling = {key: value for key, value in settings.items() if key not in ("rope_theta", "partial_rotary_factor")}
+    scaling = {key: value for key, value in settings.items() if key not in _NOT_SCALING}
     if kind in ("linear", "dynamic"):  # old code insists on exactly two keys for these
         scaling.pop("rope_type", None)
     return {**scaling, "type": kind}

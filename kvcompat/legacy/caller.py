@@ -6,7 +6,7 @@ import sys
 from contextvars import ContextVar
 from functools import lru_cache
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,8 @@ class OldCall(NamedTuple):
 
     release: Release
     device: torch.device
+    #: For results that the layers of one step can share.
+    memo: dict[Any, Any]
 
 
 old_call: ContextVar[OldCall | None] = ContextVar("old_call", default=None)
@@ -30,9 +32,13 @@ def is_library(module_name: str | None) -> bool:
     return (module_name or "").partition(".")[0] in _LIBRARIES
 
 
+def _is_config_update(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "update" and frame.f_globals.get("__name__") == "transformers.configuration_utils"
+
+
 def _caller(frame: FrameType) -> FrameType:
     """The first frame that is not merely passing an attribute access along."""
-    while frame.f_code.co_name.endswith(_ACCESSORS) and frame.f_back:
+    while frame.f_back and (frame.f_code.co_name.endswith(_ACCESSORS) or _is_config_update(frame)):
         frame = frame.f_back
     return frame
 

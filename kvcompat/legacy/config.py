@@ -9,7 +9,6 @@ from kvcompat.legacy.journal import journal
 
 # A file that says either of these knows the new layout.
 _MODERN = r"""rope_parameters|rope_scaling(\[|\.get\()["']rope_theta"""
-_NOT_SCALING = ("rope_theta", "partial_rotary_factor")
 
 
 class _Moved:
@@ -20,17 +19,16 @@ class _Moved:
 
     def __get__(self, config: Any, owner: type | None = None) -> Any:
         if config is not None:
-            parameters = getattr(config, "rope_parameters", None) or {}
-            if self.key in parameters and not called_by_host():
-                return parameters[self.key]
             if self.name in vars(config):
                 return vars(config)[self.name]
+            if self.key in rope.parameters(config) and not called_by_host():
+                return config.rope_parameters[self.key]
         raise AttributeError(f"{(owner or type(config)).__name__!r} object has no attribute {self.name!r}")
 
     def __set__(self, config: Any, value: Any) -> None:
-        parameters = getattr(config, "rope_parameters", None) or {}
-        if self.key in parameters and called_by_old_code(_MODERN):
-            parameters[self.key] = value
+        if self.key in rope.parameters(config) and called_by_old_code(_MODERN):
+            config.rope_parameters = {**config.rope_parameters, self.key: value}
+            vars(config).pop(self.name, None)
         else:
             vars(config)[self.name] = value
 
@@ -67,14 +65,10 @@ class _RopeScaling:
         return scaling and _Scaling(scaling, config.rope_parameters)
 
     def __set__(self, config: Any, value: Any) -> None:
-        before = getattr(config, "rope_parameters", None) or {}
-        if "rope_theta" not in before or "rope_theta" in (value or {}):
+        if "rope_theta" in rope.parameters(config) and "rope_theta" not in (value or {}):
+            rope.set_rope_scaling(config, value)  # the host would forget the base, and then fail to build the model
+        else:
             self.host.__set__(config, value)
-            return
-        # The host would forget the base, and then fail to build the model.
-        kind = (value or {}).get("type", "default")
-        kept = {key: before[key] for key in _NOT_SCALING if key in before}
-        config.rope_parameters = {"rope_type": kind, **kept, **(value or {})}
 
 
 def restore(config_class: Any, moved: dict[str, str]) -> None:

@@ -3,29 +3,29 @@
 import functools
 import inspect
 import sys
+from collections.abc import Iterable
 from types import FunctionType, MethodType
 from typing import Any
 
 from kvcompat.legacy.caller import is_library
 
 
-def is_users(function: FunctionType) -> bool:
-    """Goes by where the code was written, since `functools.wraps` copies `__module__`."""
-    home = function.__globals__.get("__name__") or ""
-    package = home.partition(".")[0]
+@functools.cache
+def _is_users_module(home: str | None) -> bool:
+    package = (home or "").partition(".")[0]
     return not (is_library(home) or package == "kvcompat" or package in sys.stdlib_module_names)
 
 
 def users_function(target: Any) -> FunctionType | None:
     """The user's function that a call of `target` enters first, or None if it only runs the libraries' code."""
-    while True:
-        if isinstance(target, MethodType):
+    while target is not None:
+        if type(target) is MethodType:
             target = target.__func__
-        elif isinstance(target, FunctionType):
-            if is_users(target):
+        if type(target) is FunctionType:
+            if _is_users_module(target.__globals__.get("__name__")):  # `functools.wraps` copies `__module__`
                 return target
-            target = getattr(target, "__wrapped__", None)
-        elif isinstance(target, functools.partial | functools.partialmethod):
+            target = target.__dict__.get("__wrapped__")
+        elif isinstance(target, (functools.partial, functools.partialmethod)):
             hooked = target.args and users_function(target.func) is None
             # accelerate's hook is a partial over the module, and looks up `_old_forward` on each call.
             target = getattr(target.args[0], "_old_forward", target.func) if hooked else target.func
@@ -33,7 +33,22 @@ def users_function(target: Any) -> FunctionType | None:
             call = getattr(type(target), "forward", None) or inspect.getattr_static(type(target), "__call__")
             target = call if isinstance(call, FunctionType) else None
         else:
-            return None
+            break
+    return None
+
+
+def users_methods(owners: Iterable[Any], name: str) -> list[FunctionType | None]:
+    """`users_method` for each of a model's layers, with one look at each of their classes."""
+    by_class: dict[type, FunctionType | None] = {}
+    found = []
+    for owner in owners:
+        if name in owner.__dict__:
+            found.append(users_function(owner.__dict__[name]))
+            continue
+        if type(owner) not in by_class:
+            by_class[type(owner)] = users_method(type(owner), name)
+        found.append(by_class[type(owner)])
+    return found
 
 
 def users_method(owner: Any, name: str) -> FunctionType | None:

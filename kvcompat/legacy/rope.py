@@ -8,6 +8,8 @@ from weakref import WeakValueDictionary
 import torch
 
 from kvcompat.host import rope as host
+from kvcompat.host.compiler import is_compiling
+from kvcompat.legacy.caller import old_call
 
 _shared: WeakValueDictionary[Hashable, torch.Tensor] = WeakValueDictionary()
 
@@ -81,17 +83,28 @@ class Rope:
         return shared((self, length, device, dtype), lambda: self.compute(length).to(device, dtype))
 
 
-def rotate_half(x: torch.Tensor) -> torch.Tensor:
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat((-second, first), dim=-1)
+def _signed(sin: torch.Tensor) -> torch.Tensor:
+    """With the first half negated here, swapping a tensor's halves is all that is left of `rotate_half`."""
+    first, second = sin.chunk(2, dim=-1)
+    return torch.cat((-first, second), dim=-1)
+
+
+def _turn(x: torch.Tensor, cos: torch.Tensor, signed_sin: torch.Tensor) -> torch.Tensor:
+    width = cos.shape[-1]
+    if width < x.shape[-1]:
+        return torch.cat((_turn(x[..., :width], cos, signed_sin), x[..., width:]), dim=-1)
+    return x * cos + x.roll(width // 2, -1) * signed_sin
 
 
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     """Rotate as many leading channels as the tables have."""
-    width = cos.shape[-1]
-    if width < x.shape[-1]:
-        return torch.cat((rotate(x[..., :width], cos, sin), x[..., width:]), dim=-1)
-    return x * cos + rotate_half(x) * sin
+    return _turn(x, cos, _signed(sin))
+
+
+def _rows(cos: torch.Tensor, sin: torch.Tensor, positions: Any, head_axis: int) -> tuple[torch.Tensor, torch.Tensor]:
+    if cos.dim() != 3:
+        cos, sin = cos.flatten(0, -2)[positions], sin.flatten(0, -2)[positions]
+    return cos.unsqueeze(head_axis), _signed(sin).unsqueeze(head_axis)
 
 
 def apply_rotary_pos_emb(
@@ -103,7 +116,15 @@ def apply_rotary_pos_emb(
     unsqueeze_dim: int = 1,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Tables (2-D or 4-D) are indexed by position. 3-D values have been gathered already."""
-    if cos.dim() != 3:
-        cos, sin = cos.flatten(0, -2)[position_ids], sin.flatten(0, -2)[position_ids]
-    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
-    return rotate(q, cos, sin), rotate(k, cos, sin)
+    call = None if is_compiling() else old_call.get()
+    # The layers of a decoding step look up the same row of the step's shared tables. Old code edits positions in
+    # place, so they are compared by value, which is free only on the CPU.
+    is_shared = call is not None and (id(cos), id(sin)) in call.memo
+    if call and is_shared and position_ids is not None and position_ids.is_cpu and position_ids.shape == (1, 1):
+        key = id(cos), id(sin), position_ids.item(), unsqueeze_dim
+        if key not in call.memo:
+            call.memo[key] = _rows(cos, sin, position_ids, unsqueeze_dim)
+        cos, sin = call.memo[key]
+    else:
+        cos, sin = _rows(cos, sin, position_ids, unsqueeze_dim)
+    return _turn(q, cos, sin), _turn(k, cos, sin)

@@ -137,12 +137,15 @@ class RotaryEmbedding(nn.Module):
             cos, sin = tables(self, x, int(position_ids.max()) + 1)
             return cos[position_ids], sin[position_ids]
         length = int(position_ids if seq_len is None else seq_len)
-        release, is_neox = _release(self), getattr(self, "has_neox_quirks", False)
-        is_cast = not is_neox or FLAT_TABLES_FROM <= release < _NEOX_UNCAST_FROM
-        cos, sin = tables(self, x, length, x.dtype if is_cast else torch.float32)
-        if not is_neox or release >= FLAT_TABLES_FROM:
-            cos, sin = cos[:length], sin[:length]
-        return _shaped(self, cos), _shaped(self, sin)
+        call, rope = old_call.get(), rope_of(self)
+        if call is None or rope.kind == "dynamic" or is_altered(self):
+            return _first_rows(self, x, length)
+        key = type(self), rope, length, x.dtype
+        found = call.memo.get(key)
+        if found is None:
+            cos, sin = found = _first_rows(self, x, length)
+            call.memo[key] = call.memo[id(cos), id(sin)] = found  # the second tells apply_rotary_pos_emb that they last
+        return found
 
 
 class LinearScalingRotaryEmbedding(RotaryEmbedding):
@@ -151,6 +154,15 @@ class LinearScalingRotaryEmbedding(RotaryEmbedding):
 
 class DynamicNTKScalingRotaryEmbedding(RotaryEmbedding):
     """Raises the base whenever a sequence is longer than any before it, and than `max_position_embeddings`."""
+
+
+def _first_rows(rotary: Any, x: torch.Tensor, length: int) -> Tables:
+    release, is_neox = _release(rotary), getattr(rotary, "has_neox_quirks", False)
+    is_cast = not is_neox or FLAT_TABLES_FROM <= release < _NEOX_UNCAST_FROM
+    cos, sin = tables(rotary, x, length, x.dtype if is_cast else torch.float32)
+    if not is_neox or release >= FLAT_TABLES_FROM:
+        cos, sin = cos[:length], sin[:length]
+    return _shaped(rotary, cos), _shaped(rotary, sin)
 
 
 def tables(rotary: Any, x: torch.Tensor, length: int, dtype: torch.dtype | None = None) -> Tables:

@@ -52,7 +52,8 @@ def test_rope_settings_read_and_write_as_they_did(installed):
     config = config_for()
     assert (config.rope_theta, config.rope_scaling) == (500.0, None)
     config.rope_scaling = None
-    config.rope_theta = 70.0
+    config.rope_theta = 60.0
+    config.update({"rope_theta": config.rope_theta + 10})
     config.rope_scaling = {"type": "linear", "factor": 2.0}
     config.rope_scaling["factor"] = 4.0
     assert (config.rope_scaling["type"], config.rope_scaling["factor"], config.rope_theta) == ("linear", 4.0, 70.0)
