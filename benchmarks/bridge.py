@@ -42,9 +42,9 @@ def decode(model: Any) -> Timed:
     """Times `generate` from the end of the prompt's pass."""
     stamps: list[float] = []
     with model.register_forward_hook(lambda *_: stamps.append(time.process_time())):
-        options = {"min_new_tokens": NEW_TOKENS + 1, "max_new_tokens": NEW_TOKENS + 1, "do_sample": False}
+        options = {"max_new_tokens": NEW_TOKENS + 1, "do_sample": False}
         tokens = model.generate(PROMPT, attention_mask=torch.ones_like(PROMPT), **options)
-    return (stamps[-1] - stamps[0]) / NEW_TOKENS, str(tokens[0, PROMPT.shape[1] :].tolist())
+    return (stamps[-1] - stamps[0]) / (len(stamps) - 1), str(tokens[0, PROMPT.shape[1] :].tolist())
 
 
 def take_turns(subject: Callable[[], Timed], baseline: Callable[[], Timed], rounds: int) -> list[tuple[float, float]]:

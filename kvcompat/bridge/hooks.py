@@ -9,7 +9,7 @@ from transformers import GenerationMixin
 from kvcompat.bridge import decoder, generate, head, preparation, stock
 from kvcompat.bridge.families import FAMILIES, Family
 from kvcompat.bridge.survey import users_forwards
-from kvcompat.legacy import backends, config, loading, mask_builders, rotary_classes
+from kvcompat.legacy import backends, config, dtype, loading, mask_builders, rotary_classes
 from kvcompat.legacy.caller import is_library
 from kvcompat.legacy.journal import journal
 from kvcompat.legacy.origin import users_method
@@ -19,7 +19,7 @@ def apply() -> None:
     for family in FAMILIES:
         _apply_to(family)
     journal.wrap(GenerationMixin, "generate", generate.wrap)
-    loading.restore_default_dtype()
+    dtype.restore()
     loading.keep_computed_buffers(_may_build_old_modules)
 
 

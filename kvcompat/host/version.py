@@ -14,6 +14,8 @@ VERSION: str = transformers.__version__
 RELEASE = parse(VERSION)
 
 LOADS_SAVED_DTYPE_FROM: Release = (5, 0)
+BUILDS_SAVED_DTYPE_FROM: Release = (4, 49)  # from_config
+DTYPE_KEYWORD = "dtype" if RELEASE >= (4, 56) else "torch_dtype"
 LOADS_ON_META_DEVICE = RELEASE >= (5, 0)
 HAS_CHECKPOINT_FUNCTION = RELEASE >= (4, 35)
 HAS_ROPE_PARAMETERS = RELEASE >= (5, 0)

@@ -7,6 +7,7 @@ from kvcompat.legacy.journal import journal
 
 SUFFIXES = {"flash_attention_2": "FlashAttention2", "sdpa": "SdpaAttention"}
 RESTORED = "_kvcompat_restored"
+_KNOWS_BACKENDS = "Sdpa|FlashAttention2"
 
 
 class _AlsoNamed(str):
@@ -16,15 +17,16 @@ class _AlsoNamed(str):
     __hash__ = str.__hash__
 
     def __eq__(self, other: object) -> bool:
-        return str.__eq__(self, other) is True or (other == self.base and called_by_old_code("Sdpa|FlashAttention2"))
+        return str(self) == other or (other == self.base and called_by_old_code(_KNOWS_BACKENDS))
 
     def __ne__(self, other: object) -> bool:
-        return str.__eq__(self, other) is not True and not (
-            other == self.base and called_by_old_code("Sdpa|FlashAttention2")
-        )
+        return str(self) != other and not (other == self.base and called_by_old_code(_KNOWS_BACKENDS))
+
+    def __contains__(self, other: Any) -> bool:
+        return other in str(self) or (other == self.base and called_by_old_code(_KNOWS_BACKENDS))
 
     def __reduce__(self) -> Any:
-        return str, (str.__str__(self),)
+        return str, (str(self),)
 
 
 def registry_name(prefix: str) -> str:

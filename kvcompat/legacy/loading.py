@@ -1,48 +1,19 @@
-"""Load old code's models as its own release did."""
+"""Keep old modules' buffers right when weights are loaded."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
-from kvcompat.host.version import LOADS_ON_META_DEVICE, LOADS_SAVED_DTYPE_FROM, RELEASE
+from kvcompat.host.version import LOADS_ON_META_DEVICE
 from kvcompat.legacy.journal import journal
-from kvcompat.process import process
 
 # Constants that some releases saved with the weights, and others did not.
 _DERIVED_BUFFERS = ("bias", "masked_bias", "rotary_emb.inv_freq")
-
-# An Auto class may move the caller's dtype into the config, so only the outermost call can tell that there was none.
-_is_loading = ContextVar("is_loading", default=False)
-
-
-def restore_default_dtype() -> None:
-    if RELEASE < LOADS_SAVED_DTYPE_FROM:
-        return
-
-    def in_default_dtype(original: Any) -> Any:
-        def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
-            unspecified = kwargs.get("dtype") is None and kwargs.get("torch_dtype") is None
-            unspecified = unspecified and kwargs.get("quantization_config") is None  # which picks its own
-            is_old = (process.written_for or RELEASE) < LOADS_SAVED_DTYPE_FROM
-            if is_old and unspecified and not _is_loading.get():
-                kwargs["dtype"] = torch.get_default_dtype()
-            token = _is_loading.set(True)
-            try:
-                return original(cls, *args, **kwargs)
-            finally:
-                _is_loading.reset(token)
-
-        return from_pretrained
-
-    for loader in (_BaseAutoModelClass, PreTrainedModel):
-        journal.wrap(loader, "from_pretrained", in_default_dtype)
 
 
 def tolerate_derived_buffers(layer_class: type, attention_attribute: str, is_legacy: Callable[[Any], bool]) -> None:

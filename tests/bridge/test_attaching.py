@@ -47,7 +47,7 @@ def subclass(model, forward, monkeypatch):
 
 def by_class_name(model, forward, monkeypatch):
     for module in model.modules():
-        if module.__class__.__name__ == "LlamaAttention":
+        if module.__class__.__name__ == "LlamaAttention" and "LlamaAttention" in type(module).__name__:
             module.forward = forward.__get__(module)
 
 

@@ -31,6 +31,23 @@ def test_stock_models_give_the_same_bits_and_types(family):
     assert run() == before
 
 
+@pytest.mark.skipif(RELEASE < (4, 56), reason="the helpers need this release")
+def test_migrated_attention_is_left_alone():
+    from kvcompat.helpers import read_layer
+
+    def forward(self, hidden_states, attention_mask=None, **kwargs):
+        past_key_value = read_layer(kwargs.get("cache", kwargs.get("past_key_values")), self.layer_idx)
+        lengths.append(0 if past_key_value is None else past_key_value[0].shape[2])
+        return modeling_llama.LlamaAttention.forward(self, hidden_states, attention_mask=attention_mask, **kwargs)
+
+    model, lengths = tiny(), []
+    model.model.layers[0].self_attn.forward = forward.__get__(model.model.layers[0].self_attn)
+    kvcompat.patch(model, written_for="4.33")
+    assert torch.equal(generate(model, tokens(4), 3), generate(tiny(), tokens(4), 3))
+    assert lengths == [0, 4, 5]
+    assert "not translated" in kvcompat.explain(model)
+
+
 def test_wrappers_written_for_the_host_are_left_alone(installed):
     model, keywords = tiny(), []
     stock = model.model.layers[0].self_attn.forward
@@ -85,6 +102,8 @@ def test_written_for_loads_float32(tmp_path):
     assert ("float32" in kvcompat.explain(load(tmp_path))) == (RELEASE >= (5, 0))
     kvcompat.install(written_for="4.33")
     assert load(tmp_path).dtype == torch.float32
+    saved = transformers.AutoConfig.from_pretrained(tmp_path)
+    assert transformers.AutoModelForCausalLM.from_config(saved).dtype == torch.float32
     assert load(tmp_path, torch_dtype=torch.float16).dtype == torch.float16
     assert load(tmp_path, torch_dtype="auto").dtype == torch.bfloat16
 

@@ -1,0 +1,40 @@
+"""With `written_for`, a model whose dtype is not named is built in float32, not in its checkpoint's dtype."""
+
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.models.auto.auto_factory import _BaseAutoModelClass
+
+from kvcompat.host.version import BUILDS_SAVED_DTYPE_FROM, DTYPE_KEYWORD, LOADS_SAVED_DTYPE_FROM, RELEASE
+from kvcompat.legacy.journal import journal
+from kvcompat.process import process
+from kvcompat.release import Release
+
+# An Auto class may move the caller's dtype into the config, and composite models build their parts through one. So
+# only the outermost call can tell that no dtype was named.
+_is_building = ContextVar("is_building", default=False)
+
+
+def restore() -> None:
+    if RELEASE < BUILDS_SAVED_DTYPE_FROM:
+        return
+    journal.wrap(_BaseAutoModelClass, "from_config", partial(_in_default_dtype, BUILDS_SAVED_DTYPE_FROM))
+    for loader in (_BaseAutoModelClass, PreTrainedModel):
+        journal.wrap(loader, "from_pretrained", partial(_in_default_dtype, LOADS_SAVED_DTYPE_FROM))
+
+
+def _in_default_dtype(changed_in: Release, original: Any) -> Any:
+    def build(cls: type, *args: Any, **kwargs: Any) -> Any:
+        is_named = any(kwargs.get(name) is not None for name in ("dtype", "torch_dtype", "quantization_config"))
+        if (process.written_for or RELEASE) < changed_in <= RELEASE and not (is_named or _is_building.get()):
+            kwargs[DTYPE_KEYWORD] = torch.get_default_dtype()
+        token = _is_building.set(True)
+        try:
+            return original(cls, *args, **kwargs)
+        finally:
+            _is_building.reset(token)
+
+    return build
