@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
+from transformers.models.auto import modeling_auto
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
 from kvcompat.host.version import BUILDS_SAVED_DTYPE_FROM, DTYPE_KEYWORD, LOADS_SAVED_DTYPE_FROM, RELEASE
@@ -21,9 +22,11 @@ _is_building = ContextVar("is_building", default=False)
 def restore() -> None:
     if RELEASE < BUILDS_SAVED_DTYPE_FROM:
         return
-    journal.wrap(_BaseAutoModelClass, "from_config", partial(_in_default_dtype, BUILDS_SAVED_DTYPE_FROM))
-    for loader in (_BaseAutoModelClass, PreTrainedModel):
-        journal.wrap(loader, "from_pretrained", partial(_in_default_dtype, LOADS_SAVED_DTYPE_FROM))
+    journal.wrap(PreTrainedModel, "from_pretrained", partial(_in_default_dtype, LOADS_SAVED_DTYPE_FROM))
+    for auto in vars(modeling_auto).values():  # each has its own copy of both methods
+        if isinstance(auto, type) and issubclass(auto, _BaseAutoModelClass):
+            journal.wrap(auto, "from_pretrained", partial(_in_default_dtype, LOADS_SAVED_DTYPE_FROM))
+            journal.wrap(auto, "from_config", partial(_in_default_dtype, BUILDS_SAVED_DTYPE_FROM))
 
 
 def _in_default_dtype(changed_in: Release, original: Any) -> Any:

@@ -39,7 +39,7 @@ class Journal:
 
     def wrap(self, owner: Any, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
         """Replace a function, method or class method by `make(original)`, under its name and signature."""
-        found = vars(owner).get(name) or getattr(owner, name)
+        found = inspect.getattr_static(owner, name)
         is_classmethod = isinstance(found, classmethod)
         original = found.__func__ if is_classmethod else found
         # Some of transformers' functions are really torch modules, whose attributes a function must not take over.

@@ -59,7 +59,7 @@ def test_wrappers_written_for_the_host_are_left_alone(installed):
 def everything():
     modules = [family.modeling for family in BRIDGED]
     classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
-    owners = [*modules, *classes, transformers.GenerationMixin]
+    owners = [*modules, *classes, transformers.GenerationMixin, transformers.AutoModelForCausalLM]
     return [(type(owner.__name__), dict(vars(owner))) for owner in owners]
 
 
