@@ -148,14 +148,6 @@ class RotaryEmbedding(nn.Module):
         return found
 
 
-class LinearScalingRotaryEmbedding(RotaryEmbedding):
-    """Divides positions by `scaling_factor`."""
-
-
-class DynamicNTKScalingRotaryEmbedding(RotaryEmbedding):
-    """Raises the base whenever a sequence is longer than any before it, and than `max_position_embeddings`."""
-
-
 def _first_rows(rotary: Any, x: torch.Tensor, length: int) -> Tables:
     release, is_neox = _release(rotary), getattr(rotary, "has_neox_quirks", False)
     is_cast = not is_neox or FLAT_TABLES_FROM <= release < _NEOX_UNCAST_FROM

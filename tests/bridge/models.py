@@ -19,7 +19,7 @@ _SIZES = {"hidden_size": 32, "num_hidden_layers": LAYERS, "num_attention_heads":
 _LLAMA = {**_SIZES, "intermediate_size": 48, "num_key_value_heads": 2, "rope_theta": 500.0, "rms_norm_eps": 1e-6}
 SETTINGS = {
     "llama": _LLAMA,
-    "mistral": {**_LLAMA, "sliding_window": None},
+    "mistral": {**_LLAMA, "sliding_window": 4096},
     "qwen2": _LLAMA,
     "phi3": _LLAMA,
     "gpt_neox": {**_SIZES, "intermediate_size": 48, "rotary_pct": 0.5, "rotary_emb_base": 500},
