@@ -64,8 +64,8 @@ class Call:
             return self.mask.shape[-1] - self.queries in lengths
         return self.positions is not None and int(self.positions[..., 0].max()) in lengths
 
-    def unpadded(self) -> torch.Tensor:
-        return torch.ones_like(self.tokens, dtype=torch.long)
+    def unpadded(self, stored: int = 0) -> torch.Tensor:
+        return self.tokens.new_ones(self.batch, stored + self.queries, dtype=torch.long)
 
     def fitted_mask(self, stored: int) -> Any:
         if not self.has_flat_mask:

@@ -8,7 +8,7 @@ import torch
 from kvcompat.bridge import host_run, links, state, tuple_run
 from kvcompat.bridge.attention import AttentionLink
 from kvcompat.bridge.call import Call, HostForward, Result, option
-from kvcompat.bridge.dialect import Kind, tuple_release, warn_of_other_base
+from kvcompat.bridge.dialect import Kind, stock_release, warn_of_other_base
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.layout import check_depth
 from kvcompat.bridge.ownership import Loan, calls_for_pairs, meaning_for
@@ -106,7 +106,7 @@ def _run(call: Call, found: Survey, cache: PairCache) -> Result:
             return host_run.run_as_given(call, found, cache.slots, cache.seen, call.mask)
         return tuple_run.run(call, found, cache)
     if found.is_stock and is_reachable and _needs_old_attention(call.decoder, call.arguments):
-        release = tuple_release(call.family, state.written_for(call.decoder)) or call.family.plain_release
+        release = stock_release(call.family, state.written_for(call.decoder))
         for module in found.attentions:
             links.refresh(module)
         return tuple_run.run(call, found.as_tuples(release), cache)

@@ -47,6 +47,11 @@ def tuple_release(family: Family, written_for: Release | None) -> Release | None
     return written_for if written_for and written_for < family.milestones.takes_cache else None
 
 
+def stock_release(family: Family, written_for: Release | None) -> Release:
+    """Whose tuple-era forward stock attention runs, where no old function says."""
+    return tuple_release(family, written_for) or family.plain_release
+
+
 def dialect_of(
     family: Family, module: Any, forward: FunctionType, written_for: Release | None, is_bridged: bool
 ) -> Dialect:

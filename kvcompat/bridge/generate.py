@@ -10,7 +10,7 @@ from kvcompat.bridge.layout import check_depth
 from kvcompat.bridge.ownership import Loan, calls_for_pairs, is_pairs, meaning_for
 from kvcompat.bridge.preparation import PreparationLink, Run, adopt, current_run, is_old
 from kvcompat.bridge.survey import survey
-from kvcompat.caches.pairs import Meaning
+from kvcompat.caches.pairs import Meaning, PairCache
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import find_keyword, given_cache, without_cache
 from kvcompat.host.version import GENERATE_CACHE_KEYWORD
@@ -51,10 +51,13 @@ def _generate(
     mask = kwargs.get("attention_mask")
     total = length if mask is None else max(length, mask.shape[1])
 
-    loan = Loan(given, meaning_for(family, decoder, is_legacy), family, lambda cache: 0 < total - cache.seen <= length)
+    def fits(cache: PairCache) -> bool:
+        return 0 < total - cache.seen <= length
+
+    loan = Loan(given, meaning_for(family, decoder, is_legacy), family, fits)
     cache = loan.start.fork()
     check_depth(len(cache), len(family.layers(decoder)))
-    if cache and not 0 < total - cache.seen <= length:
+    if cache and not fits(cache):
         raise CompatError(
             f"The cache has seen {cache.seen} tokens, and generate was given {length} with a mask for {total}. Pass "
             "the whole history with at least one new token, or the new tokens with a mask that covers the cache too."

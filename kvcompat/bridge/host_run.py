@@ -17,7 +17,7 @@ def run(call: Call, found: Survey, cache: PairCache) -> Result:
         call.positions = call.family.default_positions(call.mask, stored, call.tokens)
     mask = call.fitted_mask(stored)
     if mask is None and stored and call.queries > 1:  # without one, 4.42's sdpa hides the wrong keys
-        mask = call.tokens.new_ones(call.batch, stored + call.queries).long()
+        mask = call.unpadded(stored)
 
     return run_as_given(call, found, slots, cache.seen, mask)
 

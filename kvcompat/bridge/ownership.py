@@ -10,7 +10,6 @@ from kvcompat.bridge.families import Family
 from kvcompat.caches.pairs import Line, Meaning, PairCache, Slot, is_pair, length_of
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import Cache, is_plain, read_pairs, write_pairs
-from kvcompat.host.version import RELEASE
 from kvcompat.release import spell
 
 
@@ -49,7 +48,7 @@ def meaning_for(family: Family, decoder: Any, is_legacy: bool) -> Meaning | None
     written_for, changed_in = state.written_for(decoder), family.milestones.returns_cache
     if written_for:
         return Meaning.VALUE if written_for < changed_in else Meaning.IN_PLACE
-    return Meaning.VALUE if is_legacy or changed_in > RELEASE else None
+    return Meaning.VALUE if is_legacy or family.host_returns_tuples else None
 
 
 class Loan:

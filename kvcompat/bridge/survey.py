@@ -5,7 +5,7 @@ from types import FunctionType
 from typing import Any
 
 from kvcompat.bridge import parts, state
-from kvcompat.bridge.dialect import STOCK, Dialect, Kind, dialect_of, tuple_release
+from kvcompat.bridge.dialect import STOCK, Dialect, Kind, dialect_of, stock_release
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.usage import Usage, parameters_of
 from kvcompat.errors import CompatError
@@ -50,8 +50,7 @@ def survey(family: Family, decoder: Any, written_for: Release | None = None, is_
         raise CompatError(f"A layer of this model has no `{family.attention_attribute}`, so it cannot be bridged.")
 
     def stock_with(part: str) -> Dialect:
-        release = tuple_release(family, written_for) or family.plain_release
-        return Dialect(Kind.TUPLE, f"stock attention with {part}", release)
+        return Dialect(Kind.TUPLE, f"stock attention with {part}", stock_release(family, written_for))
 
     def dialect(module: Any, forward: FunctionType | None) -> Dialect:
         found = dialect_of(family, module, forward, written_for, is_bridged) if forward else STOCK

@@ -1,18 +1,10 @@
-"""The methods that GPT-NeoX's attention module used to have."""
+"""The `_attn` method that GPT-NeoX's attention module used to have."""
 
 from typing import Any
 
 import torch
 
 from kvcompat.legacy.masks import future
-
-
-def split_heads(tensor: torch.Tensor, num_attention_heads: int, attn_head_size: int) -> torch.Tensor:
-    return tensor.unflatten(-1, (num_attention_heads, attn_head_size)).transpose(1, 2)
-
-
-def merge_heads(tensor: torch.Tensor, num_attention_heads: int, attn_head_size: int) -> torch.Tensor:
-    return tensor.transpose(1, 2).reshape(tensor.shape[0], -1, num_attention_heads * attn_head_size)
 
 
 def neox_attention(

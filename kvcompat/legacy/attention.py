@@ -23,11 +23,13 @@ def table_length(past: Any, positions: torch.Tensor) -> int:
     return max(positions.shape[-1] + (0 if past is None else past[0].shape[-2]), int(positions.max()) + 1)
 
 
-def split_heads(tensor: torch.Tensor, heads: int, size: int) -> torch.Tensor:
-    return tensor.unflatten(-1, (heads, size)).transpose(1, 2)
+def split_heads(tensor: torch.Tensor, num_attention_heads: int, attn_head_size: int) -> torch.Tensor:
+    return tensor.unflatten(-1, (num_attention_heads, attn_head_size)).transpose(1, 2)
 
 
-def merge_heads(tensor: torch.Tensor, heads: int | None = None, size: int | None = None) -> torch.Tensor:
+def merge_heads(
+    tensor: torch.Tensor, num_attention_heads: int | None = None, attn_head_size: int | None = None
+) -> torch.Tensor:
     return tensor.transpose(1, 2).flatten(2).contiguous()
 
 
