@@ -5,12 +5,16 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from kvcompat.bridge import dialect, hooks, links, state
+from kvcompat.bridge import dialect, links, state
+from kvcompat.bridge import hooks as bridge_hooks
 from kvcompat.bridge.decoder import look_at
 from kvcompat.bridge.families import KNOWN, Family, decoders
 from kvcompat.bridge.survey import survey
+from kvcompat.caches import hooks as cache_hooks
 from kvcompat.errors import CompatError
+from kvcompat.generation import hooks as generation_hooks
 from kvcompat.host.version import check_supported
+from kvcompat.legacy import hooks as legacy_hooks
 from kvcompat.legacy.journal import journal
 from kvcompat.process import process
 from kvcompat.release import Release, parse
@@ -55,7 +59,8 @@ def _apply(written_for: Release | None) -> None:
     with _lock:
         if not process.is_installed:
             try:
-                hooks.apply()
+                for hooks in (bridge_hooks, cache_hooks, generation_hooks, legacy_hooks):
+                    hooks.apply()
             except BaseException:
                 journal.undo()
                 raise

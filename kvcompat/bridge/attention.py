@@ -9,7 +9,7 @@ from kvcompat.bridge import padding, parts
 from kvcompat.bridge.dialect import Dialect
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.links import Link
-from kvcompat.bridge.step import LayerCall, Step, current_step
+from kvcompat.bridge.step import LayerCall, Step, current_step, takeover
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import Cache, given_cache
 from kvcompat.host.compiler import is_compiling
@@ -37,6 +37,8 @@ class AttentionLink(Link):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or old_call.get() is not None:
             return self.target(*args, **kwargs)
+        if (attend := takeover.get()) is not None:
+            return attend(self, *args, **kwargs)
         step = current_step.get()
         hidden = args[0] if args else kwargs["hidden_states"]
         if step is not None and self.module in step.calls:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge import host_run, links, state, tuple_run
+from kvcompat.bridge import bounded_run, host_run, links, state, tuple_run
 from kvcompat.bridge.attention import AttentionLink
 from kvcompat.bridge.call import Call, HostForward, Result, option
 from kvcompat.bridge.dialect import Kind, stock_release, warn_of_other_base
@@ -68,7 +68,7 @@ def look_at(family: Family, decoder: Any) -> Survey:
 def _needs_translation(family: Family, decoder: Any, arguments: dict[str, Any]) -> bool:
     """For a model with no old attention."""
     cache = given_cache(arguments)
-    if calls_for_pairs(family, decoder, cache):
+    if bounded_run.is_for(decoder, cache) or calls_for_pairs(family, decoder, cache):
         return True
     is_callers = isinstance(cache, Cache) and state.is_bridged(decoder)
     return is_callers and _needs_old_attention(decoder, arguments) and is_plain(cache)
@@ -82,6 +82,8 @@ def _needs_old_attention(decoder: Any, arguments: dict[str, Any]) -> bool:
 
 
 def _translate(host: HostForward, decoder: Any, arguments: dict[str, Any], found: Survey) -> Any:
+    if bounded_run.is_for(decoder, given_cache(arguments)):
+        return bounded_run.run(host, decoder, arguments, found)
     call = Call(host, decoder, arguments)
     loan = Loan(given_cache(arguments), meaning_for(host.family, decoder, found.is_legacy), host.family, call.fits)
     check_depth(len(loan.start), len(found.attentions))

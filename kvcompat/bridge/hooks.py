@@ -1,15 +1,13 @@
-"""Everything that `install` changes in transformers."""
+"""What `install` changes in the model families."""
 
 import inspect
 from functools import partial
 from typing import Any
 
-from transformers import GenerationMixin
-
-from kvcompat.bridge import decoder, generate, head, preparation, stock
+from kvcompat.bridge import decoder, head, preparation, stock
 from kvcompat.bridge.families import FAMILIES, Family
 from kvcompat.bridge.survey import users_forwards
-from kvcompat.legacy import backends, config, dtype, loading, mask_builders, rotary_classes
+from kvcompat.legacy import backends, config, loading, mask_builders, rotary_classes
 from kvcompat.legacy.caller import is_library
 from kvcompat.legacy.journal import journal
 from kvcompat.legacy.origin import users_method
@@ -18,8 +16,6 @@ from kvcompat.legacy.origin import users_method
 def apply() -> None:
     for family in FAMILIES:
         _apply_to(family)
-    journal.wrap(GenerationMixin, "generate", generate.wrap)
-    dtype.restore()
     loading.keep_computed_buffers(_may_build_old_modules)
 
 

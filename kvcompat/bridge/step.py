@@ -57,3 +57,6 @@ class Step:
 
 
 current_step: ContextVar[Step | None] = ContextVar("current_step", default=None)
+
+#: Stands in for each linked attention call. It gets the link, then the arguments that the layer passed.
+takeover: ContextVar[Callable[..., Any] | None] = ContextVar("takeover", default=None)
