@@ -4,11 +4,12 @@ import threading
 from typing import Any, TypeVar
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from kvcompat.bridge import dialect, links, state
 from kvcompat.bridge import hooks as bridge_hooks
 from kvcompat.bridge.decoder import look_at
-from kvcompat.bridge.families import KNOWN, Family, decoders
+from kvcompat.bridge.families import decoders
 from kvcompat.bridge.survey import survey
 from kvcompat.caches import hooks as cache_hooks
 from kvcompat.errors import CompatError
@@ -83,7 +84,7 @@ def patch(model: Model, written_for: str | None = None) -> Model:
     `written_for`, such as "4.33", names the release that the code was written for, where its code leaves a doubt.
     """
     release = None if written_for is None else parse(written_for)
-    found = supported_decoders(model)
+    parts, found = models_in(model), decoders(model)
     installation = install()
     try:
         for family, decoder in found:
@@ -93,9 +94,10 @@ def patch(model: Model, written_for: str | None = None) -> Model:
         raise
     for module in model.modules():
         links.refresh(module)
-    for family, decoder in found:
-        record = state.bridge(decoder)
+    for part in parts:
+        record = state.bridge(part)
         record.written_for = release or record.written_for
+    for family, decoder in found:
         look_at(family, decoder)
     return model
 
@@ -107,17 +109,13 @@ def unpatch(model: Model) -> Model:
     return model
 
 
-def supported_decoders(model: Any) -> list[tuple[Family, Any]]:
+def models_in(model: Any) -> list[Any]:
+    """The transformers models that this one is made of, itself included."""
     if not isinstance(model, nn.Module):
         raise CompatError(
             f"kvcompat works on a model, not on a {type(model).__name__}. For a pipeline, pass its .model."
         )
-    found = decoders(model)
+    found = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     if not found:
-        kind = getattr(getattr(model, "config", None), "model_type", None)
-        raise CompatError(
-            f"{type(model).__name__}{f' ({kind})' if kind else ''} is not a supported family. kvcompat bridges models "
-            f"built on transformers' own {', '.join(family.prefix for family in KNOWN)} classes. Run other models' old "
-            "code on its own release, or rewrite it with kvcompat-migrate."
-        )
+        raise CompatError(f"{type(model).__name__} is not a transformers model, and holds none.")
     return found

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from kvcompat.api import supported_decoders
+from kvcompat.api import models_in
 from kvcompat.bridge import state
 from kvcompat.bridge.dialect import Dialect, Kind
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families import Family, decoders
 from kvcompat.bridge.ownership import meaning_for
 from kvcompat.bridge.survey import survey
 from kvcompat.caches.pairs import Meaning
@@ -28,8 +28,11 @@ def explain(model: Any) -> str:
     """A printable report on a model. It changes nothing, and reports a refusal instead of raising it."""
     lines = [f"{type(model).__name__} on transformers {VERSION}"]
     try:
-        for family, decoder in supported_decoders(model):
+        outermost = models_in(model)[0]
+        for family, decoder in (found := decoders(model)):
             lines += _describe(family, decoder)
+        if not found:
+            lines.append(f"bridged: {'yes' if state.is_bridged(outermost) else 'no; call kvcompat.patch(model)'}")
     except CompatError as error:
         lines.append(f"refused: {error}")
     return "\n  ".join(lines)

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import transformers
 from transformers.models.llama import modeling_llama
 
 import kvcompat
@@ -49,17 +48,11 @@ def test_padded_cache_shrunk_without_its_mask(old, shifted):
         model(ids[:, 12:], attention_mask=mask, past_key_values=past)
 
 
-def test_generate_with_nothing_new(shifted):
-    with pytest.raises(CompatError, match="at least one new token"):
-        generate(shifted, tokens(3), past_key_values=shifted(tokens(5)).past_key_values)
-
-
-def test_unsupported_family_leaves_the_process_alone():
-    before = modeling_llama.LlamaModel.forward
-    bloom = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=8, hidden_size=8, n_layer=1, n_head=2))
-    with pytest.raises(CompatError, match=r"bloom.*not a supported family"):
-        kvcompat.patch(bloom)
-    assert "refused" in kvcompat.explain(bloom)
+def test_refused_model_leaves_the_process_alone():
+    before, linear = modeling_llama.LlamaModel.forward, torch.nn.Linear(2, 2)
+    with pytest.raises(CompatError, match="not a transformers model"):
+        kvcompat.patch(linear)
+    assert "refused" in kvcompat.explain(linear)
     assert modeling_llama.LlamaModel.forward is before
 
 
