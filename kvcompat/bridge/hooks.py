@@ -7,13 +7,14 @@ from typing import Any
 from kvcompat.bridge import decoder, head, preparation, stock
 from kvcompat.bridge.families import FAMILIES, Family
 from kvcompat.bridge.survey import users_forwards
-from kvcompat.legacy import backends, config, loading, mask_builders, rotary_classes
+from kvcompat.legacy import backends, cache, config, loading, mask_builders, rotary_classes
 from kvcompat.legacy.caller import is_library
 from kvcompat.legacy.journal import journal
 from kvcompat.legacy.origin import users_method
 
 
 def apply() -> None:
+    cache.restore()
     for family in FAMILIES:
         _apply_to(family)
     loading.keep_computed_buffers(_may_build_old_modules)

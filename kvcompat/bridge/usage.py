@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -15,7 +15,7 @@ from kvcompat.host.cache import CACHE_KEYWORDS, find_keyword
 from kvcompat.legacy.attributes import own
 from kvcompat.legacy.caller import is_library
 from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import users_function
+from kvcompat.legacy.origin import code_objects, names_in, users_function
 
 # The first are a Cache's wherever they occur. Old code may have its own things named like the second.
 _CACHE_ONLY_NAMES = {"get_usable_length", "get_seq_length"}
@@ -23,22 +23,6 @@ _CACHE_MEMBERS = {"update", "layers", "key_cache", "value_cache", "seen_tokens"}
 _ANGLES = r"\b\w*(?:cos|sin)(?:_\w+|\d)?"
 _DEEP_TABLE = re.compile(rf"{_ANGLES}(?:\.squeeze\(|\[(?:[^,\[\]]+,){{2}})|gather\({_ANGLES}")
 _FLAT_TABLE = re.compile(rf"{_ANGLES}\[(?!\.\.\.|:,)")
-
-
-def _code_objects(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _code_objects(constant)
-
-
-def names_in(function: FunctionType) -> set[str]:
-    """The globals, attributes, keywords and strings that a function spells out."""
-    names: set[str] = set()
-    for code in _code_objects(function.__code__):
-        constants = (item for value in code.co_consts for item in (value if isinstance(value, tuple) else (value,)))
-        names.update(code.co_names, (item for item in constants if isinstance(item, str)))
-    return names
 
 
 def parameters_of(function: FunctionType | MethodType) -> tuple[str, ...]:
@@ -161,7 +145,7 @@ class Usage:
 
     @cached_property
     def _instructions(self) -> list[dis.Instruction]:
-        codes = (code for function in self.functions for code in _code_objects(function.__code__))
+        codes = (code for function in self.functions for code in code_objects(function.__code__))
         return [instruction for code in codes for instruction in dis.get_instructions(code)]
 
     @cached_property

@@ -33,9 +33,13 @@ except ImportError:  # before 4.36
 
 HAS_CACHE_CLASSES = cache_utils is not None
 _LAYER = getattr(cache_utils, "DynamicLayer", None)
+HAS_LAYERS = _LAYER is not None
+
+#: On a cache with layers, which counts nothing itself: how many more tokens it has seen than its first layer has.
+UNHELD = "_kvcompat_unheld"
 
 #: The attributes that `write_pairs` sets, on one release or another.
-STORAGE = ("layers", "key_cache", "value_cache", "seen_tokens", "_seen_tokens")
+STORAGE = ("layers", "key_cache", "value_cache", "seen_tokens", "_seen_tokens", UNHELD)
 
 # Newest first.
 CACHE_KEYWORDS = ("cache", "past_key_values", "past_key_value", "layer_past")
@@ -77,20 +81,49 @@ def read_pairs(cache: Any) -> list[Pair | None]:
 def write_pairs(cache: Any, pairs: Sequence[Pair], seen: int) -> None:
     """Make a DynamicCache hold exactly these tensors, uncopied."""
     if _LAYER is not None:
-        cache.layers = [_layer(*pair) for pair in pairs]
+        cache.layers = [plain_layer(*pair) for pair in pairs]
+        vars(cache)[UNHELD] = seen - pairs[0][0].shape[-2] if pairs else seen
         if not pairs and hasattr(cache, "append_new_layers"):  # 4.54 and 4.55 size masks by a first, empty layer
             cache.append_new_layers(0)
         return
     cache.key_cache = [keys for keys, _ in pairs]
     cache.value_cache = [values for _, values in pairs]
-    vars(cache)["seen_tokens" if "seen_tokens" in vars(cache) else "_seen_tokens"] = seen
+    set_seen_tokens(cache, seen)
 
 
-def _layer(keys: torch.Tensor, values: torch.Tensor) -> Any:
+def plain_layer(keys: torch.Tensor | None = None, values: torch.Tensor | None = None) -> Any:
+    """A layer that keeps every token, starting with these."""
     assert _LAYER is not None
     layer = _LAYER()
-    vars(layer).update(keys=keys, values=values, dtype=keys.dtype, device=keys.device, is_initialized=True)
+    if keys is not None:
+        vars(layer).update(keys=keys, values=values, dtype=keys.dtype, device=keys.device, is_initialized=True)
     return layer
+
+
+def is_sliding(layer: Any) -> bool:
+    """Whether it grows up to a window, and then drops its oldest tokens."""
+    return _LAYER is not None and isinstance(layer, _LAYER) and getattr(layer, "is_sliding", False)
+
+
+def has_slid(layer: Any) -> bool:
+    return is_sliding(layer) and getattr(layer.keys, "ndim", 0) > 1 and layer.keys.shape[-2] < layer.get_seq_length()
+
+
+def seen_tokens(cache: Any) -> int:
+    """How many tokens the first layer was given, whatever has been cut out of it since."""
+    members = vars(cache)
+    if _LAYER is None:
+        return members.get("seen_tokens", members.get("_seen_tokens", 0))
+    layers = members.get("layers")
+    return members.get(UNHELD, 0) + (int(layers[0].get_seq_length()) if layers else 0)
+
+
+def set_seen_tokens(cache: Any, seen: int) -> None:
+    members = vars(cache)
+    if _LAYER is None:
+        members["seen_tokens" if "seen_tokens" in members else "_seen_tokens"] = seen
+    else:
+        members[UNHELD] = members.get(UNHELD, 0) + seen - seen_tokens(cache)
 
 
 def is_plain(cache: Any) -> bool:

@@ -20,6 +20,15 @@ LOADS_ON_META_DEVICE = RELEASE >= (5, 0)
 HAS_CHECKPOINT_FUNCTION = RELEASE >= (4, 35)
 HAS_ROPE_PARAMETERS = RELEASE >= (5, 0)
 GENERATE_CACHE_KEYWORD = "cache" if RELEASE >= (5, 24) else "past_key_values"
+MASK_SIZES_TAKE_LENGTH = RELEASE >= (5, 4)
+PASSES_CACHE_KWARGS = RELEASE < (5, 4)
+
+# Members of a cache that kept their names and changed their meaning.
+SIGNED_MAX_SHAPE_FROM: Release = (4, 54)  # -1 for no limit
+PREFILLED_LAYERS_FROM: Release = (4, 56)  # an empty cache has a length
+TRIPLES_FROM: Release = (5, 0)
+SIGNED_MAX_LENGTH_FROM: Release = (5, 13)
+ZERO_CROPS_NOTHING_FROM: Release = (5, 14)
 
 
 class Milestones(NamedTuple):

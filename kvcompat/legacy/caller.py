@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kvcompat.process import process
 from kvcompat.release import Release
 
 _LIBRARIES = ("transformers", "torch", "accelerate", "huggingface_hub", "kernels")
@@ -55,6 +56,28 @@ def called_by_old_code(modern: str) -> bool:
         return False
     code = frame.f_code
     return not (_file_has(code.co_filename, modern) or re.search(modern, " ".join(code.co_names)))
+
+
+def asking_frame() -> FrameType:
+    """The caller of the method that asks, past any override or container that passes the same call along."""
+    frame = sys._getframe(1)
+    name = frame.f_code.co_name
+    while frame.f_back and frame.f_code.co_name == name:
+        frame = frame.f_back
+    return frame
+
+
+def is_outside(frame: FrameType) -> bool:
+    """Whether this is neither kvcompat's code, nor that of transformers or a library under it."""
+    home = frame.f_globals.get("__name__", "")
+    return not (is_library(home) or home.startswith("kvcompat."))
+
+
+def predates(frame: FrameType, change: Release, modern: str) -> bool:
+    """Whether that code expects what held before `change`. A file in which `modern` occurs knows better."""
+    if not is_outside(frame) or (process.written_for is not None and process.written_for >= change):
+        return False
+    return not _file_has(frame.f_code.co_filename, modern)
 
 
 def module_called_by_host() -> bool:

@@ -3,15 +3,15 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterable
-from types import FunctionType, MethodType
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from kvcompat.legacy.caller import is_library
 
 
 @functools.cache
-def _is_users_module(home: str | None) -> bool:
+def is_users_module(home: str | None) -> bool:
     package = (home or "").partition(".")[0]
     return not (is_library(home) or package == "kvcompat" or package in sys.stdlib_module_names)
 
@@ -22,7 +22,7 @@ def users_function(target: Any) -> FunctionType | None:
         if type(target) is MethodType:
             target = target.__func__
         if type(target) is FunctionType:
-            if _is_users_module(target.__globals__.get("__name__")):  # `functools.wraps` copies `__module__`
+            if is_users_module(target.__globals__.get("__name__")):  # `functools.wraps` copies `__module__`
                 return target
             target = target.__dict__.get("__wrapped__")
         elif isinstance(target, (functools.partial, functools.partialmethod)):
@@ -53,3 +53,26 @@ def users_methods(owners: Iterable[Any], name: str) -> list[FunctionType | None]
 
 def users_method(owner: Any, name: str) -> FunctionType | None:
     return users_function(getattr(owner, name, None))
+
+
+def descendants(cls: type) -> Iterator[type]:
+    children: list[type] = cls.__subclasses__()
+    for child in children:
+        yield child
+        yield from descendants(child)
+
+
+def code_objects(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from code_objects(constant)
+
+
+def names_in(function: FunctionType) -> set[str]:
+    """The globals, attributes, keywords and strings that a function spells out."""
+    names: set[str] = set()
+    for code in code_objects(function.__code__):
+        constants = (item for value in code.co_consts for item in (value if isinstance(value, tuple) else (value,)))
+        names.update(code.co_names, (item for item in constants if isinstance(item, str)))
+    return names

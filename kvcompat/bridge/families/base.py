@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ from torch import nn
 from kvcompat.errors import CompatError
 from kvcompat.host.version import MILESTONES, RELEASE, VERSION
 from kvcompat.legacy import masks
+from kvcompat.legacy.origin import descendants
 from kvcompat.legacy.rope import head_dim
 from kvcompat.legacy.rotary import RotaryEmbedding
 from kvcompat.legacy.rotary_classes import takes_seq_len
@@ -19,13 +20,6 @@ from kvcompat.release import Release
 
 if TYPE_CHECKING:
     from kvcompat.bridge.usage import Usage
-
-
-def _descendants(cls: type) -> Iterator[type]:
-    children: list[type] = cls.__subclasses__()
-    for child in children:
-        yield child
-        yield from _descendants(child)
 
 
 class Family:
@@ -69,7 +63,7 @@ class Family:
         """transformers' own class, even if old code has put another under its name."""
         home = self.modeling.__name__, self.prefix + suffix
         found = getattr(self.modeling, home[1], None)
-        for cls in (found, *(() if getattr(found, "__module__", None) == home[0] else _descendants(nn.Module))):
+        for cls in (found, *(() if getattr(found, "__module__", None) == home[0] else descendants(nn.Module))):
             if isinstance(cls, type) and (cls.__module__, cls.__qualname__) == home:
                 return cls
         raise CompatError(f"transformers {VERSION} has no {home[1]}. Upgrade kvcompat, or use an earlier transformers.")

@@ -1,0 +1,12 @@
+"""The `Cache` classes, as code written for an earlier release knows them."""
+
+from kvcompat.host.cache import HAS_CACHE_CLASSES
+
+
+def restore() -> None:
+    if not HAS_CACHE_CLASSES:
+        return
+    from kvcompat.legacy.cache import classes, converters, cropping, indexing, lengths, lists, subclasses
+
+    for part in (lists, lengths, indexing, converters, cropping, classes, subclasses):
+        part.restore()

@@ -1,0 +1,84 @@
+"""Between a cache and tuples, and between a cache and parts of its batch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kvcompat.caches.pairs import PairCache
+from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, cache_utils, seen_tokens, set_seen_tokens
+from kvcompat.host.compiler import is_compiling
+from kvcompat.host.version import PREFILLED_LAYERS_FROM, RELEASE, TRIPLES_FROM
+from kvcompat.legacy.cache.indexing import entries
+from kvcompat.legacy.caller import asking_frame, is_outside
+from kvcompat.legacy.journal import journal
+
+_EncoderDecoderCache: Any = getattr(cache_utils, "EncoderDecoderCache", None)
+
+
+def _to_legacy_cache(self: Any) -> tuple[tuple[Any, ...], ...]:
+    return tuple(entries(self))
+
+
+def _filled(cache: Any, pairs: Any) -> Any:
+    for index, (keys, values) in enumerate(pairs):
+        cache.update(keys, values, index)
+    return cache
+
+
+def _from_pairs(cls: Any, past_key_values: Any = None, num_hidden_layers: int | None = None) -> Any:
+    given = past_key_values
+    if type(given) is DynamicCache:
+        frame = None if is_compiling() else asking_frame()
+        if frame and frame.f_code.co_name == "forward" and is_outside(frame):
+            return given  # a model has to fill its caller's cache
+        given = entries(given)  # it stands for tuples, from which old code starts several continuations
+    elif isinstance(given, Cache) and not isinstance(given, PairCache):
+        return given  # a copy would leave its class out of the run
+    return _filled(cls(), () if given is None else given)
+
+
+def _from_fours(cls: Any, past_key_values: Any = None) -> Any:
+    given = () if past_key_values is None else past_key_values
+    if isinstance(given, _EncoderDecoderCache):
+        return given
+    layers = entries(given) if type(given) is DynamicCache else list(given)
+    own = _filled(DynamicCache(), [layer[:2] for layer in layers])
+    return cls(own, _filled(DynamicCache(), [layer[2:] for layer in layers if len(layer) > 2]))
+
+
+def _batch_split(self: Any, full_batch_size: int, split_size: int, num_hidden_layers: int | None = None) -> list[Any]:
+    parts = []
+    for start in range(0, full_batch_size, split_size):
+        layers = [tuple(tensor[start : start + split_size] for tensor in layer) for layer in entries(self)]
+        parts.append((DynamicCache if isinstance(self, DynamicCache) else type(self)).from_legacy_cache(layers))
+        set_seen_tokens(parts[-1], seen_tokens(self))
+    return parts
+
+
+def _from_batch_splits(cls: Any, splits: Sequence[Any], num_hidden_layers: int | None = None) -> Any:
+    by_layer = zip(*map(entries, splits), strict=True)
+    return cls.from_legacy_cache([tuple(map(torch.cat, zip(*parts, strict=True))) for parts in by_layer])
+
+
+def _by_keyword(original: Callable[..., None]) -> Callable[..., None]:
+    def __init__(self: Any, *caches: Any, **named: Any) -> None:
+        halves = (named.pop(name) for name in ("self_attention_cache", "cross_attention_cache") if name in named)
+        original(self, *caches, *halves, **named)
+
+    return __init__
+
+
+def restore() -> None:
+    journal.set(DynamicCache, "from_legacy_cache", classmethod(_from_pairs))
+    journal.add(DynamicCache, "batch_split", _batch_split)
+    if _EncoderDecoderCache is not None:
+        journal.set(_EncoderDecoderCache, "from_legacy_cache", classmethod(_from_fours))
+        journal.add(_EncoderDecoderCache, "batch_split", _batch_split)
+        journal.wrap(_EncoderDecoderCache, "__init__", _by_keyword)
+    for cls in filter(None, (DynamicCache, _EncoderDecoderCache)):
+        if (
+            HAS_LAYERS and not PREFILLED_LAYERS_FROM <= RELEASE < TRIPLES_FROM
+        ):  # 4.54 and 4.55 gave an empty cache a pair of Nones
+            journal.set(cls, "to_legacy_cache", _to_legacy_cache)
+        journal.add(cls, "from_batch_splits", classmethod(_from_batch_splits))

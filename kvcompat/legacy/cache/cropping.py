@@ -1,0 +1,73 @@
+"""`crop(n)` keeps the first n tokens, and none for zero."""
+
+import linecache
+import re
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from kvcompat.host.cache import HAS_LAYERS, UNHELD, Cache, cache_utils, has_slid, plain_layer
+from kvcompat.host.compiler import is_compiling
+from kvcompat.host.version import RELEASE, ZERO_CROPS_NOTHING_FROM
+from kvcompat.legacy.cache import lists
+from kvcompat.legacy.caller import asking_frame, predates
+from kvcompat.legacy.journal import journal
+
+_NAMES = "max_length", "maximum_length", "tokens_to_remove"
+
+
+def zero_empties(frame: FrameType) -> bool:
+    """`crop(-count)` means to drop tokens, also when there happen to be none."""
+    if RELEASE < ZERO_CROPS_NOTHING_FROM:
+        return True
+    negates = re.search(r"crop\(\s*-", linecache.getline(frame.f_code.co_filename, frame.f_lineno))
+    return not negates and predates(frame, ZERO_CROPS_NOTHING_FROM, "tokens_to_remove|activate_past_recording")
+
+
+def _argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    given = [*args, *(kwargs[name] for name in _NAMES if name in kwargs)]
+    if len(given) != 1 or len(args) + len(kwargs) != 1:
+        raise TypeError("crop() takes one argument: how many tokens to keep or, if negative, to drop.")
+    return given[0]
+
+
+def _keep(cache: Any, length: int) -> None:
+    excess = int(Cache.get_seq_length(cache)) - length  # for recurrent layers, which count nothing
+    if length and excess > 0 and not any(getattr(layer, "record_past", False) for layer in cache.layers):
+        lists.check_whole(cache)
+    for index, layer in enumerate(cache.layers):
+        if not length and has_slid(layer):
+            cache.layers[index] = plain_layer(layer.keys[..., :0, :], layer.values[..., :0, :])
+        elif (count := int(layer.get_seq_length()) - length if hasattr(layer, "get_seq_length") else excess) > 0:
+            layer.crop(-count)
+
+
+def _crop(original: Callable[..., None]) -> Callable[..., None]:
+    def crop(self: Any, *args: Any, **kwargs: Any) -> None:
+        length = _argument(args, kwargs)
+        if is_compiling() or not self.layers:
+            original(self, length)
+            return
+        frame, before = asking_frame(), self.layers[0].keys if UNHELD in vars(self) else None
+        is_old = length > 0 or (length == 0 and zero_empties(frame))
+        if is_old and "tokens_to_remove" not in kwargs:
+            _keep(self, int(length))
+        else:
+            original(self, length)
+        if before is not None and self.layers[0].keys is not before:
+            vars(self)[UNHELD] = 0
+
+    return crop
+
+
+def _any_keyword(original: Callable[..., None]) -> Callable[..., None]:
+    def crop(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, _argument(args, kwargs))
+
+    return crop
+
+
+def restore() -> None:
+    if HAS_LAYERS:
+        journal.wrap(Cache, "crop", _crop)
+        journal.wrap(cache_utils.EncoderDecoderCache, "crop", _any_keyword)

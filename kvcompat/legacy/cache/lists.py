@@ -1,0 +1,151 @@
+"""`key_cache` and `value_cache`, on releases that keep the tensors in layers."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from kvcompat.errors import CompatError
+from kvcompat.host.cache import HAS_LAYERS, Cache, has_slid, is_sliding, plain_layer, seen_tokens, set_seen_tokens
+from kvcompat.legacy.caller import called_by_host
+from kvcompat.legacy.journal import journal
+
+# On a layer: what old code put there that is no tensor, such as a placeholder. The host takes that layer for empty.
+_ASIDE = "_kvcompat_aside"
+_ABSENT: Any = object()
+
+
+class SlidError(CompatError, AttributeError):
+    """Also an AttributeError, so that code which probes for the lists goes on to its other branch."""
+
+
+def check_whole(cache: Any) -> None:
+    if any(map(has_slid, cache.layers)):
+        raise SlidError(
+            "This cache has dropped the tokens that left its sliding window, where old releases kept them all. Call "
+            "kvcompat.patch(model) and let the model make the cache, or pass it a DynamicCache() with no config."
+        )
+
+
+def _item(layer: Any, side: str) -> Any:
+    tensor = getattr(layer, side, None)
+    return vars(layer).get(_ASIDE, {}).get(side, _ABSENT) if tensor is None else tensor
+
+
+def read(cache: Any, side: str) -> list[Any]:
+    """The "keys" or the "values" of the layers, up to the last that has any. Skipped layers hold []."""
+    items = [_item(layer, side) for layer in cache.layers]
+    while items and items[-1] is _ABSENT:
+        items.pop()
+    return [[] if item is _ABSENT else item for item in items]
+
+
+def _put(cache: Any, side: str, index: int, item: Any) -> None:
+    layers, seen = cache.layers, seen_tokens(cache)
+    layers.extend(plain_layer() for _ in range(index + 1 - len(layers)))
+    if is_sliding(layers[index]):  # it would go on counting the tokens that were there
+        layers[index] = plain_layer(layers[index].keys, layers[index].values)
+    members, is_tensor = vars(layers[index]), isinstance(item, torch.Tensor)
+    members[side] = item if is_tensor else None
+    if not is_tensor or _ASIDE in members:
+        members[_ASIDE] = {**members.get(_ASIDE, {}), side: item}
+        if is_tensor or item is _ABSENT:
+            del members[_ASIDE][side]
+    if side == "keys":
+        members["is_initialized"] = is_tensor
+        if is_tensor:
+            members.update(dtype=item.dtype, device=item.device)
+        if index == 0:
+            set_seen_tokens(cache, seen)
+
+
+def _write(cache: Any, side: str, items: list[Any]) -> None:
+    for index in range(max(len(items), len(cache.layers))):
+        item = items[index] if index < len(items) else _ABSENT
+        if index >= len(cache.layers) or _item(cache.layers[index], side) is not item:
+            _put(cache, side, index, item)
+
+
+def _changing(name: str) -> Callable[..., Any]:
+    def method(self: "LayerList", *args: Any, **kwargs: Any) -> Any:
+        result = getattr(list, name)(self.refreshed(), *args, **kwargs)
+        _write(self.cache, self.side, list.copy(self))
+        return result
+
+    return method
+
+
+def _reading(name: str) -> Callable[..., Any]:
+    return lambda self, *args: getattr(list, name)(self.refreshed(), *args)
+
+
+class LayerList(list[Any]):
+    """One side of a cache's layers. It is a real list, since `torch.stack` and its kin take nothing else."""
+
+    def __init__(self, cache: Any, side: str) -> None:
+        super().__init__(read(cache, side))
+        self.cache, self.side = cache, side
+
+    def refreshed(self) -> "LayerList":
+        list.__init__(self, read(self.cache, self.side))
+        return self
+
+    def __getitem__(self, index: Any) -> Any:
+        layers = self.cache.layers
+        if type(index) is int and 0 <= index < len(layers) and (item := _item(layers[index], self.side)) is not _ABSENT:
+            return item
+        return list.__getitem__(self.refreshed(), index)
+
+    def __setitem__(self, index: Any, item: Any) -> None:
+        if type(index) is int and 0 <= index < list.__len__(self):
+            list.__setitem__(self, index, item)
+            _put(self.cache, self.side, index, item)
+        else:
+            _changing("__setitem__")(self, index, item)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(read(self.cache, self.side))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return list, (list(self),)
+
+    __len__, __eq__, __repr__, copy = map(_reading, ("__len__", "__eq__", "__repr__", "copy"))
+    append, extend, insert, pop, clear = map(_changing, ("append", "extend", "insert", "pop", "clear"))
+    reverse, __delitem__, __iadd__ = map(_changing, ("reverse", "__delitem__", "__iadd__"))
+
+
+class _Side:
+    """A cache that keeps something else under the name, or has no layers, keeps an ordinary attribute."""
+
+    def __init__(self, side: str) -> None:
+        self.side = side
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, cache: Any, owner: type | None = None) -> Any:
+        if cache is None:
+            return self
+        if self.name in vars(cache):
+            return vars(cache)[self.name]
+        if not isinstance(vars(cache).get("layers"), list) or called_by_host():
+            raise AttributeError(f"{type(cache).__name__!r} object has no attribute {self.name!r}")
+        check_whole(cache)
+        return LayerList(cache, self.side)
+
+    def __set__(self, cache: Any, items: Any) -> None:
+        if isinstance(items, list | tuple) and isinstance(vars(cache).get("layers"), list) and not called_by_host():
+            vars(cache).pop(self.name, None)
+            _write(cache, self.side, list(items))
+        else:
+            vars(cache)[self.name] = items
+
+    def __delete__(self, cache: Any) -> None:
+        if vars(cache).pop(self.name, _ABSENT) is _ABSENT:
+            _write(cache, self.side, [])
+
+
+def restore() -> None:
+    if HAS_LAYERS:
+        journal.set(Cache, "key_cache", _Side("keys"))
+        journal.set(Cache, "value_cache", _Side("values"))
