@@ -35,10 +35,8 @@ class AttentionLink(Link):
         return {**vars(self), "outside": None}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or old_call.get() is not None:
+        if is_compiling() or old_call.get() is not None or takeover.get() is not None:
             return self.target(*args, **kwargs)
-        if (attend := takeover.get()) is not None:
-            return attend(self, *args, **kwargs)
         step = current_step.get()
         hidden = args[0] if args else kwargs["hidden_states"]
         if step is not None and self.module in step.calls:

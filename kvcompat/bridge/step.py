@@ -58,5 +58,5 @@ class Step:
 
 current_step: ContextVar[Step | None] = ContextVar("current_step", default=None)
 
-#: Stands in for each linked attention call. It gets the link, then the arguments that the layer passed.
+#: Stands in for each stock attention forward. It gets the module, then the arguments of that call.
 takeover: ContextVar[Callable[..., Any] | None] = ContextVar("takeover", default=None)

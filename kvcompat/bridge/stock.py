@@ -5,6 +5,7 @@ import threading
 from typing import Any
 
 from kvcompat.bridge.families import Family
+from kvcompat.bridge.step import takeover
 from kvcompat.host.cache import Cache
 from kvcompat.host.compiler import is_compiling
 from kvcompat.legacy import backends
@@ -47,7 +48,12 @@ def _forward(family: Family, cls: type, original: Any) -> Any:
             return family.attention_class.forward(self, *args, **kwargs)  # written before there were subclasses
         return family.forward(self, *args, **kwargs)
 
-    return _in_old_calls(old, original)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(*args, **kwargs)
+        return (takeover.get() or (original if old_call.get() is None else old))(*args, **kwargs)
+
+    return forward
 
 
 def _with_layer_index(family: Family, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

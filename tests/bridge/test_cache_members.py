@@ -141,7 +141,7 @@ def test_removed_classes():
 
     assert not isinstance(transformers.DynamicCache(LAYERS), HybridCache | OffloadedCache | QuantoQuantizedCache)
     assert QuantizedCacheConfig.from_dict({"nbits": 2}, axis_key=1).to_dict()["axis_key"] == 1
-    assert HybridCache(config_for("mistral"), 1, 16, "cpu").get_max_length() == 16
+    assert HybridCache(config_for("mistral", head_dim=8), 1, 16, "cpu").get_max_length() == 16
 
 
 @since_crop
