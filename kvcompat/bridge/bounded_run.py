@@ -1,14 +1,155 @@
-"""Run a model with a cache that keeps to a budget."""
+"""Run a model with a cache that keeps to a budget.
+
+The host runs the layers as if there were no cache. Inside each attention module, under its hooks, the cache takes the
+place of the stock forward: it has to see the padding, the unrotated keys and the scores.
+"""
 
 from typing import Any
 
-from kvcompat.bridge.call import HostForward
+import torch
+
+from kvcompat.bridge import anatomy, links, state
+from kvcompat.bridge.call import Call, HostForward, option
+from kvcompat.bridge.dialect import Kind
+from kvcompat.bridge.step import Step, takeover
 from kvcompat.bridge.survey import Survey
+from kvcompat.caches.bounded import BoundedCache
+from kvcompat.caches.feed import Feed
+from kvcompat.caches.h2o import H2OCache
+from kvcompat.caches.sink import SinkCache
+from kvcompat.caches.unpatched import without_gradient
+from kvcompat.errors import CompatError
+from kvcompat.host.cache import given_cache, without_cache
+from kvcompat.host.sinks import HOST_SINK_CACHES
+from kvcompat.host.version import RELEASE
 
 
 def is_for(decoder: Any, cache: Any) -> bool:
-    return False
+    """A subclass of the host's SinkCache that has its own `update` is left to the host, where that runs."""
+    if isinstance(cache, BoundedCache):
+        return True
+    is_hosts = isinstance(cache, HOST_SINK_CACHES) and type(cache).update is HOST_SINK_CACHES[0].update
+    return is_hosts and state.is_bridged(decoder)
+
+
+def claim(decoder: Any, cache: Any) -> bool:
+    """`is_for`, which also turns the host's own SinkCache into kvcompat's, in place."""
+    if not is_for(decoder, cache):
+        return False
+    if not isinstance(cache, BoundedCache):
+        if cache.get_seq_length():
+            raise CompatError("This SinkCache was filled by transformers' own code, before patch. Start a new one.")
+        fresh, cls = SinkCache(cache.window_length, cache.num_sink_tokens), type(cache)
+        cache.__class__ = SinkCache if cls in HOST_SINK_CACHES else type(cls.__name__, (cls, SinkCache), {})
+        vars(cache).update(vars(fresh))
+    return True
 
 
 def run(host: HostForward, decoder: Any, arguments: dict[str, Any], found: Survey) -> Any:
-    raise NotImplementedError
+    cache = given_cache(arguments)
+    claim(decoder, cache)
+    if isinstance(cache, H2OCache) and not state.is_bridged(decoder):
+        cache.update()
+    for dialect in found.dialects:
+        if dialect.kind is not Kind.STOCK:
+            anatomy.refuse_own_code(cache, dialect.source)
+    if type(cache).update not in (SinkCache.update, H2OCache.update):  # only the model's own attention calls that
+        if isinstance(cache, H2OCache):
+            raise CompatError(f"{type(cache).__name__} overrides update, which an H2OCache never calls.")
+        return host.function(decoder, **without_cache(arguments), **{host.cache_keyword: cache})
+
+    call = Call(host, decoder, arguments)
+    _check(call, cache, found)
+    outputs = _Run(call, cache, found.attentions, _feed(call, cache, arguments.get("position_ids"))).through_host()
+    fields = {**without_cache(outputs), host.cache_keyword: cache}
+    fields["last_hidden_state"] = without_gradient(fields["last_hidden_state"])
+    outputs = type(outputs)(**fields)  # built anew, since the order of a tuple follows that of assignment
+    return outputs if option(decoder, arguments, "return_dict", True) else outputs.to_tuple()
+
+
+def _check(call: Call, cache: BoundedCache, found: Survey) -> None:
+    name = type(cache).__name__
+    anatomy.check_model(cache, call.family, call.decoder, found.attentions)
+    cache.check_next(call.batch, len(found.attentions))
+    if call.arguments.get("use_cache") is False:
+        raise CompatError(f"The model was given a {name} and use_cache=False. Leave out one of the two.")
+    if call.output_attentions:
+        raise CompatError(f"A {name} never holds all attention weights, so it cannot give output_attentions.")
+    for argument in ("head_mask", "encoder_hidden_states"):
+        if call.arguments.get(argument) is not None:
+            raise CompatError(f"A {name} cannot be used with {argument}.")
+
+
+def _real_tokens(call: Call, cache: BoundedCache) -> torch.Tensor | None:
+    """Which new tokens are not padding, or None for all. The cache knows about the earlier ones."""
+    mask, new = call.mask, call.queries
+    if mask is None:
+        return None
+    if not call.has_flat_mask or len(mask) != call.batch or mask.shape[1] < new:
+        raise CompatError(
+            f"A {type(cache).__name__} decides what each token sees, and takes only a mask of padding: "
+            f"[{call.batch}, {cache.seen + new}] here, or [{call.batch}, {new}] for the new tokens alone."
+        )
+    mask = mask.cpu() != 0
+    if cache.seen and mask.shape[1] == cache.seen + new and mask[:, :-new].sum(1).tolist() != cache.counts:
+        raise CompatError(
+            f"The attention mask marks other padding than this {type(cache).__name__} was given for the same tokens. "
+            "Extend the earlier mask, or call the cache's reset() for a new text."
+        )
+    return None if mask[:, -new:].all() else mask[:, -new:]
+
+
+def _feed(call: Call, cache: BoundedCache, given_positions: torch.Tensor | None) -> Feed:
+    counts, is_real = cache.counts or [0] * call.batch, _real_tokens(call, cache)
+    if given_positions is not None and cache.takes_positions:
+        positions = given_positions.reshape(-1, given_positions.shape[-1])[:, -call.queries :].cpu().long()
+    else:
+        before = torch.tensor(counts[:1] if min(counts) == max(counts) else counts)[:, None]
+        positions = before + (torch.arange(call.queries) if is_real is None else is_real.cumsum(1) - 1)
+    positions = positions.clamp(min=0)
+    if call.family.rotary is None and positions.max() >= (limit := call.decoder.config.max_position_embeddings):
+        raise CompatError(f"This model has learned {limit} positions, and no cache lets it read more tokens than that.")
+    return Feed(counts, positions, is_real)
+
+
+class _Run:
+    def __init__(self, call: Call, cache: BoundedCache, attentions: list[Any], feed: Feed) -> None:
+        self.call, self.cache, self.attentions, self.feed = call, cache, attentions, feed
+        self.done = 0
+        #: What the host gets from its mask builders. A real mask would be as large as a score matrix.
+        self.mask = torch.zeros(1, 1, 1, 1, dtype=call.decoder.dtype, device=call.tokens.device)
+
+    def through_host(self) -> Any:
+        call = self.call
+        for module in self.attentions:
+            links.refresh(module)
+        call.positions = self.feed.positions.to(call.tokens.device)
+        step = Step(call.family, call.decoder, call.layout, {}, call.positions, None, False, False)
+        token = takeover.set(self)
+        try:
+            with torch.no_grad():
+                outputs = step.run(call.run_host, None, attention_mask=call.unpadded(), use_cache=False)
+        finally:
+            takeover.reset(token)
+        self._check_turn(None)
+        return outputs
+
+    def _check_turn(self, module: Any) -> None:
+        if module is not (self.attentions[self.done] if self.done < len(self.attentions) else None):
+            raise CompatError(
+                f"A {type(self.cache).__name__} needs each layer to call the stock attention once, and layer "
+                f"{self.done} did not. Call kvcompat.install() before anything wraps the attention's forward."
+            )
+
+    def __call__(self, module: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Stands in for one layer's attention."""
+        self._check_turn(module)
+        family, decoder, feed = self.call.family, self.call.decoder, self.feed
+        qkv = anatomy.project(family, module, args[0] if args else kwargs["hidden_states"])
+        if self.done == 0:  # by now the model has brought its frequencies up to date
+            feed.rotary = anatomy.rotary_of(decoder, module, int(feed.positions.max()) + 1)
+            self.cache.begin(feed, len(self.attentions), qkv[1])
+        scoring = anatomy.scoring(family, decoder.config, module, self.done, qkv[0].shape[3])
+        output = anatomy.project_back(family, module, self.cache.attend(self.done, qkv, feed, scoring))
+        self.done += 1
+        return (output, None) if family.milestones.two_results <= RELEASE else (output, None, None)

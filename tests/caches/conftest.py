@@ -1,0 +1,1 @@
+from tests.bridge.conftest import _clean  # noqa: F401
