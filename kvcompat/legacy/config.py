@@ -3,6 +3,7 @@
 from typing import Any
 
 from kvcompat.host import rope
+from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import HAS_ROPE_PARAMETERS
 from kvcompat.legacy.caller import called_by_host, called_by_old_code
 from kvcompat.legacy.journal import journal
@@ -21,7 +22,7 @@ class _Moved:
         if config is not None:
             if self.name in vars(config):
                 return vars(config)[self.name]
-            if self.key in rope.parameters(config) and not called_by_host():
+            if not is_compiling() and self.key in rope.parameters(config) and not called_by_host():
                 return config.rope_parameters[self.key]
         raise AttributeError(f"{(owner or type(config)).__name__!r} object has no attribute {self.name!r}")
 
@@ -59,8 +60,10 @@ class _RopeScaling:
         self.host = host
 
     def __get__(self, config: Any, owner: type | None = None) -> Any:
-        if config is None or not called_by_old_code(_MODERN):
+        if config is None or is_compiling() or not called_by_old_code(_MODERN):
             return self.host.__get__(config, owner)
+        if any(isinstance(value, dict) for value in rope.parameters(config).values()):
+            return self.host.__get__(config, owner)  # a setting for each kind of layer has no old form
         scaling = rope.rope_scaling(config)
         return scaling and _Scaling(scaling, config.rope_parameters)
 

@@ -1,7 +1,11 @@
 """What `install` restores for all old code, whatever its model."""
 
-from kvcompat.legacy import dtype
+from kvcompat.imports import hooks as imports
+from kvcompat.legacy import dtype, rope_functions
+from kvcompat.models import checkpoints, configs, methods, tying
 
 
 def apply() -> None:
-    dtype.restore()
+    for part in (dtype, rope_functions, configs, methods, tying, checkpoints):
+        part.restore()
+    imports.apply()

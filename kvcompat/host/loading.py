@@ -1,0 +1,20 @@
+"""How the installed release builds a model that it is about to load."""
+
+from typing import Any
+
+import torch
+
+from kvcompat.host.version import RELEASE
+
+BUILDS_WITHOUT_WEIGHTS = RELEASE >= (4, 51)
+#: Any `lm_head` counts as the output embedding, and is tied to the input's by default.
+TIES_ANY_HEAD = (4, 54) <= RELEASE < (5, 0)
+#: A checkpoint is converted by its `model_type`, even for a class that is not transformers' own.
+CONVERTS_OWN_CHECKPOINTS = (5, 0) <= RELEASE < (5, 15)
+CHECKS_BACKEND_IN_CONSTRUCTOR = RELEASE >= (4, 54)
+
+
+def withholds_weights(context: Any) -> bool:
+    """Whether this entry of `get_init_context` is the one that sends tensors to the meta device."""
+    generator = getattr(context, "gen", None)
+    return isinstance(context, torch.device) or getattr(generator, "__name__", None) == "init_empty_weights"

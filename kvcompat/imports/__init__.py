@@ -1,0 +1,1 @@
+"""Names and modules that transformers has removed."""

@@ -1,0 +1,1 @@
+"""Models with their own modeling files, and stock models outside the bridge's families."""

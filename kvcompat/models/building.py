@@ -1,0 +1,178 @@
+"""`from_pretrained` for classes whose constructors compute more than the checkpoint holds.
+
+Later releases build a model on the meta device, blank whatever the checkpoint lacks, and count on `_init_weights` both
+to refill that and to spare the rest. Old code did neither.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from kvcompat.host.loading import BUILDS_WITHOUT_WEIGHTS, withholds_weights
+from kvcompat.host.version import LOADS_ON_META_DEVICE
+from kvcompat.legacy.journal import journal
+from kvcompat.models import tying
+from kvcompat.models.authorship import is_old, is_own
+
+_FILLED = "_is_hf_initialized"
+#: How many elements of the matrices that the user's modules make are kept, in case the checkpoint lacks them.
+_MATRIX_BUDGET = 2**25
+
+
+@dataclass
+class _Build:
+    models: list[Any] = field(default_factory=list)
+    budget: int = _MATRIX_BUDGET
+
+
+_build: ContextVar[_Build | None] = ContextVar("build", default=None)
+
+
+def restore(has_old_modules: Callable[[type], bool]) -> None:
+    if not BUILDS_WITHOUT_WEIGHTS:
+        return
+
+    def building_for_real(original: Any) -> Any:
+        def get_init_context(cls: type, *args: Any, **kwargs: Any) -> list[Any]:
+            contexts = original(cls, *args, **kwargs)
+            others = [context for context in contexts if not withholds_weights(context)]
+            if len(others) == len(contexts) or not (is_own(cls) or has_old_modules(cls)):
+                return contexts
+            return [_building(), *others]  # first, since tying is switched off until the others have ended
+
+        return get_init_context
+
+    journal.wrap(PreTrainedModel, "get_init_context", building_for_real)
+    journal.wrap(PreTrainedModel, "from_pretrained", _outside_any_build)
+    if LOADS_ON_META_DEVICE:
+        journal.wrap(PreTrainedModel, "__init__", _noting_model)
+        journal.wrap(PreTrainedModel, "init_weights", _unless_building)
+        journal.wrap(PreTrainedModel, "_move_missing_keys_from_meta_to_device", _keeping_computed)
+        journal.wrap(PreTrainedModel, "_initialize_missing_keys", _sparing_loaded)
+        journal.set(PreTrainedModel, "all_tied_weights_keys", _LatePostInit())
+
+
+@contextlib.contextmanager
+def _within(build: _Build | None) -> Iterator[None]:
+    token = _build.set(build)
+    try:
+        yield
+    finally:
+        _build.reset(token)
+
+
+@contextlib.contextmanager
+def _building() -> Iterator[None]:
+    """Build a model without its large weights, but with whatever else its constructors compute."""
+    build = _Build()
+
+    def withhold(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        if _build.get() is not build or parameter.is_meta or parameter.dim() < 2 or hasattr(parameter, _FILLED):
+            return None
+        if is_own(type(module)) and parameter.numel() <= build.budget:
+            build.budget -= parameter.numel()
+            return None
+        return _on_meta(parameter)
+
+    with _within(build), torch.nn.modules.module.register_module_parameter_registration_hook(withhold):
+        yield
+    if build.models and any(is_old(type(model)) for model in build.models):
+        tying.settle(build.models[0])
+
+
+def _on_meta(tensor: Any) -> Any:
+    twin = torch.Tensor._make_subclass(type(tensor), tensor.data.to("meta"), tensor.requires_grad)
+    vars(twin).update(vars(tensor))
+    return twin
+
+
+def _outside_any_build(original: Any) -> Any:
+    """A constructor may load a part of its model, such as a vision tower, from a checkpoint of its own."""
+
+    def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
+        with _within(None):
+            return original(cls, *args, **kwargs)
+
+    return from_pretrained
+
+
+def _noting_model(original: Any) -> Any:
+    def __init__(model: Any, *args: Any, **kwargs: Any) -> None:
+        if build := _build.get():
+            build.models.append(model)
+        tying.adapt(type(model))
+        original(model, *args, **kwargs)
+
+    return __init__
+
+
+def _unless_building(original: Any) -> Any:
+    def init_weights(model: Any) -> None:
+        if _build.get() is None:
+            original(model)
+
+    return init_weights
+
+
+class _LatePostInit:
+    """Does the bookkeeping of a `post_init` that was never called, when its result is first needed."""
+
+    def __get__(self, model: Any, owner: type | None = None) -> Any:
+        if model is None or not is_own(type(model)):
+            raise AttributeError("all_tied_weights_keys")
+        vars(model)["init_weights"] = lambda: None
+        try:
+            PreTrainedModel.post_init(model)
+        finally:
+            del vars(model)["init_weights"]
+        return model.all_tied_weights_keys
+
+
+def _tensors(model: nn.Module) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:
+    """Each parameter and buffer, after the dictionary that holds it and its name there."""
+    for module in model.modules():
+        for store in (module._parameters, module._buffers):
+            yield from ((store, name, tensor) for name, tensor in store.items() if tensor is not None)
+
+
+def _keeping_computed(original: Any) -> Any:
+    def _move_missing_keys_from_meta_to_device(model: Any, *args: Any, **kwargs: Any) -> None:
+        computed = [entry for entry in _tensors(model) if not entry[2].is_meta]
+        original(model, *args, **kwargs)
+        for store, name, tensor in computed:
+            if (blank := store[name]) is not tensor and blank.shape == tensor.shape:
+                blank.data.copy_(tensor.data)
+                is_final = not isinstance(tensor, nn.Parameter) and is_old(type(model))
+                if is_final or hasattr(tensor, _FILLED):
+                    setattr(blank, _FILLED, True)
+
+    return _move_missing_keys_from_meta_to_device
+
+
+def _sparing_loaded(original: Any) -> Any:
+    """An old `_init_weights` writes through `.data`, which transformers cannot guard. It meets stand-ins instead."""
+
+    def _initialize_missing_keys(model: Any, *args: Any, **kwargs: Any) -> None:
+        if not any(is_own(type(module)) for module in model.modules() if isinstance(module, PreTrainedModel)):
+            original(model, *args, **kwargs)
+            return
+        for module in model.modules():
+            if all(getattr(tensor, _FILLED, False) for _, _, tensor in _tensors(module)):
+                setattr(module, _FILLED, True)
+        filled = [entry for entry in _tensors(model) if getattr(entry[2], _FILLED, False)]
+        plain = [entry for entry in filled if type(entry[2]) in (nn.Parameter, torch.Tensor)]
+        for store, name, tensor in plain:
+            store[name] = _on_meta(tensor)
+        try:
+            original(model, *args, **kwargs)
+        finally:
+            for store, name, tensor in plain:
+                store[name] = tensor
+
+    return _initialize_missing_keys

@@ -1,0 +1,55 @@
+"""Read an old model's checkpoint as it was written, and take the old keywords of `from_pretrained`."""
+
+from typing import Any
+
+import transformers
+from transformers import PreTrainedModel, modeling_utils
+
+from kvcompat.host.loading import CONVERTS_OWN_CHECKPOINTS
+from kvcompat.host.version import LOADS_ON_META_DEVICE
+from kvcompat.legacy.journal import journal
+from kvcompat.models.authorship import is_old, is_own
+
+
+def restore() -> None:
+    if LOADS_ON_META_DEVICE:
+        journal.wrap(PreTrainedModel, "from_pretrained", _taking_old_keywords)
+    if CONVERTS_OWN_CHECKPOINTS:
+        from transformers import conversion_mapping
+
+        for module in (conversion_mapping, modeling_utils):
+            journal.wrap(module, "get_model_conversion_mapping", _sparing_own_layout)
+
+
+def _taking_old_keywords(original: Any) -> Any:
+    """5.x would hand these to the model's constructor."""
+
+    def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
+        kwargs.pop("resume_download", None)
+        if (token := kwargs.pop("use_auth_token", None)) is not None:
+            kwargs["token"] = token
+        if kwargs.pop("use_flash_attention_2", False):
+            kwargs["attn_implementation"] = "flash_attention_2"
+        names = [name for name in kwargs if name.startswith(("load_in_", "bnb_4bit_", "llm_int8_"))]
+        settings = {name: kwargs.pop(name) for name in names}
+        if (settings.get("load_in_4bit") or settings.get("load_in_8bit")) and not kwargs.get("quantization_config"):
+            kwargs["quantization_config"] = transformers.BitsAndBytesConfig(**settings)
+        return original(cls, *args, **kwargs)
+
+    return from_pretrained
+
+
+def _sparing_own_layout(original: Any) -> Any:
+    """A vendored Mixtral would have its experts fused for the stock class, and then find none of them."""
+
+    def get_model_conversion_mapping(model: Any, *args: Any, **kwargs: Any) -> list[Any]:
+        from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+        conversions = original(model, *args, **kwargs)
+        parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+        stock = {part.config.model_type for part in parts if not is_own(type(part))}
+        kinds = {part.config.model_type for part in parts if is_old(type(part))} - stock
+        unwanted = [step.target_patterns for kind in kinds for step in get_checkpoint_conversion_mapping(kind) or ()]
+        return [step for step in conversions if step.target_patterns not in unwanted]
+
+    return get_model_conversion_mapping

@@ -1,0 +1,165 @@
+"""Config attributes that 5.0 dropped, and old config classes' own rotary settings."""
+
+import inspect
+import sys
+from copy import copy
+from typing import Any, NoReturn
+
+from transformers import PretrainedConfig
+
+from kvcompat.host.compiler import is_compiling
+from kvcompat.host.version import HAS_ROPE_PARAMETERS
+from kvcompat.imports.probes import is_probe
+from kvcompat.legacy import config as stock_config
+from kvcompat.legacy.caller import _caller, called_by_host, is_outside
+from kvcompat.legacy.journal import journal
+from kvcompat.models.authorship import is_old
+
+_MOVED = ("rope_theta", "partial_rotary_factor")
+_MODEL_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id", "sep_token_id", "decoder_start_token_id")),
+    **dict.fromkeys(
+        ("cross_attention_hidden_size", "finetuning_task", "prefix", "task_specific_params", "tokenizer_class")
+    ),
+    **dict.fromkeys(("add_cross_attention", "is_decoder", "tie_encoder_decoder", "torchscript", "use_bfloat16"), False),
+    "pruned_heads": {},
+    "tie_word_embeddings": True,
+}
+_GENERATION_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(("bad_words_ids", "begin_suppress_tokens", "exponential_decay_length_penalty", "suppress_tokens")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id")),
+    **dict.fromkeys(
+        ("do_sample", "early_stopping", "output_scores", "remove_invalid_values", "return_dict_in_generate"), False
+    ),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "min_length", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("num_beam_groups", "num_beams", "num_return_sequences"), 1),
+    **dict.fromkeys(("length_penalty", "repetition_penalty", "temperature", "top_p", "typical_p"), 1.0),
+    "diversity_penalty": 0.0,
+    "max_length": 20,
+    "top_k": 50,
+}
+
+
+def restore() -> None:
+    if not HAS_ROPE_PARAMETERS:
+        return
+    for name, value in (_MODEL_DEFAULTS | _GENERATION_DEFAULTS).items():
+        journal.add(PretrainedConfig, name, _Default(name, value))
+    stock_config.restore(PretrainedConfig, {name: name for name in _MOVED})
+    initialiser = "__post_init__" if hasattr(PretrainedConfig, "__post_init__") else "__init__"
+    journal.wrap(PretrainedConfig, initialiser, _keeping_settings)
+    journal.wrap(PretrainedConfig, "_get_generation_parameters", _unless_old)
+    if "__init_subclass__" not in vars(PretrainedConfig):
+        journal.set(PretrainedConfig, "__init_subclass__", classmethod(_init_subclass))
+    journal.wrap(PretrainedConfig, "__init_subclass__", _adapting_subclasses)
+    _adapt_descendants(PretrainedConfig)
+
+
+class _Default:
+    """An old config class has it for everyone. Any other has it for code that would fail without it."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self.name, self.value = name, value
+
+    def __get__(self, config: Any, owner: type | None = None) -> Any:
+        if config is not None and not is_compiling():
+            frame = _caller(sys._getframe())
+            if is_old(type(config)) and (self.name in _MODEL_DEFAULTS or is_outside(frame)):
+                return copy(self.value)
+            if is_outside(frame) and not is_probe(frame):
+                return copy(self.value)
+        raise _absent(owner, self.name)
+
+
+def _unless_old(original: Any) -> Any:
+    """transformers refuses to save, or generate with, a config that holds generation settings."""
+    return lambda config: {} if is_old(type(config)) else original(config)
+
+
+def _init_subclass(cls: Any, **kwargs: Any) -> None:
+    super(PretrainedConfig, cls).__init_subclass__(**kwargs)
+
+
+def _adapting_subclasses(original: Any) -> Any:
+    def __init_subclass__(cls: type, *args: Any, **kwargs: Any) -> None:
+        original(cls, *args, **kwargs)
+        _adapt(cls)
+
+    return __init_subclass__
+
+
+def _adapt_descendants(cls: Any) -> None:
+    for subclass in cls.__subclasses__():
+        _adapt(subclass)
+        _adapt_descendants(subclass)
+
+
+def _adapt(cls: Any) -> None:
+    """A class that builds on a stock config leaves the rotary settings to it."""
+    if is_old(cls) and PretrainedConfig in cls.__bases__:
+        for name in {"rope_scaling", *_MOVED} - vars(cls).keys():
+            journal.set(cls, name, _Plain())
+        journal.set(cls, "rope_parameters", _RopeParameters())
+
+
+class _Plain:
+    """Hides the base class's property, so that the attribute is an ordinary one."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, config: Any, owner: type | None = None) -> NoReturn:
+        raise _absent(owner, self.name)
+
+
+class _RopeParameters:
+    """The old attributes, as transformers' rotary code reads them. It is neither saved nor validated."""
+
+    def __get__(self, config: Any, owner: type | None = None) -> dict[str, Any]:
+        own = {} if config is None else vars(config)
+        if not ("rope_theta" in own or "rope_scaling" in own) or (not is_compiling() and _is_bookkeeping()):
+            raise _absent(owner, "rope_parameters")
+        scaling = own.get("rope_scaling") or {}
+        parameters = {"rope_type": scaling.get("type", "default"), "rope_theta": 10000.0}
+        if "max_position_embeddings" in own and scaling:
+            parameters["original_max_position_embeddings"] = own["max_position_embeddings"]
+        names = *_MOVED, "original_max_position_embeddings"
+        return parameters | {name: own[name] for name in names if own.get(name) is not None} | scaling
+
+    def __set__(self, config: Any, parameters: dict[str, Any] | None) -> None:
+        if is_compiling() or not called_by_host():  # transformers only puts back what it read
+            _spread(config, parameters or {})
+
+
+def _is_bookkeeping() -> bool:
+    frame = _caller(sys._getframe(1))
+    return frame.f_code.co_name == "validate_rope" or frame.f_globals["__name__"] == "transformers.configuration_utils"
+
+
+def _spread(config: Any, parameters: dict[str, Any]) -> None:
+    scaling = {key: value for key, value in parameters.items() if key not in _MOVED}
+    kind = scaling.pop("rope_type", scaling.get("type", "default"))
+    vars(config).update({key: parameters[key] for key in _MOVED if key in parameters})
+    vars(config)["rope_scaling"] = None if kind == "default" else scaling | {"type": kind}
+
+
+def _keeping_settings(original: Any) -> Any:
+    """5.x discards generation settings, `use_cache` among them, and merges the rotary ones."""
+
+    def initialise(config: Any, **kwargs: Any) -> None:
+        if not is_old(type(config)):
+            original(config, **kwargs)
+            return
+        kept = {name: kwargs[name] for name in (*_GENERATION_DEFAULTS, "use_cache") if name in kwargs}
+        if isinstance(inspect.getattr_static(config, "rope_parameters", None), _RopeParameters):
+            kept |= {name: kwargs.pop(name) for name in ("rope_scaling", *_MOVED) if name in kwargs}
+            if saved_on_five := kwargs.pop("rope_parameters", None):
+                _spread(config, saved_on_five)
+        original(config, **kwargs)
+        vars(config).update(kept)
+
+    return initialise
+
+
+def _absent(owner: Any, name: str) -> AttributeError:
+    return AttributeError(f"{owner.__name__!r} object has no attribute {name!r}")

@@ -1,0 +1,162 @@
+"""Tie an old model's weights as it expects: through its methods, where 5.x reads a declared mapping."""
+
+import inspect
+from collections import defaultdict
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, modeling_utils
+
+from kvcompat.host.loading import TIES_ANY_HEAD
+from kvcompat.host.version import LOADS_ON_META_DEVICE
+from kvcompat.legacy.journal import journal
+from kvcompat.models.authorship import defines, is_old, is_own
+from kvcompat.process import process
+
+_is_loading = ContextVar("is_loading", default=False)
+
+
+def restore() -> None:
+    if TIES_ANY_HEAD:
+        journal.wrap(PreTrainedModel, "from_pretrained", _noting_load)
+        journal.wrap(PreTrainedModel, "_tie_or_clone_weights", _sparing_undeclared_head)
+    if LOADS_ON_META_DEVICE:
+        journal.set(PreTrainedModel, "_tie_or_clone_weights", _tie_or_clone_weights)
+        journal.wrap(PreTrainedModel, "get_expanded_tied_weights_keys", _reading_ties)
+        journal.wrap(PreTrainedModel, "tie_weights", _tying_by_methods)
+        journal.wrap(modeling_utils, "_get_tied_weight_keys", _accepting_lists)
+
+
+def adapt(cls: Any) -> None:
+    """Let an override of `tie_weights` that takes no arguments be called with those of 5.x."""
+    if not defines(cls, "tie_weights") or len(inspect.signature(cls.tie_weights, follow_wrapped=False).parameters) > 1:
+        return
+
+    def with_arguments(override: Any) -> Any:
+        def tie_weights(model: Any, missing_keys: set[str] | None = None, recompute_mapping: bool = True) -> None:
+            if missing_keys is not None:
+                PreTrainedModel.tie_weights(model, missing_keys, recompute_mapping)
+            override(model)
+
+        return tie_weights
+
+    journal.wrap(cls, "tie_weights", with_arguments)
+
+
+def settle(model: Any) -> None:
+    """Tie a model that is about to be loaded, so that the loader knows which weights a checkpoint may leave out."""
+    for part in reversed(_parts(model)):
+        part.all_tied_weights_keys  # noqa: B018 (runs a missing post_init)
+        if _ties_by_methods(part):
+            part.tie_weights()
+    model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+
+
+def _parts(model: Any) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+
+
+def _ties_by_methods(model: Any) -> bool:
+    declared = model._tied_weights_keys
+    if not isinstance(declared, dict):
+        return bool(declared) or is_old(type(model))
+    if defines(type(model), "_tied_weights_keys") or not is_old(type(model)):
+        return False
+    # A stock mapping, which the subclass has outgrown if it keeps its embeddings elsewhere.
+    names = dict(model.named_parameters(remove_duplicate=False))
+    return any(name.endswith(".weight") and name not in names for pair in declared.items() for name in pair)
+
+
+def _declares_head(model: Any) -> bool:
+    """Before 4.54, an attribute named `lm_head` was not enough."""
+    inherited = type(model).get_output_embeddings is PreTrainedModel.get_output_embeddings
+    return not inherited or bool(model._tied_weights_keys)
+
+
+def _tie_or_clone_weights(model: Any, output_embeddings: Any, input_embeddings: Any) -> None:
+    weight = input_embeddings.weight
+    output_embeddings.weight = torch.nn.Parameter(weight.clone()) if vars(model.config).get("torchscript") else weight
+    model._adjust_bias(output_embeddings, input_embeddings)
+
+
+def _shared_parameters(model: Any) -> dict[str, str]:
+    """Each later name of a parameter, and its first."""
+    names = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[id(parameter)].append(name)
+    return {other: first for first, *others in names.values() for other in others}
+
+
+def _reading_ties(original: Any) -> Any:
+    def get_expanded_tied_weights_keys(model: Any, all_submodels: bool = False) -> dict[str, str]:
+        if all_submodels or not _ties_by_methods(model):
+            return original(model, all_submodels)
+        return _shared_parameters(model)
+
+    return get_expanded_tied_weights_keys
+
+
+def _tying_by_methods(original: Any) -> Any:
+    def tie_weights(model: Any, missing_keys: set[str] | None = None, recompute_mapping: bool = True) -> None:
+        if not _ties_by_methods(model):
+            original(model, missing_keys, recompute_mapping)
+            return
+        if missing_keys is not None:
+            _tie_equal_copies(model, missing_keys)
+            original(model, missing_keys, recompute_mapping)
+        else:
+            original(model, missing_keys, recompute_mapping)
+            is_tied = getattr(model.config, "tie_word_embeddings", True) and _declares_head(model)
+            if is_tied and (head := model.get_output_embeddings()) is not None:
+                model._tie_or_clone_weights(head, model.get_input_embeddings())
+        for module in model.modules():
+            if defines(type(module), "_tie_weights"):
+                module._tie_weights()
+        model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+
+    return tie_weights
+
+
+def _tie_equal_copies(model: Any, missing_keys: set[str]) -> None:
+    """Old checkpoints hold a tied weight under each of its names, and early 5.x releases then leave it untied."""
+    for target, source in model.all_tied_weights_keys.items():
+        copy, weight = model.get_parameter(target), model.get_parameter(source)
+        is_loaded = not (missing_keys & {target, source} or copy.is_meta or weight.is_meta)
+        if is_loaded and copy.device == weight.device and torch.equal(copy, weight):
+            missing_keys.add(target)
+
+
+def _accepting_lists(original: Any) -> Any:
+    def _get_tied_weight_keys(model: Any) -> list[str]:
+        if not any(is_own(type(part)) for part in _parts(model)):
+            return original(model)
+        declared = ((prefix, getattr(module, "_tied_weights_keys", None)) for prefix, module in model.named_modules())
+        keys = [f"{prefix}.{key}".lstrip(".") for prefix, keys in declared for key in keys or ()]
+        return keys or [*_shared_parameters(model)]
+
+    return _get_tied_weight_keys
+
+
+def _noting_load(original: Any) -> Any:
+    def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
+        token = _is_loading.set(True)
+        try:
+            return original(cls, *args, **kwargs)
+        finally:
+            _is_loading.reset(token)
+
+    return from_pretrained
+
+
+def _sparing_undeclared_head(original: Any) -> Any:
+    """Code that means such a head to be tied lists it in `_tied_weights_keys`, or it could not be saved."""
+
+    def _tie_or_clone_weights(model: Any, output_embeddings: Any, input_embeddings: Any) -> None:
+        is_undeclared = (
+            is_own(type(model)) and not _declares_head(model) and output_embeddings is model.get_output_embeddings()
+        )
+        if not (is_undeclared and (_is_loading.get() or (process.written_for or (5, 0)) < (4, 54))):
+            original(model, output_embeddings, input_embeddings)
+
+    return _tie_or_clone_weights
