@@ -7,16 +7,31 @@ from kvcompat.errors import CompatError, CompatWarning
 
 if TYPE_CHECKING:
     from kvcompat.api import install, patch, uninstall, unpatch
+    from kvcompat.caches.crop import crop
+    from kvcompat.caches.h2o import H2OCache
+    from kvcompat.caches.sink import SinkCache
     from kvcompat.report import explain
 
-__all__ = ["CompatError", "CompatWarning", "explain", "install", "patch", "uninstall", "unpatch"]
+__all__ = [
+    "CompatError",
+    "CompatWarning",
+    "H2OCache",
+    "SinkCache",
+    "crop",
+    "explain",
+    "install",
+    "patch",
+    "uninstall",
+    "unpatch",
+]
+_HOMES = {"H2OCache": "caches.h2o", "SinkCache": "caches.sink", "crop": "caches.crop", "explain": "report"}
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that importing kvcompat imports neither torch nor transformers.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("kvcompat.report" if name == "explain" else "kvcompat.api"), name)
+    return getattr(importlib.import_module(f"kvcompat.{_HOMES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -14,6 +14,7 @@ from kvcompat.bridge.survey import survey
 from kvcompat.caches import hooks as cache_hooks
 from kvcompat.errors import CompatError
 from kvcompat.generation import hooks as generation_hooks
+from kvcompat.generation.old import inheritance
 from kvcompat.host.version import check_supported
 from kvcompat.legacy import hooks as legacy_hooks
 from kvcompat.legacy.journal import journal
@@ -71,7 +72,7 @@ def _apply(written_for: Release | None) -> None:
 def uninstall() -> None:
     """Undo `install`, and every `patch`."""
     with _lock:
-        process.is_installed, process.written_for = False, None
+        process.is_installed, process.bridges_all, process.written_for = False, False, None
         for module in list(state.touched):
             links.detach(module)
         dialect.forget()
@@ -95,6 +96,7 @@ def patch(model: Model, written_for: str | None = None) -> Model:
     for module in model.modules():
         links.refresh(module)
     for part in parts:
+        inheritance.restore_for(part)
         record = state.bridge(part)
         record.written_for = release or record.written_for
     for family, decoder in found:

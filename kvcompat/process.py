@@ -8,6 +8,8 @@ from kvcompat.release import Release
 @dataclass
 class Process:
     is_installed: bool = False
+    #: Whether every model is bridged, even with no `written_for`.
+    bridges_all: bool = False
     written_for: Release | None = None
 
 

@@ -14,7 +14,6 @@ from kvcompat.bridge.layout import check_depth
 from kvcompat.bridge.ownership import Loan, calls_for_pairs, meaning_for
 from kvcompat.bridge.survey import Survey, survey
 from kvcompat.caches.pairs import PairCache
-from kvcompat.errors import CompatError
 from kvcompat.host.cache import Cache, given_cache, is_plain, without_cache
 from kvcompat.host.compiler import constant_when_compiled, is_compiling
 from kvcompat.host.version import HAS_CHECKPOINT_FUNCTION
@@ -88,8 +87,6 @@ def _translate(host: HostForward, decoder: Any, arguments: dict[str, Any], found
     loan = Loan(given_cache(arguments), meaning_for(host.family, decoder, found.is_legacy), host.family, call.fits)
     check_depth(len(loan.start), len(found.attentions))
     result = _run(call, found, loan.start)
-    if call.use_cache and state.drafting.get() and not result.cache.is_whole:
-        raise CompatError("Drafted tokens cannot be taken back from attention that evicts. Generate without drafts.")
 
     fields = without_cache(result.outputs)
     fields[host.cache_keyword] = loan.settle(result.cache) if call.use_cache else None

@@ -1,10 +1,9 @@
 """What `install` changes in the model families."""
 
-import inspect
 from functools import partial
 from typing import Any
 
-from kvcompat.bridge import decoder, head, preparation, stock
+from kvcompat.bridge import decoder, head, stock
 from kvcompat.bridge.families import FAMILIES, Family
 from kvcompat.bridge.survey import users_forwards
 from kvcompat.legacy import backends, cache, config, loading, mask_builders, rotary_classes
@@ -37,8 +36,6 @@ def _apply_to(family: Family) -> None:
         journal.wrap(family.decoder_class, "forward", partial(decoder.wrap, family))
     if not users_method(family.head_class, "forward"):
         journal.wrap(family.head_class, "forward", partial(head.wrap, family))
-    if "next_sequence_length" in inspect.signature(family.head_class.prepare_inputs_for_generation).parameters:
-        journal.wrap(family.head_class, "prepare_inputs_for_generation", partial(preparation.wrap, family))
 
 
 def _is_users(family: Family, attention: Any) -> bool:

@@ -10,6 +10,7 @@ from kvcompat.bridge.families import Family
 from kvcompat.caches.pairs import Line, Meaning, PairCache, Slot, is_pair, length_of
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import Cache, is_plain, read_pairs, write_pairs
+from kvcompat.host.version import MILESTONES
 from kvcompat.release import spell
 
 
@@ -54,7 +55,9 @@ def meaning_for(family: Family, decoder: Any, is_legacy: bool) -> Meaning | None
 class Loan:
     """A caller's cache, for the length of one call."""
 
-    def __init__(self, given: Any, meaning: Meaning | None, family: Family, fits: Callable[[PairCache], bool]) -> None:
+    def __init__(
+        self, given: Any, meaning: Meaning | None, family: Family | None, fits: Callable[[PairCache], bool]
+    ) -> None:
         """`fits` says whether the rest of the call makes sense with a cache of that length."""
         self.given = given
         #: What the call starts from. It may be the caller's own object, so it is only to be read.
@@ -101,8 +104,8 @@ class Loan:
         return result.exported()
 
 
-def _ambiguous(family: Family) -> str:
-    changed_in = family.milestones.returns_cache
+def _ambiguous(family: Family | None) -> str:
+    changed_in = (family.milestones if family else MILESTONES["llama"]).returns_cache
     before = spell((changed_in[0], changed_in[1] - 1))
     return (
         f"This cache has already been through the model. Up to transformers {before} that left it as it was, and "

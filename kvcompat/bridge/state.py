@@ -1,6 +1,5 @@
 """What the bridge remembers about each model."""
 
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
@@ -13,9 +12,6 @@ _ATTRIBUTE = "_kvcompat"
 
 #: Every module that carries something of ours, so that `uninstall` can take it off.
 touched: WeakSet[Any] = WeakSet()
-
-#: Whether `generate` is trying out drafted tokens, which it will crop off the cache if they are wrong.
-drafting = ContextVar("drafting", default=False)
 
 
 @dataclass
@@ -47,7 +43,7 @@ def unbridge(decoder: Any) -> None:
 
 
 def is_bridged(decoder: Any) -> bool:
-    return process.written_for is not None or _ATTRIBUTE in vars(decoder)
+    return process.bridges_all or process.written_for is not None or _ATTRIBUTE in vars(decoder)
 
 
 def written_for(decoder: Any) -> Release | None:

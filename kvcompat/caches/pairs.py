@@ -88,6 +88,12 @@ class PairCache(DynamicCache):
     def fork(self) -> "PairCache":
         return PairCache(self.slots, self.evicted)
 
+    def working_copy(self) -> "PairCache":
+        """One that a model updates in place, and that nobody else holds."""
+        cache = self.fork()
+        cache.meaning = Meaning.IN_PLACE
+        return cache
+
     def take_over(self, other: "PairCache") -> None:
         """Hold what `other` holds. They then share their storage, so `other` must be dropped."""
         self.__dict__.update({name: value for name, value in vars(other).items() if name in _CONTENTS})

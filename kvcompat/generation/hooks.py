@@ -1,10 +1,14 @@
 """What `install` changes in `generate`."""
 
-from transformers import GenerationMixin
+from transformers import GenerationMixin, PreTrainedModel
 
-from kvcompat.bridge import generate
+from kvcompat.generation import entry, recording
+from kvcompat.generation.old import inheritance, loops, names, processors, steps
 from kvcompat.legacy.journal import journal
 
 
 def apply() -> None:
-    journal.wrap(GenerationMixin, "generate", generate.wrap)
+    journal.wrap(GenerationMixin, "generate", entry.wrap)
+    journal.wrap(PreTrainedModel, "_call_impl", recording.wrap)
+    for part in (inheritance, names, steps, processors, loops):
+        part.restore()

@@ -190,7 +190,7 @@ def test_drafting_with_old_attention(shifted):
     ids = tokens(5).repeat(1, 3)
     wanted = recompute(tiny(), ids, 8)
     assert torch.equal(generate(shifted, ids, 8, assistant_model=tiny(rope_theta=50.0), eos_token_id=2), wanted)
-    assert max(fed(shifted)[1:]) < 15 < fed(shifted)[0]
+    assert 1 < max(fed(shifted)[1:]) < 15 == fed(shifted)[0]
 
 
 @pytest.mark.skipif(RELEASE < (4, 57), reason="earlier releases do not compile whole")

@@ -1,0 +1,100 @@
+"""Leave a cache that the next turn can continue from, however `generate` ended."""
+
+from typing import Any
+
+import torch
+
+from kvcompat.caches.crop import cut
+from kvcompat.caches.memory import PAD, Memory, recall, remember, reported_length
+from kvcompat.errors import CompatError
+from kvcompat.generation.reading import agree, leading
+from kvcompat.generation.request import Request
+from kvcompat.generation.reversal import is_object
+from kvcompat.generation.rows import select_rows
+from kvcompat.generation.run import Run
+
+
+def finish(run: Run, sequences: torch.Tensor) -> Any:
+    """The run's cache, remembering the sequences that are returned."""
+    run.take_back_drafts()
+    cache, generated = run.cache, sequences[:, run.width :].to(run.prompt.device)
+    if cache is None or run.is_seq2seq:
+        return cache
+    prompt = run.prompt[:: run.request.copies]
+    prompt = prompt.repeat_interleave(len(generated) // len(prompt), dim=0)
+    tokens = torch.cat((prompt, without_filler(generated, run.request)), dim=1)
+    if run.request.beams > 1:
+        return _of_best_beams(run, cache, tokens)
+    seen = run.seen
+    if seen >= tokens.shape[1] and run.request.setting("penalty_alpha") is None:
+        seen = tokens.shape[1] - 1  # a host that looks for stops a step late has taken that step back
+    remember(cache, Memory((tokens,), min(seen, tokens.shape[1]), run.offset))
+    return cache
+
+
+def without_filler(generated: torch.Tensor, request: Request) -> torch.Tensor:
+    """A row that ends before the others is filled up with padding."""
+    has_ended = torch.isin(generated, generated.new_tensor(request.ends)).cummax(dim=1).values
+    is_filler = torch.nn.functional.pad(has_ended, (1, 0))[:, :-1]
+    if request.has_other_stops and request.pad is not None and len(generated) > 1:
+        is_filler = is_filler | (generated == request.pad).flip(1).cummin(dim=1).values.flip(1)
+    return generated.masked_fill(is_filler, PAD)
+
+
+def _of_best_beams(run: Run, cache: Any, tokens: torch.Tensor) -> Any:
+    """The cache has the beams that were still running. Each result takes the one that it shares most with."""
+    beams, memory = run.request.beams, recall(cache)
+    if memory is None:
+        return cache
+    each, running = len(tokens) * beams // memory.rows, memory.tokens
+    rows, common = [], min(memory.seen, tokens.shape[1] - 1)
+    for index, result in enumerate(tokens):
+        first = index // each * beams
+        length, row = max((leading(agree(running[row], result)), row) for row in range(first, first + beams))
+        rows.append(row)
+        common = min(common, length) if (result[length : memory.seen] != PAD).any() else common
+    cache = select_rows(run.model, cache, torch.tensor(rows))
+    try:
+        cache = cut(cache, common, memory.seen) if common < memory.seen else cache
+    except CompatError:
+        _spoil(cache)
+    else:
+        offset = None if run.offset is None else run.offset[rows]
+        remember(cache, Memory((tokens,), common, offset))
+    return cache
+
+
+def abandon(run: Run, remembered: Memory | None, error: BaseException) -> None:
+    """After a failure, put the caller's own cache object back as far as it can be."""
+    cache, turn = run.request.cache, run.turn
+    if not is_object(cache) or run.prompt is None:
+        return
+    start = turn.memory.seen if turn else 0
+    memory = turn.memory.cropped(start) if turn else None
+    if (
+        remembered
+        and memory
+        and (remembered.seen, remembered.rows) == (start, memory.rows)
+        and turn
+        and turn.is_untouched
+    ):
+        memory = remembered  # with its pending token
+    try:
+        # A refusal comes before anything changes, and the feeder undoes its own attempts.
+        is_unchanged = run.held == start and (isinstance(error, CompatError) or run.feeder.has_restored)
+        if not is_unchanged:
+            cut(cache, start, max(run.held, start, reported_length(cache)))
+        if memory and start and len(run.prompt) > memory.rows:
+            select_rows(run.model, cache, torch.arange(memory.rows) * run.request.copies)
+    except CompatError:
+        if run.is_in_model or run.request.copies > 1:
+            _spoil(cache)
+        else:
+            remember(cache, Memory((run.conversation(run.input_ids),), run.seen, run.offset))
+    else:
+        remember(cache, memory)
+
+
+def _spoil(cache: Any) -> None:
+    """With no rows on record, no input fits it."""
+    remember(cache, Memory.blank(0, reported_length(cache), torch.device("cpu")))

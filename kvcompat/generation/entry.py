@@ -1,0 +1,149 @@
+"""The way into `generate`. A call that involves nothing bridged or old is the host's alone."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from kvcompat.bridge import bounded_run, state
+from kvcompat.bridge.layout import check_depth
+from kvcompat.bridge.ownership import Loan, calls_for_pairs, is_pairs, meaning_for, slots_of
+from kvcompat.caches.memory import Memory, recall, remember, reported_length
+from kvcompat.caches.pairs import PairCache
+from kvcompat.errors import CompatError
+from kvcompat.generation import ending, links, speculation, turn
+from kvcompat.generation.conventions import Conventions
+from kvcompat.generation.reading import agree, rows_of
+from kvcompat.generation.request import Request
+from kvcompat.generation.reversal import copied, is_object
+from kvcompat.generation.run import Run, current_run
+from kvcompat.host import generation as host
+from kvcompat.host.cache import given_cache, is_plain
+from kvcompat.process import process
+
+
+def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not process.is_installed or kwargs.get("custom_generate") or kwargs.get("cache_implementation") == "paged":
+            return original(self, *args, **kwargs)
+        conventions = Conventions(self)
+        if not _concerns_us(conventions, given_cache(kwargs), kwargs):
+            return original(self, *args, **kwargs)
+        request = Request(original, self, args, kwargs)
+        if is_drafting := speculation.wants_drafts(request):
+            speculation.refuse_recurrent(self)
+        if host.has_no_key_value_cache(self) or (self.config.is_encoder_decoder and not conventions.is_old):
+            return original(self, *args, **kwargs)
+        for part in (self, conventions.decoder) if conventions.family else (self,):
+            state.bridge(part)
+        if is_drafting and speculation.host_assists_rightly(request, conventions):
+            return _with_last_token(request, original(self, **request.arguments))
+        with torch.no_grad():
+            return _generate(original, request, conventions, is_drafting)
+
+    return generate
+
+
+def _concerns_us(conventions: Conventions, cache: Any, kwargs: dict[str, Any]) -> bool:
+    family, decoder = conventions.family, conventions.decoder
+    if family is not None and (bounded_run.claim(decoder, cache) or calls_for_pairs(family, decoder, cache)):
+        return True
+    is_refused = is_pairs(cache) and host.REFUSES_TUPLES
+    return conventions.is_bridged or conventions.is_old or is_refused or "cache_input" in kwargs
+
+
+def _generate(original: Callable[..., Any], request: Request, conventions: Conventions, is_drafting: bool) -> Any:
+    given, drafts = request.cache, None
+    if is_drafting:
+        drafts = speculation.Speculation(request, conventions, speculation.drafter_for(request))
+    loan = _loan(request, conventions)
+    cache = loan.start.working_copy() if loan else copied(given)
+    remembered = recall(cache)
+    begun = _begin(request, conventions, cache) if remembered or reported_length(cache) else None
+    cache = begun.cache if begun else cache
+    if not (begun and begun.memory.seen) and not (is_object(cache) and conventions.knows_cache_objects):
+        cache = None
+    if given is not None and request.take("cache_implementation") and "cache_implementation" in request.named:
+        raise CompatError("generate was given both a cache and cache_implementation. Leave out one of the two.")
+    if getattr(cache, "is_compileable", False):
+        request.arguments[host.CACHE_KEYWORD] = cache  # the host compiles the steps if it sees one
+
+    run = Run(request, conventions, cache, begun, drafts)
+    links.attach(run)
+    token = current_run.set(run)
+    try:
+        outputs = original(request.model, **request.arguments)
+    except BaseException as error:
+        ending.abandon(run, remembered, error)
+        raise
+    finally:
+        current_run.reset(token)
+
+    is_mapping = isinstance(outputs, Mapping)
+    if run.prompt is None or (not is_mapping and given is None):
+        return outputs
+    final = ending.finish(run, outputs["sequences"] if is_mapping else outputs)
+    if final is not None:
+        final = _settled(loan, given, final)
+        if is_mapping:
+            outputs[host.CACHE_KEYWORD] = final
+    return outputs
+
+
+def _loan(request: Request, conventions: Conventions) -> Loan | None:
+    """For the caches that stand for tuples, whose owner decides whether they change."""
+    family, decoder, given = conventions.family, conventions.decoder, request.cache
+    if is_object(given) or not (isinstance(given, PairCache) or (family and calls_for_pairs(family, decoder, given))):
+        return None
+
+    def is_continued(cache: PairCache) -> bool:
+        if (memory := recall(cache)) is None or memory.rows != len(tokens := request.tokens()):
+            return False
+        if request.mask is not None and request.mask.shape[1] > tokens.shape[1]:
+            return request.mask.shape[1] - tokens.shape[1] - cache.seen in (0, 1)
+        rows = zip(rows_of(memory.tokens[:, : memory.seen]), rows_of(tokens), strict=True)
+        return all(len(old) < len(new) and agree(old, new).all() for old, new in rows)
+
+    def fits(cache: PairCache) -> bool:
+        """Of a cache and what a model has since made of it, the longer one that the input continues."""
+        return is_continued(cache) and (cache is not given or not is_continued(PairCache(given.line.slots)))
+
+    meaning = meaning_for(family, decoder, conventions.is_tuple_era) if family else None
+    loan = Loan(given, meaning, family, fits)
+    if family:
+        check_depth(len(loan.start), len(family.layers(decoder)))
+    return loan
+
+
+def _begin(request: Request, conventions: Conventions, cache: Any) -> turn.Turn:
+    if request.setting("use_cache") is False:
+        raise CompatError("generate was given a filled cache and use_cache=False. Leave out one of the two.")
+    if request.setting("penalty_alpha") or request.model.config.is_encoder_decoder:
+        raise CompatError("Contrastive search and encoder-decoder models cannot generate from a filled cache.")
+    if request.setting("is_assistant"):
+        request.cache_input = "history"
+    begun = turn.begin(request, conventions, cache)
+    if (mask := request.arguments.get("attention_mask")) is not None:
+        request.arguments["attention_mask"] = mask[:, -request.tokens().shape[1] :]
+    return begun
+
+
+def _settled(loan: Loan | None, given: Any, final: Any) -> Any:
+    """What the caller gets back."""
+    if is_object(given) and final is not given and is_plain(given):  # a model that speaks tuples was handed an object
+        loan = Loan(given, None, None, bool)
+    if loan is None or (is_object(final) and not is_plain(final)):
+        return final
+    memory = recall(final)
+    settled = loan.settle(PairCache(slots_of(final)))
+    remember(settled, memory)
+    return settled
+
+
+def _with_last_token(request: Request, outputs: Any) -> Any:
+    """The host has done it all, and the model has recorded what it was fed, but not what was picked last."""
+    cache = given_cache(outputs) if isinstance(outputs, Mapping) else None
+    if (memory := recall(cache)) and request.embeddings is None:
+        pending = outputs["sequences"][:, memory.seen :].to(memory.tokens)
+        remember(cache, Memory((*memory.pieces, pending), memory.seen, memory.offset))
+    return outputs

@@ -1,0 +1,121 @@
+"""Giving a model several tokens on top of a cache, all at once if it can take that."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kvcompat.caches.memory import reported_length
+from kvcompat.errors import CompatError
+from kvcompat.generation.reversal import checkpoint, copied, is_object
+from kvcompat.host.cache import given_cache, without_cache
+
+Inputs = dict[str, Any]
+
+_ALONG_TOKENS = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "token_type_ids": -1, "cache_position": 0}
+_WRONG_SHAPE = (RuntimeError, AssertionError, ValueError, IndexError)
+
+
+def tokens_of(inputs: Inputs) -> torch.Tensor:
+    return inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"]
+
+
+def keep_last(inputs: Inputs, count: int) -> None:
+    for name, axis in _ALONG_TOKENS.items():
+        if (value := inputs.get(name)) is not None and value.shape[axis] > count:
+            inputs[name] = value.narrow(axis, value.shape[axis] - count, count)
+
+
+def is_text(inputs: Inputs) -> bool:
+    """An image, say, belongs to tokens that a piece may not have."""
+    return all(name in (*_ALONG_TOKENS, "attention_mask") or not torch.is_tensor(it) for name, it in inputs.items())
+
+
+def rebuilt(outputs: Any, **changes: Any) -> Any:
+    return type(outputs)(**{**outputs, **changes})
+
+
+def _piece(inputs: Inputs, start: int, stop: int) -> Inputs:
+    later = tokens_of(inputs).shape[1] - stop
+
+    def masked(mask: Any) -> Any:
+        if isinstance(mask, dict):
+            return {kind: masked(part) for kind, part in mask.items()}
+        if mask is None or mask.dim() == 2:
+            return mask if mask is None else mask[:, : mask.shape[1] - later]
+        return mask[..., start:stop, :]  # for a static cache, so its width stays
+
+    piece = {name: masked(value) if name == "attention_mask" else value for name, value in inputs.items()}
+    for name, axis in _ALONG_TOKENS.items():
+        if inputs.get(name) is not None:
+            piece[name] = inputs[name].narrow(axis, start, stop - start)
+    return piece
+
+
+class Feeder:
+    def __init__(self, keyword: str, knows_cache_objects: bool, chunk: int | None) -> None:
+        self.keyword, self.knows_cache_objects, self.chunk = keyword, knows_cache_objects, chunk
+        #: Whether the model takes several tokens with a filled cache. None until it has been tried.
+        self.takes_many: bool | None = None
+        self.has_restored = False
+
+    def cache_after(self, fed: Any, outputs: Any) -> Any:
+        returned = given_cache(outputs)
+        # Releases 4.38 to 4.40 return tuples, although they have updated the object.
+        is_updated = is_object(fed) and self.knows_cache_objects and not is_object(returned)
+        return fed if is_updated else returned
+
+    def feed(self, model: Callable[..., Any], inputs: Inputs, seen: int, logits: int) -> Any:
+        """`logits` says for how many of the last tokens they are needed."""
+        count, cache = tokens_of(inputs).shape[1], given_cache(inputs)
+        if count == 1 or not inputs.get("use_cache", True) or not is_text(without_cache(inputs)):
+            return model(**inputs)
+        if seen and self.takes_many is False:
+            return self._in_pieces(model, inputs, 1, logits)
+        if not seen or self.takes_many:
+            return self._in_pieces(model, inputs, self.chunk or count, logits)
+
+        restore, before = checkpoint(cache, seen) if is_object(cache) else lambda: None, reported_length(cache)
+        try:
+            outputs = self._in_pieces(model, {**inputs, self.keyword: copied(cache)}, self.chunk or count, logits)
+            # Some fast forwards do not fail, but look at one token only.
+            self.takes_many = not before == seen == reported_length(self.cache_after(cache, outputs)) - 1
+        except BaseException as error:
+            restore()
+            if not isinstance(error, _WRONG_SHAPE) or isinstance(error, CompatError | torch.cuda.OutOfMemoryError):
+                self.has_restored = True
+                raise
+            self.takes_many = False
+        else:
+            if self.takes_many:
+                return outputs
+            restore()
+        try:
+            return self._in_pieces(model, inputs, 1, logits)
+        except BaseException:
+            restore()
+            self.has_restored = True
+            raise
+
+    def _in_pieces(self, model: Callable[..., Any], inputs: Inputs, size: int, logits: int) -> Any:
+        count = tokens_of(inputs).shape[1]
+        if size >= count:
+            return model(**inputs)
+        cache, scores, states, weights = given_cache(inputs), [], [], []
+        for start in range(0, count, size):
+            outputs = model(**{**_piece(inputs, start, min(start + size, count)), self.keyword: cache})
+            cache = self.cache_after(cache, outputs)
+            scores = [*scores, outputs.logits[:, -logits:].clone()][-logits:]
+            states.append(outputs.get("hidden_states") or ())
+            weights.append(outputs.get("attentions") or ())
+        changes: dict[str, Any] = {"logits": torch.cat(scores, dim=1)}
+        if states[0]:
+            changes["hidden_states"] = tuple(torch.cat(layer, dim=1) for layer in zip(*states, strict=True))
+        if weights[0] and weights[0][0] is not None:
+            changes["attentions"] = tuple(map(_joined_weights, zip(*weights, strict=True)))
+        return rebuilt(outputs, **changes)
+
+
+def _joined_weights(pieces: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    width = max(piece.shape[-1] for piece in pieces)
+    return torch.cat([torch.nn.functional.pad(piece, (0, width - piece.shape[-1])) for piece in pieces], dim=-2)

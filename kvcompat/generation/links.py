@@ -1,0 +1,109 @@
+"""The methods through which the host's `generate` reaches a run. Outside one they are the model's own."""
+
+import inspect
+from typing import Any
+
+import torch
+from transformers import LogitsProcessorList
+from transformers.generation import logits_process
+
+from kvcompat.bridge.links import Link
+from kvcompat.caches.memory import PAD
+from kvcompat.generation.conventions import PREPARE, REORDER, UPDATE
+from kvcompat.generation.rows import select_rows
+from kvcompat.generation.run import Run, current_run
+
+_READ_THE_HISTORY = tuple(
+    getattr(logits_process, f"{name}LogitsProcessor")
+    for name in ("RepetitionPenalty", "NoRepeatNGram", "SequenceBias", "NoBadWords")
+)
+
+
+class RunLink(Link):
+    @property
+    def target(self) -> Any:
+        """One of these is a class method on some releases."""
+        cls = type(self.module)
+        return self.replaced or inspect.getattr_static(cls, self.attribute).__get__(self.module, cls)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.target)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        run = current_run.get()
+        if run is None or run.model is not self.module or run.is_in_hook:
+            return self.outside(*args, **kwargs)
+        run.is_in_hook = True  # a wrapper may call a link that it has taken for the model's own method
+        try:
+            return self.inside(run, *args, **kwargs)
+        finally:
+            run.is_in_hook = False
+
+    def outside(self, *args: Any, **kwargs: Any) -> Any:
+        return self.target(*args, **kwargs)
+
+    def inside(self, run: Run, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+class PreparationLink(RunLink):
+    attribute = PREPARE
+
+    def inside(self, run: Run, input_ids: torch.Tensor, **kwargs: Any) -> Any:  # type: ignore[override]
+        return run.prepare(self.target, input_ids, kwargs)
+
+
+class UpdateLink(RunLink):
+    attribute = UPDATE
+
+    def inside(self, run: Run, outputs: Any, model_kwargs: Any, **options: Any) -> Any:  # type: ignore[override]
+        return run.update(self.target, outputs, model_kwargs, options)
+
+
+class ReorderLink(RunLink):
+    attribute = REORDER
+
+    def outside(self, cache: Any, rows: torch.Tensor) -> Any:  # type: ignore[override]
+        if self.replaced or hasattr(type(self.module), REORDER):
+            return self.target(cache, rows)
+        return select_rows(self.module, cache, rows)
+
+    def inside(self, run: Run, cache: Any, rows: torch.Tensor) -> Any:  # type: ignore[override]
+        run.cache = select_rows(self.module, cache, rows)
+        return run.cache
+
+
+class DefaultCacheLink(RunLink):
+    attribute = "_supports_default_dynamic_cache"
+
+    def inside(self, run: Run) -> bool:  # type: ignore[override]
+        return not run.makes_own_cache and self.target()
+
+
+class ProcessorsLink(RunLink):
+    """Penalties apply to the whole conversation, even if the host was given only its last turn."""
+
+    attribute = "_get_logits_processor"
+
+    def inside(self, run: Run, **kwargs: Any) -> Any:  # type: ignore[override]
+        run.max_length = kwargs["generation_config"].max_length
+        if run.turn is None or run.turn.is_as_given:
+            return self.target(**kwargs)
+        if kwargs.get("model_kwargs"):
+            mask = (run.turn.memory.tokens != PAD).long().repeat_interleave(run.request.copies, dim=0)
+            kwargs["model_kwargs"] = {**kwargs["model_kwargs"], "attention_mask": mask}
+
+        def over_history(processor: Any) -> Any:
+            return lambda input_ids, scores: processor(run.as_ids(run.conversation(input_ids)), scores)
+
+        processors = self.target(**kwargs)
+        return LogitsProcessorList(over_history(it) if isinstance(it, _READ_THE_HISTORY) else it for it in processors)
+
+
+def attach(run: Run) -> None:
+    for link in (PreparationLink, UpdateLink, ProcessorsLink, DefaultCacheLink):
+        if hasattr(run.model, link.attribute):
+            link.attach(run.model)
+    if run.request.beams > 1:
+        ReorderLink.attach(run.model)

@@ -1,0 +1,1 @@
+"""The internals of `generate` that old code calls or overrides."""

@@ -1,0 +1,161 @@
+"""`greedy_search` and `sample`: calling them, and having `generate` call one's own."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
+
+from kvcompat.errors import CompatError
+from kvcompat.host import generation as host
+from kvcompat.host.cache import given_cache, without_cache
+from kvcompat.host.version import VERSION
+from kvcompat.legacy.journal import journal
+from kvcompat.legacy.origin import users_method
+
+Method = Callable[..., Any]
+
+# These loops applied only what they were handed, whatever the model's generation config says.
+_NEUTRAL = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "typical_p": 1.0,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "renormalize_logits": False,
+} | dict.fromkeys(
+    (
+        *("min_p", "penalty_alpha", "min_new_tokens", "max_new_tokens", "bad_words_ids", "sequence_bias"),
+        *("forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens"),
+    )
+)
+_REPORTING = ("output_attentions", "output_hidden_states", "output_scores", "return_dict_in_generate")
+_PARAMETERS = ("max_length", "pad_token_id", "eos_token_id", *_REPORTING, "synced_gpus", "streamer")
+_NO_LIMIT = 1 << 30
+
+# Set while a stock loop runs, which an override may have called.
+_is_stock = ContextVar("is_stock_loop", default=False)
+
+
+def restore() -> None:
+    journal.add(GenerationMixin, "greedy_search", greedy_search)
+    journal.add(GenerationMixin, "sample", sample)
+    for name, old_names in host.LOOPS.items():
+        if not users_method(GenerationMixin, name):
+            journal.wrap(GenerationMixin, name, partial(_deferring, old_names))
+
+
+def greedy_search(
+    self: Any, input_ids: Any, logits_processor: Any = None, stopping_criteria: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    return _through_generate(self, input_ids, [*(logits_processor or ())], stopping_criteria, False, args, kwargs)
+
+
+def sample(
+    self: Any,
+    input_ids: Any,
+    logits_processor: Any = None,
+    stopping_criteria: Any = None,
+    logits_warper: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    processors = [*(logits_processor or ()), *(logits_warper or ())]
+    return _through_generate(self, input_ids, processors, stopping_criteria, True, args, kwargs)
+
+
+def _through_generate(
+    model: Any, ids: Any, processors: list[Any], criteria: Any, samples: bool, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    kwargs = {name: it for name, it in (dict(zip(_PARAMETERS, args, strict=False)) | kwargs).items() if it is not None}
+    criteria, streamer = StoppingCriteriaList(criteria or ()), kwargs.pop("streamer", None)
+    neutral = {name: value for name, value in _NEUTRAL.items() if hasattr(model.generation_config, name)}
+    settings = {**neutral, "do_sample": samples, "max_length": criteria.max_length or _NO_LIMIT, **kwargs}
+    settings["decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"] = ids
+    token = _is_stock.set(True)
+    try:
+        return GenerationMixin.generate(
+            model,
+            # Inside lists of their own, where the host does not take them for doubles of its defaults.
+            logits_processor=LogitsProcessorList([_Chain(LogitsProcessorList(processors))]),
+            stopping_criteria=StoppingCriteriaList([_Chain(criteria)] if criteria else []),
+            streamer=streamer and _WithoutPrompt(streamer),
+            **settings,
+        )
+    finally:
+        _is_stock.reset(token)
+
+
+class _Chain:
+    def __init__(self, members: Any) -> None:
+        self.members = members
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any) -> Any:
+        return self.members(input_ids, scores)
+
+
+class _WithoutPrompt:
+    """`generate` streams the prompt, which the loops did not."""
+
+    def __init__(self, streamer: Any) -> None:
+        self.streamer, self.end, self.has_begun = streamer, streamer.end, False
+
+    def put(self, tokens: torch.Tensor) -> None:
+        if self.has_begun:
+            self.streamer.put(tokens)
+        self.has_begun = True
+
+
+def _deferring(old_names: tuple[str, ...], original: Method) -> Method:
+    def loop(self: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        config = kwargs.get("generation_config")
+        is_greedy = config is not None and not config.do_sample
+        name = old_names[0] if is_greedy or len(old_names) == 1 else old_names[1]
+        if _is_stock.get() or not users_method(self, name):
+            return original(self, input_ids, *args, **kwargs)
+        if name.startswith("beam"):
+            raise CompatError(
+                f"This code replaces {name}, which generate of transformers {VERSION} no longer calls, and whose beam "
+                "scorer is gone. Run it on its own release, or generate with num_beams=1."
+            )
+        token = _is_stock.set(True)
+        try:
+            return getattr(self, name)(input_ids, *args, **(kwargs if config is None else _as_it_was_called(kwargs)))
+        finally:
+            _is_stock.reset(token)
+
+    return loop
+
+
+def _as_it_was_called(kwargs: dict[str, Any]) -> dict[str, Any]:
+    cache, kwargs = given_cache(kwargs), without_cache(kwargs)
+    config, processors = kwargs.pop("generation_config"), kwargs.pop("logits_processor")
+    warpers = [*(kwargs.pop("logits_warper", None) or ()), *(it for it in processors if "Warper" in type(it).__name__)]
+    criteria = _AllRows(it for it in kwargs.pop("stopping_criteria") if not hasattr(it, "eos_token_id"))
+    pad = config.pad_token_id
+    if pad is None and config.eos_token_id is not None:
+        pad = torch.as_tensor(config.eos_token_id).flatten()[0].item()
+    return {
+        **kwargs,
+        **{name: getattr(config, name) for name in (*_REPORTING, "eos_token_id")},
+        **({"logits_warper": LogitsProcessorList(warpers)} if config.do_sample else {}),
+        **({} if cache is None else {"past_key_values": cache}),
+        "logits_processor": LogitsProcessorList(it for it in processors if it not in warpers),
+        "stopping_criteria": criteria,
+        "pad_token_id": pad,
+    }
+
+
+class _AllRows(StoppingCriteriaList):
+    """Criteria once answered for the whole batch."""
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
+        return super().__call__(input_ids, scores, **kwargs).all()

@@ -1,0 +1,62 @@
+"""Logits processors and stopping criteria, for loops that build them from a generation config."""
+
+from collections.abc import Callable
+from typing import Any
+
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
+
+from kvcompat.generation.old.caller import outside_caller
+from kvcompat.host import generation as host
+from kvcompat.legacy.journal import journal
+
+Method = Callable[..., Any]
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+_ALSO_READ = ("num_beams", "eos_token_id", "renormalize_logits")
+
+
+def restore() -> None:
+    journal.set(GenerationMixin, "_get_logits_warper", _warping(getattr(GenerationMixin, "_get_logits_warper", None)))
+    journal.wrap(GenerationMixin, "_get_logits_processor", _processing)
+    journal.wrap(GenerationMixin, "_get_stopping_criteria", _stopping)
+
+
+def _warping(original: Method | None) -> Method:
+    build = GenerationMixin._get_logits_processor
+
+    def _get_logits_warper(self: Any, generation_config: Any, device: Any = None) -> LogitsProcessorList:
+        if original is not None:
+            config = generation_config if outside_caller() is None else host.completed(self, generation_config)
+            return original(self, config, *((device or self.device,) if host.WARPER_TAKES_DEVICE else ()))
+        sampling = GenerationConfig()
+        for name in (*_SAMPLING, *_ALSO_READ):
+            setattr(sampling, name, getattr(generation_config, name, None))
+        sampling.do_sample = True
+        config = host.completed(self, sampling)
+        return build(self, config, 1, None, None, LogitsProcessorList(), device=device or self.device)
+
+    return _get_logits_warper
+
+
+def _processing(original: Method) -> Method:
+    def _get_logits_processor(self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if (frame := outside_caller()) is not None:
+            generation_config = host.completed(self, generation_config)
+            # The sampling processors have joined this list, and a caller that asks for them too would apply both.
+            if "_get_logits_warper" in frame.f_code.co_names:
+                generation_config.do_sample = False
+            if host.WARPER_TAKES_DEVICE and len(args) < 5:
+                kwargs.setdefault("device", self.device)
+        return original(self, generation_config, *args, **kwargs)
+
+    return _get_logits_processor
+
+
+def _stopping(original: Method) -> Method:
+    def _get_stopping_criteria(self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if outside_caller() is not None and not hasattr(generation_config, "_eos_token_tensor"):
+            generation_config = host.completed(self, generation_config)
+            generation_config._eos_token_tensor = None  # such a loop looks for the EOS itself
+        return original(self, generation_config, *args, **kwargs)
+
+    return _get_stopping_criteria

@@ -1,0 +1,79 @@
+"""Calling a model's `prepare_inputs_for_generation`, whichever release it was written for."""
+
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from kvcompat.caches.bounded import BoundedCache
+from kvcompat.caches.pairs import PairCache
+from kvcompat.generation.conventions import Conventions
+from kvcompat.generation.feeding import Inputs, keep_last, tokens_of
+from kvcompat.host import generation as host
+from kvcompat.host.cache import find_keyword, given_cache, without_cache
+from kvcompat.host.generation import Era
+
+_FOR_THE_HOOK_ONLY = ("next_sequence_length", "is_first_iteration")
+
+#: The columns that the step under way is to feed. An old hook that calls the stock one does not pass them on.
+wanted_columns: ContextVar[range | None] = ContextVar("wanted_columns", default=None)
+
+
+def positions_from(mask: torch.Tensor, of_padding: int = 1) -> torch.Tensor:
+    return (mask.long().cumsum(-1) - 1).masked_fill(mask == 0, of_padding)
+
+
+def accepted(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return kwargs if takes_any else {name: value for name, value in kwargs.items() if name in parameters}
+
+
+class Preparation:
+    def __init__(self, conventions: Conventions, hook: Callable[..., Any]) -> None:
+        self.conventions, self.hook = conventions, hook
+        self.is_own, self.is_old = conventions.prepare is not None, conventions.prepare_era < host.ERA
+        self.keyword = "past_key_values" if self.is_old else host.CACHE_KEYWORD
+        self.reads_cache_position = "cache_position" in conventions.prepare_words
+
+    def inputs(self, ids: torch.Tensor, kwargs: Inputs, cache: Any, columns: range, is_ordinary: bool) -> Inputs:
+        """The model's inputs for just these columns, as far as the hook lets that be.
+
+        In an ordinary step, which is one token after the last step's, the model's own hook has the last word.
+        """
+        # Stock hooks trim the mask to what a bounded cache can hold.
+        if not isinstance(cache, BoundedCache) or self.is_own:
+            inputs = self._call(ids, kwargs, cache, columns)
+            has_restarted = cache is not None and given_cache(inputs) is None
+            if not columns.start or has_restarted or (self.is_own and is_ordinary):
+                return inputs
+            lost_embeddings = kwargs.get("inputs_embeds") is not None and ids.shape[1] < len(columns)
+            if tokens_of(inputs).shape[1] >= len(columns) and not lost_embeddings:
+                keep_last(inputs, len(columns))
+                return inputs
+        return self.as_if_fresh(ids, kwargs, cache, columns)
+
+    def as_if_fresh(self, ids: torch.Tensor, kwargs: Inputs, cache: Any, columns: range) -> Inputs:
+        """Many hooks take any cache to mean that one token is new. With none, all prepare the whole sequence."""
+        inputs = self._call(ids, kwargs, None, range(columns.stop))
+        keep_last(inputs, len(columns))
+        return {**inputs, self.conventions.keyword: cache}
+
+    def _call(self, ids: torch.Tensor, kwargs: Inputs, cache: Any, columns: range) -> Inputs:
+        kwargs = dict(kwargs)
+        if cache is not None:
+            is_tuple = isinstance(cache, PairCache) and self.conventions.branches_on_tuples
+            kwargs[self.keyword] = tuple(cache) if is_tuple else cache
+        if "cache_position" in kwargs or self.reads_cache_position:
+            kwargs["cache_position"] = torch.arange(columns.start, columns.stop, device=ids.device)
+        if host.ERA >= Era.NEXT_LENGTH:
+            kwargs["next_sequence_length"] = len(columns) if columns.start else None
+        token = wanted_columns.set(columns if self.is_old else None)
+        try:
+            inputs = self.hook(ids, **(accepted(self.hook, kwargs) if self.is_own else kwargs))
+        finally:
+            wanted_columns.reset(token)
+        renamed = {self.conventions.keyword: given_cache(inputs)} if find_keyword(inputs) else {}
+        return {name: it for name, it in without_cache(inputs).items() if name not in _FOR_THE_HOOK_ONLY} | renamed

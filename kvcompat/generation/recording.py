@@ -1,0 +1,103 @@
+"""Each call of a bridged model: note its tokens in the cache, or hand it to the `generate` that prepared it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from kvcompat.bridge import state
+from kvcompat.bridge.families import decoders
+from kvcompat.caches.memory import PAD, UNKNOWN, Memory, encode, recall, remember, reported_length
+from kvcompat.caches.pairs import PairCache
+from kvcompat.generation.run import current_run
+from kvcompat.host.cache import given_cache
+from kvcompat.host.compiler import is_compiling
+from kvcompat.host.generation import has_no_key_value_cache
+
+# A model is made of models, and the outermost one speaks for the rest.
+_is_inside = ContextVar("is_inside", default=False)
+
+
+def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+    def _call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or not state.is_bridged(self):
+            return original(self, *args, **kwargs)
+        run = current_run.get()
+        step = run.next_call if run is not None and run.model is self and not args else None
+        if step is None and _is_inside.get():
+            return original(self, *args, **kwargs)
+        token = _is_inside.set(True)
+        try:
+            if step is None:
+                return _recorded(partial(original, self), self, args, kwargs)
+            assert run is not None
+            run.next_call = None
+            return step(partial(original, self), kwargs)
+        finally:
+            _is_inside.reset(token)
+
+    return _call_impl
+
+
+def _recorded(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    names = inspect.signature(model.forward).parameters if len(args) > 1 else ("input_ids",)
+    arguments = {**dict(zip(names, args, strict=False)), **kwargs}
+    ids, embeddings, mask = map(arguments.get, ("input_ids", "inputs_embeds", "attention_mask"))
+    ids = ids if isinstance(ids, torch.Tensor) and ids.dim() == 2 and not ids.is_floating_point() else None
+    if (ids is None and embeddings is None) or model.config.is_encoder_decoder or has_no_key_value_cache(model):
+        return call(*args, **kwargs)
+
+    given, tokens = given_cache(arguments), encode(ids, embeddings, mask)
+    rows, count = tokens.shape
+    memory = _known(given, tokens, mask)
+    latest = None
+    if isinstance(given, PairCache) and given.line is not None and given.is_stale:
+        latest = _known(PairCache(given.line.slots), tokens, mask)  # only the call can tell which of the two is meant
+    elif memory.seen and getattr(mask, "shape", None) == tokens.shape and "attention_mask" in kwargs:
+        before = memory.tokens[:, : memory.seen] != PAD
+        if reported_length(given) == memory.seen or before.all():
+            before = before[:, : reported_length(given)] if reported_length(given) <= memory.seen else before
+            kwargs = {**kwargs, "attention_mask": torch.cat((before.to(mask), mask), dim=1)}
+
+    outputs = call(*args, **kwargs)
+
+    returned = given_cache(outputs) if isinstance(outputs, Mapping) else _cache_among(outputs)
+    if latest is not None and reported_length(returned) == latest.seen + count:
+        memory = latest
+    if returned is not None and memory.rows == rows:
+        memory = memory.extended(tokens)
+        if (getattr(mask, "ndim", 0) == 2 and rows > 1) or (getattr(mask, "ndim", 0) == 2 and memory.seen == count):
+            memory = replace(memory, offset=_offset(model, memory, arguments.get("position_ids")))
+        remember(returned, memory)
+        if returned is not given and hasattr(given, "get_seq_length") and not isinstance(given, PairCache):
+            remember(given, memory)
+    return outputs
+
+
+def _known(cache: Any, tokens: torch.Tensor, mask: Any) -> Memory:
+    if memory := recall(cache):
+        return memory
+    seen = reported_length(cache)
+    if seen and getattr(mask, "ndim", 0) == 2 and mask.shape[1] == seen + tokens.shape[1]:
+        return Memory((encode(torch.full_like(mask[:, :seen], UNKNOWN, dtype=torch.long), None, mask[:, :seen]),), seen)
+    return Memory.blank(len(tokens), seen, tokens.device)
+
+
+def _cache_among(outputs: Any) -> Any:
+    """With `return_dict=False`."""
+    items = outputs if isinstance(outputs, tuple) else ()
+    return next((item for item in items if hasattr(item, "get_seq_length")), None)
+
+
+def _offset(model: Any, memory: Memory, positions: Any) -> torch.Tensor | None:
+    padding = (memory.tokens == PAD).sum(dim=1)
+    if not padding.any():
+        return None
+    if getattr(positions, "ndim", 0) == 2:
+        ahead = positions[:, -1].to(padding) + 1 - (memory.seen - padding)
+        return torch.minimum(ahead.clamp(min=0), padding)
+    return None if any(family.positions_follow_mask for family, _ in decoders(model)) else padding

@@ -1,0 +1,77 @@
+"""The arguments of one call of `generate`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kvcompat.caches.memory import encode
+from kvcompat.errors import CompatError
+from kvcompat.host.cache import given_cache, without_cache
+from kvcompat.host.generation import setting
+
+
+class Request:
+    def __init__(self, generate: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        names = tuple(inspect.signature(generate).parameters)[1:] if args else ()
+        self.model, self.cache = model, given_cache(kwargs)
+        #: What the host is to be given.
+        self.arguments = {**dict(zip(names, args, strict=False)), **without_cache(kwargs)}
+        self.named = frozenset(name for name, value in kwargs.items() if value is not None)
+        self.cache_input = self.arguments.pop("cache_input", None)
+        if self.cache_input not in (None, "history", "new"):
+            raise CompatError(f'cache_input is "history" or "new", not {self.cache_input!r}.')
+        ids = self.arguments.get("inputs")
+        self.ids: Any = self.arguments.get("input_ids") if ids is None else ids
+        self.embeddings: Any = self.arguments.get("inputs_embeds")
+
+    def setting(self, name: str) -> Any:
+        if name in self.arguments:
+            return self.arguments[name]
+        return setting(self.model, self.arguments.get("generation_config"), name)
+
+    def take(self, name: str) -> Any:
+        """A setting that the host is not to act on."""
+        value = self.setting(name)
+        self.arguments.pop(name, None)
+        if self.setting(name) is not None:
+            self.arguments[name] = None
+        return value
+
+    @property
+    def ends(self) -> list[int]:
+        eos = self.setting("eos_token_id")
+        return [] if eos is None else torch.as_tensor(eos).flatten().tolist()
+
+    @property
+    def pad(self) -> int | None:
+        pad = self.setting("pad_token_id")
+        return next(iter(self.ends), None) if pad is None else int(pad)
+
+    @property
+    def beams(self) -> int:
+        return self.setting("num_beams") or 1
+
+    @property
+    def copies(self) -> int:
+        """How many rows the host makes of each."""
+        return self.beams if self.beams > 1 else self.setting("num_return_sequences") or 1
+
+    @property
+    def has_other_stops(self) -> bool:
+        """Beside an EOS and the length."""
+        return bool(self.setting("stop_strings") or self.arguments.get("stopping_criteria"))
+
+    @property
+    def mask(self) -> Any:
+        """The caller's, or the one that the host would work out."""
+        mask = self.arguments.get("attention_mask")
+        if mask is None and self.embeddings is None and self.pad is not None and self.pad not in self.ends:
+            return self.ids != self.pad
+        return mask
+
+    def tokens(self) -> torch.Tensor:
+        if self.ids is None and self.embeddings is None:
+            raise CompatError("generate was given a filled cache and no input. Pass the history, or a new turn.")
+        return encode(self.ids if self.embeddings is None else None, self.embeddings, self.mask)

@@ -1,0 +1,218 @@
+"""The layers of transformers' own caches, and how each kind gives tokens back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from kvcompat.host.version import RELEASE
+
+UNLIMITED = 1 << 62
+# Before this, a static layer with a window took one token at a time once it was full.
+_SLIDES_BY_MANY_FROM = (4, 56)
+_COUNTERS = ("seen_tokens", "_seen_tokens", "cumulative_length", "cumulative_length_int")
+
+
+class _Entry:
+    """An attribute of a layer object, or of a cache that keeps a list with an item for each layer."""
+
+    def __init__(self, owner: Any, name: str, index: int | None = None) -> None:
+        self.owner, self.name, self.index = owner, name, index
+
+    def get(self) -> Any:
+        held = getattr(self.owner, self.name)
+        return held if self.index is None else held[self.index]
+
+    def set(self, value: Any) -> None:
+        if self.index is None:
+            setattr(self.owner, self.name, value)
+        else:
+            getattr(self.owner, self.name)[self.index] = value
+
+
+def _tokens_in(tensor: Any) -> int:
+    return tensor.shape[-2] if getattr(tensor, "ndim", 0) > 1 else 0
+
+
+def _set_count(owner: Any, count: int) -> None:
+    for name in _COUNTERS:
+        held = vars(owner).get(name)
+        if isinstance(held, torch.Tensor):
+            held.fill_(count)  # compiled code knows it by its address
+        elif held is not None:
+            vars(owner)[name] = count
+
+
+class Layer:
+    """One that holds every token, in a tensor that grows."""
+
+    def __init__(self, owner: Any, entries: list[_Entry]) -> None:
+        self.owner, self.entries = owner, entries
+
+    @property
+    def stored(self) -> int:
+        return _tokens_in(self.entries[0].get())
+
+    def can_keep(self, length: int, seen: int) -> bool:
+        return self.stored >= seen or not self.stored or not length
+
+    def keep(self, length: int, seen: int) -> None:
+        self._slice(0, length)
+        _set_count(self.owner, length)
+
+    def room(self, seen: int) -> int:
+        """How many more tokens it can take and then give back, as if they had never been there."""
+        return UNLIMITED
+
+    def _slice(self, start: int, stop: int) -> None:
+        for entry in self.entries if self.stored else ():
+            entry.set(entry.get()[..., start:stop, :])
+
+
+class SlidingLayer(Layer):
+    """Holds the last tokens only."""
+
+    def can_keep(self, length: int, seen: int) -> bool:
+        return not length or self.stored - (seen - length) >= min(length, self.owner.sliding_window - 1)
+
+    def keep(self, length: int, seen: int) -> None:
+        stop = max(self.stored - (vars(self.owner).get("cumulative_length", seen) - length), 0)
+        self._slice(max(stop - self.owner.sliding_window + 1, 0), stop)
+        _set_count(self.owner, length)
+
+
+class StaticLayer(Layer):
+    """Preallocated. Past its size it is a window, or an error."""
+
+    def can_keep(self, length: int, seen: int) -> bool:
+        return seen <= self.stored or not self.stored or not length
+
+    def keep(self, length: int, seen: int) -> None:
+        for entry in self.entries if self.stored else ():
+            entry.get()[..., length:, :] = 0  # some releases count the rows that are not zero
+        _set_count(self.owner, length)
+
+    def room(self, seen: int) -> int:
+        return max(self.stored - seen - 1, 0)
+
+
+class QuantizedLayer(Layer):
+    """A quantized block, then the latest tokens as they are."""
+
+    def __init__(self, owner: Any, entries: list[_Entry], quantizer: Any, blocks: list[_Entry]) -> None:
+        super().__init__(owner, entries)
+        self.quantizer, self.blocks = quantizer, blocks
+
+    def can_keep(self, length: int, seen: int) -> bool:
+        return True
+
+    def keep(self, length: int, seen: int) -> None:
+        in_block = vars(self.owner).get("cumulative_length", seen) - self.stored
+        if length < in_block:
+            self._requantize(length)
+        self._slice(0, max(length - in_block, 0))
+        for entry in self.entries if not self.stored and self.entries[0].get() is not None else ():
+            entry.set(entry.get().new_empty(0))  # as after a flush, which `update` tells by the shape
+        _set_count(self.owner, length)
+
+    def _requantize(self, length: int) -> None:
+        quantizer = self.quantizer
+        if not length:
+            self._empty()
+            return
+        for block, axis in zip(self.blocks, (quantizer.axis_key, quantizer.axis_value), strict=True):
+            kept = quantizer._dequantize(block.get())[..., :length, :]
+            block.set(quantizer._quantize(kept.contiguous(), axis=axis))
+        if hasattr(quantizer, "erased_length"):
+            quantizer.erased_length = length
+
+    def _empty(self) -> None:
+        if self.quantizer is self.owner and self.entries[0].index is None:
+            self.owner.keys = self.owner.values = None
+            self.owner.is_initialized = False
+        for entry in (*self.blocks, *self.entries):
+            if entry.index is not None:  # an empty list is how these releases know a new layer
+                getattr(entry.owner, entry.name).clear()
+        self.entries = [_Entry(self, "nothing")]
+        if hasattr(self.quantizer, "erased_length"):
+            self.quantizer.erased_length = 0
+
+    nothing = None
+
+    def room(self, seen: int) -> int:
+        # A flush would quantize the drafts together with the tokens that stay.
+        return max(self.quantizer.residual_length - self.stored - 1, 0) if seen else 0
+
+
+class OtherLayer(Layer):
+    """Recurrent state, compression, or whatever else only the layer itself knows how to undo."""
+
+    def can_keep(self, length: int, seen: int) -> bool:
+        return False
+
+    def room(self, seen: int) -> int:
+        return 0
+
+
+def layers_of(cache: Any) -> list[Layer]:
+    members = vars(cache)
+    if isinstance(members.get("key_cache"), list):
+        return [_listed(cache, index) for index in range(len(cache.key_cache))]
+    if "layers" not in members:
+        return [OtherLayer(cache, [])]
+    return [_layered(layer, index, members.get("cache_processor")) for index, layer in enumerate(cache.layers)]
+
+
+def _listed(cache: Any, index: int) -> Layer:
+    entries = [_Entry(cache, name, index) for name in ("key_cache", "value_cache")]
+    if "_quantized_key_cache" in vars(cache):
+        blocks = [_Entry(cache, name, index) for name in ("_quantized_key_cache", "_quantized_value_cache")]
+        return QuantizedLayer(cache, entries, cache, blocks)
+    if "conv_states" in vars(cache):
+        return OtherLayer(cache, entries)
+    return (StaticLayer if vars(cache).get("max_cache_len") else Layer)(cache, entries)
+
+
+def _layered(layer: Any, index: int, processor: Any) -> Layer:
+    entries, kind = [_Entry(layer, name) for name in ("keys", "values")], type(layer).__name__
+    blocks = ("_quantized_keys", "_quantized_values")
+    if index < len(getattr(processor, blocks[0], ())):  # 4.54 and 4.55
+        return QuantizedLayer(layer, entries, processor, [_Entry(processor, name, index) for name in blocks])
+    if hasattr(layer, "residual_length"):
+        return QuantizedLayer(layer, entries, layer, [_Entry(layer, name) for name in blocks])
+    if kind in ("StaticLayer", "StaticSlidingWindowLayer", "SlidingWindowLayer"):
+        return StaticLayer(layer, entries)
+    return {"DynamicLayer": Layer, "DynamicSlidingWindowLayer": SlidingLayer}.get(kind, OtherLayer)(layer, entries)
+
+
+def keep(cache: Any, layers: list[Layer], length: int, seen: int) -> None:
+    for layer in reversed(layers):
+        layer.keep(length, seen)
+    _set_count(cache, length)
+
+
+def takes_many(cache: Any, total: int) -> bool:
+    """Whether the cache can be given several tokens at once, to reach `total`."""
+    if RELEASE >= _SLIDES_BY_MANY_FROM:
+        return True
+    return not any(isinstance(layer, StaticLayer) and 0 < layer.stored <= total for layer in layers_of(cache))
+
+
+@contextmanager
+def keeping_past(layers: list[Layer]) -> Iterator[None]:
+    """Let sliding layers hold what leaves their window. `keep` must trim them before they are used again."""
+
+    def update(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        layer.keys, layer.values = visible = type(layer).update(layer, *args, **kwargs)
+        return visible
+
+    sliding = [layer.owner for layer in layers if isinstance(layer, SlidingLayer)]
+    for layer in sliding:
+        layer.update = partial(update, layer)
+    try:
+        yield
+    finally:
+        for layer in sliding:
+            del layer.update
