@@ -1,0 +1,3 @@
+from kvcompat.cli.main import main
+
+raise SystemExit(main())

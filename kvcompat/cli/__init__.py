@@ -1,0 +1,1 @@
+"""The `kvcompat` command. Only `inside/` ever meets torch or transformers."""

@@ -1,0 +1,190 @@
+"""Finding the first call in which two runs part."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kvcompat.cli import causes
+from kvcompat.cli.recording import Call, Recording, Scores, side_by_side
+from kvcompat.cli.verdict import Difference, Outcome, Verdict
+from kvcompat.errors import CompatError
+
+#: How far rounding may move a logit, as a share of the largest one at its position. docs/cli.md has the measurements.
+TOLERANCES = {"float16": 1e-2, "bfloat16": 6e-2}
+FULL_PRECISION = 2e-5
+
+
+def compare(old: Recording, new: Recording, tolerance: float | None = None) -> Verdict:
+    comparison = Comparison(tolerance)
+    verdict = comparison.verdict
+    verdict.old, verdict.new = old.title, new.title
+    for first, second in side_by_side(old, new):
+        if difference := comparison.add(first, second):
+            return replace(verdict, outcome=Outcome.DIFFERENT, difference=difference)
+    if comparison.tie:
+        return replace(verdict, outcome=Outcome.DIFFERENT, difference=comparison.tie)
+    if comparison.first_nan:
+        raise CompatError(f"Call {comparison.first_nan} gives NaN or infinite logits in both runs.")
+    if not comparison.has_scores:
+        raise CompatError("No call of a model returned logits or hidden states. Every one raised, or returned neither.")
+    return verdict
+
+
+class Comparison:
+    def __init__(self, tolerance: float | None) -> None:
+        self._tolerance = tolerance
+        self._generator: int | None = None  # as of the last call
+        self.verdict = Verdict(Outcome.SAME)
+        self.has_scores = False
+        self.first_nan: int | None = None
+        #: Set if the last call's logits agree and yet rank another token first.
+        self.tie: Difference | None = None
+
+    def add(self, old: Call | None, new: Call | None) -> Difference | None:
+        number, either = self.verdict.calls + 1, old or new
+        assert either is not None
+        if self.tie and not (old and new and old.continues):
+            return self.tie  # no later call shows whether the program took that token
+        if old is None or new is None or (old.generated is None) != (new.generated is None):
+            found: Difference | None = causes.of_length(old, new)
+        else:
+            found = self._inputs(old, new) or self._results(old, new, number)
+        is_call = either.generated is None
+        if found:
+            return replace(found, call=number if is_call else number - 1, model=either.model)
+        self.verdict.samples |= either.continues and self._generator not in (None, either.generator)
+        self.verdict.calls += is_call
+        self._generator = either.generator
+        return None
+
+    def _inputs(self, old: Call, new: Call) -> Difference | None:
+        if old.dtype != new.dtype:
+            return causes.blame(Difference("dtype", str(old.dtype), str(new.dtype)), "dtype")
+        for what, first, second in (
+            ("the tokens fed", old.tokens, new.tokens),
+            ("the tokens generated", old.generated, new.generated),
+        ):
+            if first != second:
+                return causes.of_tokens(_first_unequal(what, first, second), old, new, self.tie)
+        if not _lengths_agree(old.given, new.given, old.window or new.window):
+            return causes.blame(_lengths("the cache it is given", old.given, new.given), "cache length")
+        if old.positions and new.positions and (rows := _unequal_positions(old.positions, new.positions)):
+            return causes.blame(_first_unequal("positions", *rows), "positions")
+        return None
+
+    def _results(self, old: Call, new: Call, number: int) -> Difference | None:
+        self.tie = None
+        if (old.error is None) != (new.error is None):
+            return causes.blame(Difference("its outcome", old.error or "returned", new.error or "returned"), "error")
+        if old.stored and new.stored and not _lengths_agree(old.stored, new.stored, old.window or new.window):
+            return causes.blame(_lengths("the cache it returns", old.stored, new.stored), "cache length")
+        if len(old.scores) != len(new.scores):
+            return causes.blame(Difference("rows of logits", str(len(old.scores)), str(len(new.scores))), "inputs")
+
+        tolerance = self._tolerance_for(old)
+        for place, first, second, is_last in _positions(old, new):
+            if first is None or second is None:
+                if first is second:
+                    continue
+                return causes.blame(Difference(f"logits{place}", _leaders(first), _leaders(second)), "mask")
+            deviation = _deviation(first, second)
+            if not _is_finite(first) and not _is_finite(second):
+                self.first_nan = self.first_nan or number
+            elif not deviation <= tolerance:  # true of NaN too
+                found = Difference(f"logits{place}, by {deviation:.1e}", _leaders(first), _leaders(second))
+                return causes.of_logits(found, old, new, deviation, tolerance)
+            else:
+                self.has_scores, self.verdict.deviation = True, max(self.verdict.deviation, deviation)
+                if is_last and first[0][0] != second[0][0] and self.tie is None:
+                    tie = Difference(f"its leading token{place}", _leaders(first), _leaders(second), call=number)
+                    self.tie = causes.blame(replace(tie, model=old.model), "near tie")
+        if not _losses_agree(old.loss, new.loss, tolerance):
+            return causes.blame(Difference("its loss", str(old.loss), str(new.loss)), "loss")
+        return None
+
+    def _tolerance_for(self, old: Call) -> float:
+        """By the old run alone, so that the new one cannot loosen it."""
+        natural = max(TOLERANCES.get(dtype or "", FULL_PRECISION) for dtype in (old.dtype, *old.computed_in))
+        tolerance = natural if self._tolerance is None else self._tolerance
+        self.verdict.tolerance = max(self.verdict.tolerance or 0, tolerance)
+        return tolerance
+
+
+def _positions(old: Call, new: Call) -> Iterator[tuple[str, Scores, Scores, bool]]:
+    """Counted from the end, since newer releases have `generate` ask only for the last."""
+    for row, (firsts, seconds) in enumerate(zip(old.scores, new.scores, strict=True)):
+        for index in range(-min(len(firsts), len(seconds)), 0):
+            places = [f"row {row}"] * (len(old.scores) > 1) + [f"token {len(firsts) + index}"] * (len(firsts) > 1)
+            yield f" ({', '.join(places)})" if places else "", firsts[index], seconds[index], index == -1
+
+
+def _is_finite(scores: Scores) -> bool:
+    return scores is not None and math.isfinite(scores[2])
+
+
+def _deviation(old: Scores, new: Scores) -> float:
+    """The least by which some logit has moved, as a share of the largest."""
+    assert old is not None
+    assert new is not None
+    if not (_is_finite(old) and _is_finite(new)):
+        return math.nan
+    (old_ids, old_values, old_total, lowest), (new_ids, new_values, new_total, _) = old, new
+    olds, news = dict(zip(old_ids, old_values, strict=True)), dict(zip(new_ids, new_values, strict=True))
+    # A token that leads in one run alone is, in the other, no higher than the last leader.
+    pairs = [(olds.get(token, old_values[-1]), news.get(token, new_values[-1])) for token in olds | news]
+    gap = max((abs(first - second) for first, second in pairs if first != second), default=0)
+    # The total is at least the log of the vocabulary's size, however small the logits, and is rounded as such.
+    gap = max(gap, abs(old_total - new_total) - abs(old_total) * 1e-6)
+    # Logits that a model has forced down to rule tokens out are no measure of the others' rounding.
+    scale = max(abs(old_values[0]), abs(lowest) if lowest > -1e3 else 0)
+    return gap and (gap / scale if scale else math.inf)
+
+
+def _lengths_agree(old: list[int], new: list[int], window: int | None) -> bool:
+    """Newer releases drop the tokens that have left a model's sliding window, which older ones kept and masked."""
+    limit = window - 1 if isinstance(window, int) and window else math.inf
+    return [min(length, limit) for length in old] == [min(length, limit) for length in new]
+
+
+def _unequal_positions(old: list[list[int]], new: list[list[int]]) -> tuple[list[list[int]], list[list[int]]] | None:
+    """One row may stand for all."""
+    rows = max(len(old), len(new))
+    old, new = (side * rows if len(side) == 1 else side for side in (old, new))
+    return None if old == new else (old, new)
+
+
+def _losses_agree(old: float | None, new: float | None, tolerance: float) -> bool:
+    if old is None or new is None or math.isnan(old):
+        return str(old) == str(new)
+    return math.isclose(old, new, rel_tol=10 * tolerance, abs_tol=10 * tolerance)
+
+
+def _leaders(scores: Scores) -> str:
+    if scores is None:
+        return "padding"
+    return ", ".join(f"token {token}: {value:.6g}" for token, value in zip(scores[0][:3], scores[1], strict=False))
+
+
+def _lengths(what: str, old: list[int], new: list[int]) -> Difference:
+    layer = next((index for index, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), None)
+    if layer is None:
+        return Difference(
+            what, *(f"{len(side)} layers of {side[0]} tokens" if side else "empty" for side in (old, new))
+        )
+    return Difference(f"{what} (layer {layer})", f"{old[layer]} tokens", f"{new[layer]} tokens")
+
+
+def _first_unequal(what: str, old: list[list[int]] | None, new: list[list[int]] | None) -> Difference:
+    if old is None or new is None or len(old) != len(new):
+        return Difference(what, *("embeddings" if side is None else f"{len(side)} rows" for side in (old, new)))
+    row = next(row for row in range(len(old)) if old[row] != new[row])
+    pairs = zip(old[row], new[row], strict=False)
+    index = next((index for index, (one, other) in enumerate(pairs) if one != other), min(len(old[row]), len(new[row])))
+    start = max(0, index - 2)
+
+    def excerpt(numbers: list[int]) -> str:
+        shown = " ".join(map(str, numbers[start : index + 4]))
+        is_whole = start == 0 and len(numbers) <= index + 4
+        return f"[{shown}]" if is_whole else f"[{shown}], from index {start} of {len(numbers)}"
+
+    return Difference(f"{what} (row {row})" if len(old) > 1 else what, excerpt(old[row]), excerpt(new[row]))

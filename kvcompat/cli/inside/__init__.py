@@ -1,0 +1,53 @@
+"""What runs inside each Python process of the user's program.
+
+That may be the Python of an old environment, so this folder keeps to Python 3.8, and imports the rest of kvcompat only
+to bridge. Until the program imports transformers, it does no more than wait.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from .imports import OwnPackage, Watcher, redirect
+from .settings import Setting, keep_in_children
+
+# transformers imports these, and they may import it first. It cannot be used until they have finished.
+_ENTANGLED = ("kvcompat", "accelerate", "deepspeed", "torchao", "torch.onnx")
+
+
+def start() -> None:
+    packages = Setting.PACKAGES.get()
+    if packages and Setting.PACKAGES_FOR.get() == sys.implementation.cache_tag:
+        sys.path.insert(0, packages)
+    if Setting.MIGRATED.get():
+        redirect(Setting.ORIGINAL.get(), Setting.MIGRATED.get())
+
+    watcher = Watcher()
+    sys.meta_path[:0] = [watcher, OwnPackage(is_inert=bool(Setting.INERT.get()))]
+    watcher.after("subprocess", keep_in_children)
+    if Setting.RECORD.get():
+        from .seeds import seed_on_import
+
+        seed_on_import(watcher)
+        watcher.after("transformers", _record, waits_for=_ENTANGLED)
+    if Setting.BRIDGE.get():
+        watcher.after("transformers", _bridge, waits_for=_ENTANGLED)
+    if Setting.EXPLAIN.get():
+        from .explaining import report_at_exit, take_notes
+
+        report_at_exit()
+        watcher.after("transformers", take_notes, waits_for=_ENTANGLED)
+
+
+def _record() -> None:
+    from .recorder import record_into
+
+    record_into(Setting.RECORD.get())
+
+
+def _bridge() -> None:
+    from kvcompat.api import install
+    from kvcompat.process import process
+
+    install(Setting.WRITTEN_FOR.get() or None)
+    process.bridges_all = True

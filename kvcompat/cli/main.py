@@ -1,0 +1,100 @@
+"""The command line."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from kvcompat.cli.program import Program
+from kvcompat.cli.run import run
+from kvcompat.cli.verdict import Outcome, Verdict
+from kvcompat.cli.verify import verify
+from kvcompat.errors import CompatError
+
+_PROGRAM = "[options] (SCRIPT | -m MODULE | COMMAND) [ARGS ...]"
+_EXIT_STATUS = """exit status:
+  0  the same
+  1  different
+  2  nothing could be compared"""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="kvcompat",
+        description="Run KV-cache code written for an old transformers release, and check its results.",
+        epilog="To rewrite the code for good, see kvcompat-migrate --help.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="store_true", help="print the version and exit")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        child = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            usage=f"kvcompat {name} {_PROGRAM}",
+            epilog=epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        child.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT", help="or a launcher, such as torchrun")
+        child.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+        return child
+
+    add = command("run", "run a program unchanged, with every model bridged").add_argument
+    add("--written-for", metavar="VERSION", help="the program's own release (default: the project's pin)")
+    add("--explain", action="store_true", help="at exit, print what was translated and where")
+
+    add = command(
+        "verify", "compare a program's model calls on its own release and on this one", _EXIT_STATUS
+    ).add_argument
+    add("--against", metavar="VERSION", help="the old release (default: that of --python, or the project's pin)")
+    add("--python", metavar="PATH", help="a Python that has the old release (default: build one, and keep it)")
+    add("--migrated", metavar="PATH", help="the migrated script or folder, to run bare as the second run")
+    add("--tolerance", type=_fraction, metavar="X", help="how far logits may differ, as a share of the largest one")
+    add("--json", action="store_true", help="print the verdict as JSON")
+    return parser
+
+
+def _fraction(text: str) -> float:
+    try:
+        if 0 <= float(text) < 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to below 1, such as 1e-4")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.version:
+        print(f"kvcompat {metadata.version('kvcompat')}")
+        return 0
+    if args.command is None:
+        parser.error("name a command: run or verify")
+    try:
+        return _run(args) if args.command == "run" else _verify(args)
+    except KeyboardInterrupt:
+        print("kvcompat: interrupted", file=sys.stderr)
+        return 130
+
+
+def _run(args: argparse.Namespace) -> int:
+    try:
+        return run(Program.named(args.module, args.words), args.written_for, args.explain)
+    except (CompatError, OSError) as error:
+        print(f"kvcompat: {error}", file=sys.stderr)
+        return 2
+
+
+def _verify(args: argparse.Namespace) -> int:
+    try:
+        verdict = verify(
+            Program.named(args.module, args.words), args.against, args.python, args.migrated, args.tolerance
+        )
+    except (CompatError, OSError) as error:
+        verdict = Verdict(Outcome.NOT_COMPARED, reason=str(error))
+    print(verdict.as_json() if args.json else verdict.as_text())
+    return verdict.outcome.value
