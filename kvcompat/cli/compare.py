@@ -11,7 +11,13 @@ from kvcompat.errors import CompatError
 
 #: How far rounding may move a logit, as a share of the largest one at its position. docs/cli.md has the measurements.
 TOLERANCES = {"float16": 1e-2, "bfloat16": 6e-2}
-FULL_PRECISION = 2e-5
+FULL_PRECISION = 3e-5
+#: A log-probability that moves further than this is no longer the same, however coarse the dtype.
+MOST_MOVEMENT = 1.0
+
+_VOCABULARY = 5  # fewer logits than this are labels or plain numbers
+_SHIFT_ALLOWANCE = 20
+_ROUNDING_OF_TOTAL = 2e-7
 
 
 def compare(old: Recording, new: Recording, tolerance: float | None = None) -> Verdict:
@@ -87,10 +93,11 @@ class Comparison:
                 if first is second:
                     continue
                 return causes.blame(Difference(f"logits{place}", _leaders(first), _leaders(second)), "mask")
-            deviation = _deviation(first, second)
+            movement = _movement(first, second)
+            deviation = movement / _scale(first)
             if not _is_finite(first) and not _is_finite(second):
                 self.first_nan = self.first_nan or number
-            elif not deviation <= tolerance:  # true of NaN too
+            elif not deviation <= tolerance or (self._tolerance is None and movement > MOST_MOVEMENT):  # NaN too
                 found = Difference(f"logits{place}, by {deviation:.1e}", _leaders(first), _leaders(second))
                 return causes.of_logits(found, old, new, deviation, tolerance)
             else:
@@ -122,22 +129,27 @@ def _is_finite(scores: Scores) -> bool:
     return scores is not None and math.isfinite(scores[2])
 
 
-def _deviation(old: Scores, new: Scores) -> float:
-    """The least by which some logit has moved, as a share of the largest."""
+def _movement(old: Scores, new: Scores) -> float:
+    """The most that a leading token's log-probability is known to have moved."""
     assert old is not None
     assert new is not None
     if not (_is_finite(old) and _is_finite(new)):
         return math.nan
-    (old_ids, old_values, old_total, lowest), (new_ids, new_values, new_total, _) = old, new
+    (old_ids, old_values, old_total, _), (new_ids, new_values, new_total, _) = old, new
     olds, news = dict(zip(old_ids, old_values, strict=True)), dict(zip(new_ids, new_values, strict=True))
     # A token that leads in one run alone is, in the other, no higher than the last leader.
     pairs = [(olds.get(token, old_values[-1]), news.get(token, new_values[-1])) for token in olds | news]
-    gap = max((abs(first - second) for first, second in pairs if first != second), default=0)
-    # The total is at least the log of the vocabulary's size, however small the logits, and is rounded as such.
-    gap = max(gap, abs(old_total - new_total) - abs(old_total) * 1e-6)
-    # Logits that a model has forced down to rule tokens out are no measure of the others' rounding.
-    scale = max(abs(old_values[0]), abs(lowest) if lowest > -1e3 else 0)
-    return gap and (gap / scale if scale else math.inf)
+    # Rounding moves all of a vocabulary's logits together far more than it moves them apart.
+    shift = new_total - old_total if len(olds) >= _VOCABULARY else 0
+    moves = [abs(second - first - shift) for first, second in pairs if math.isfinite(first) or math.isfinite(second)]
+    return max(0, max(*moves, abs(shift) / _SHIFT_ALLOWANCE) - abs(old_total) * _ROUNDING_OF_TOTAL * bool(shift))
+
+
+def _scale(scores: Scores) -> float:
+    """The largest logit. Those that a model has forced down, to rule tokens out, say nothing of rounding."""
+    assert scores is not None
+    _, values, _, lowest = scores
+    return max(abs(values[0]), abs(lowest) if lowest > -1e3 else 0, 1e-9)
 
 
 def _lengths_agree(old: list[int], new: list[int], window: int | None) -> bool:
@@ -168,15 +180,15 @@ def _leaders(scores: Scores) -> str:
 def _lengths(what: str, old: list[int], new: list[int]) -> Difference:
     layer = next((index for index, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), None)
     if layer is None:
-        return Difference(
-            what, *(f"{len(side)} layers of {side[0]} tokens" if side else "empty" for side in (old, new))
-        )
+        first, second = (f"{len(side)} layers of {side[0]} tokens" if side else "empty" for side in (old, new))
+        return Difference(what, first, second)
     return Difference(f"{what} (layer {layer})", f"{old[layer]} tokens", f"{new[layer]} tokens")
 
 
 def _first_unequal(what: str, old: list[list[int]] | None, new: list[list[int]] | None) -> Difference:
     if old is None or new is None or len(old) != len(new):
-        return Difference(what, *("embeddings" if side is None else f"{len(side)} rows" for side in (old, new)))
+        first, second = ("embeddings" if side is None else f"{len(side)} rows" for side in (old, new))
+        return Difference(what, first, second)
     row = next(row for row in range(len(old)) if old[row] != new[row])
     pairs = zip(old[row], new[row], strict=False)
     index = next((index for index, (one, other) in enumerate(pairs) if one != other), min(len(old[row]), len(new[row])))

@@ -91,7 +91,7 @@ def _pins(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Pin]:
         elif url := _TAGGED_URL.match(line):
             yield Pin(url["version"], f"transformers at v{url['version']}", path, is_exact=True)
         elif (found := _REQUIREMENT.fullmatch(line)) and _applies(found["marker"]):
-            clauses = {operator: version for operator, version in _CLAUSE.findall(found["versions"])}
+            clauses = dict(_CLAUSE.findall(found["versions"]))
             exact = next((clauses[sign] for sign in ("===", "==", "=") if "." in clauses.get(sign, "")), None)
             if version := exact or _bound(clauses):
                 yield Pin(version, " ".join(line.split()), path, is_exact=exact is not None)

@@ -9,9 +9,8 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from packaging.version import Version
-
 from kvcompat.errors import CompatError
+from kvcompat.release import parse
 
 #: At one position: the leading ids, their logits, the log-sum-exp of all logits, and the lowest. None on padding.
 Scores = tuple[list[int], list[float], float, float] | None
@@ -52,7 +51,6 @@ class Call:
 class Recording:
     def __init__(self, folder: Path, release: str, title: str) -> None:
         self.files, self.release, self.title = sorted(folder.iterdir()), release, title
-        self._checked = {release}
 
     def read(self, path: Path, offset: int = 0) -> Iterator[tuple[int, Call]]:
         """Each call from this place in a file, with its own place."""
@@ -67,12 +65,11 @@ class Recording:
     def _check(self, call: Call) -> Call:
         if call.fault:
             raise CompatError(f"A call could not be recorded on {self.title}:\n{call.fault.strip()}")
-        if call.release not in self._checked and Version(call.release) != Version(self.release):
+        if call.release != self.release and parse(call.release) != parse(self.release):
             raise CompatError(
                 f"The run on {self.title}, called a model with transformers {call.release}. The program, or a child "
                 "of it, uses another Python or its own copy of transformers."
             )
-        self._checked.add(call.release)
         return call
 
 

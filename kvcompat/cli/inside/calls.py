@@ -52,6 +52,7 @@ def stored_pairs(cache: Any) -> list[tuple[Any, Any]]:
     members = getattr(cache, "__dict__", {})
     if hasattr(cache, "self_attention_cache"):
         return stored_pairs(cache.self_attention_cache)
+    pairs: list[tuple[Any, Any]]
     if "layers" in members:
         pairs = [(getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in members["layers"]]
     elif "key_cache" in members:
