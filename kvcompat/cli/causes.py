@@ -12,7 +12,7 @@ EXPLANATIONS = {
     "cache length": "Tokens are evicted, kept or cropped differently.",
     "cache contents": "The cache is as long as before, but holds other keys or values.",
     "near tie": "Two tokens are within rounding of each other, so either release may pick either.",
-    "rounding": "It is small for this dtype, and yet too large to ignore. Run the model in a higher precision, or raise --tolerance.",
+    "rounding": "The gap is close to what rounding gives. Run in a higher precision, or name a --tolerance.",
     "mask": "Other tokens count as padding.",
     "weights": "The models' weights differ. Random initialisation changes between releases, so load a checkpoint.",
     "sampling": "The runs have drawn different random numbers. Set a seed just before generating.",

@@ -57,7 +57,7 @@ class Comparison:
             found = self._inputs(old, new) or self._results(old, new, number)
         is_call = either.generated is None
         if found:
-            return replace(found, call=number if is_call else number - 1, model=either.model)
+            return found if found is self.tie else replace(found, call=number - (not is_call), model=either.model)
         self.verdict.samples |= either.continues and self._generator not in (None, either.generator)
         self.verdict.calls += is_call
         self._generator = either.generator
@@ -121,7 +121,7 @@ def _positions(old: Call, new: Call) -> Iterator[tuple[str, Scores, Scores, bool
     """Counted from the end, since newer releases have `generate` ask only for the last."""
     for row, (firsts, seconds) in enumerate(zip(old.scores, new.scores, strict=True)):
         for index in range(-min(len(firsts), len(seconds)), 0):
-            places = [f"row {row}"] * (len(old.scores) > 1) + [f"token {len(firsts) + index}"] * (len(firsts) > 1)
+            places = [f"row {row}"] * (len(old.scores) > 1) + [f"input {len(firsts) + index}"] * (len(firsts) > 1)
             yield f" ({', '.join(places)})" if places else "", firsts[index], seconds[index], index == -1
 
 
@@ -174,7 +174,8 @@ def _losses_agree(old: float | None, new: float | None, tolerance: float) -> boo
 def _leaders(scores: Scores) -> str:
     if scores is None:
         return "padding"
-    return ", ".join(f"token {token}: {value:.6g}" for token, value in zip(scores[0][:3], scores[1], strict=False))
+    leaders = (f"token {token}: {value:.7g}" for token, value in zip(scores[0][:3], scores[1], strict=False))
+    return f"{', '.join(leaders)}; log-sum-exp {scores[2]:.7g}"
 
 
 def _lengths(what: str, old: list[int], new: list[int]) -> Difference:

@@ -1,0 +1,112 @@
+"""Real runs on 4.33.0 and on the installed release, with a fault planted in the second."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from kvcompat import CompatError
+from kvcompat.cli.compare import compare
+from kvcompat.cli.environments import installed
+from kvcompat.cli.inside.settings import Setting, with_settings
+from kvcompat.cli.recording import Recording
+from kvcompat.cli.verdict import Outcome
+from tests.cli.tools import FIXTURES
+
+
+@pytest.fixture(scope="module")
+def recordings(old_packages, tmp_path_factory):
+    def record(release, settings):
+        scratch = tmp_path_factory.mktemp("recordings")
+        environment = with_settings(os.environ, {**settings, Setting.RECORD: str(scratch)})
+        printed = subprocess.check_output([sys.executable, FIXTURES / "planted.py"], env=environment, cwd=scratch)
+        found = {}
+        for name, process in json.loads(printed.splitlines()[-1]).items():
+            (scratch / name).mkdir()
+            for path in scratch.glob(f"{process}-*.jsonl"):
+                path.rename(scratch / name / path.name)
+            found[name] = process and Recording(scratch / name, release, release)
+        return found
+
+    bare = {Setting.PACKAGES: str(old_packages), Setting.PACKAGES_FOR: sys.implementation.cache_tag}
+    old = record("4.33.0", bare)
+    new = record(installed("transformers"), {Setting.BRIDGE: "1", Setting.WRITTEN_FOR: "4.33.0"})
+    return {name: (old[name], new[name]) for name in old}
+
+
+@pytest.mark.parametrize(
+    ("name", "calls"),
+    [
+        ("plain", 48),
+        ("other_forms", 10),
+        ("half_precision", 1),
+        ("sampling", 12),
+        ("threads", 24),
+        ("tie_that_is_not_taken", 2),
+    ],
+)
+def test_same(recordings, name, calls):
+    verdict = compare(*recordings[name])
+    assert (verdict.outcome, verdict.calls, verdict.samples) == (Outcome.SAME, calls, name == "sampling"), verdict
+
+
+@pytest.mark.parametrize(
+    ("name", "call", "cause"),
+    [
+        ("cached_token", 4, "cache contents"),
+        ("faint_cached_token", 4, "cache contents"),
+        ("given_positions", 4, "positions"),
+        ("added_positions", 4, "positions"),
+        ("inner_positions", 2, "positions"),
+        ("dtype", 1, "dtype"),
+        ("autocast", 1, "dtype"),
+        ("eviction", 3, "cache length"),
+        ("mask", 1, "mask"),
+        ("weights", 1, "weights"),
+        ("early_position", 1, "computation"),
+        ("tail_of_vocabulary", 1, "computation"),
+        ("near_tie", 1, "near tie"),
+        ("tie_at_the_last_token", 1, "near tie"),
+        ("last_token_picked", 2, "decoding"),
+        ("other_draws", 2, "sampling"),
+        ("other_prompt", 1, "inputs"),
+        ("longer", 7, "number of calls"),
+        ("shorter", 6, "number of calls"),
+        ("extra_thread", 7, "number of calls"),
+        ("new_nan", 1, "not a number"),
+        ("old_nan", 1, "not a number"),
+        ("swallowed_error", 1, "error"),
+    ],
+)
+def test_different(recordings, name, call, cause):
+    verdict = compare(*recordings[name])
+    assert verdict.outcome is Outcome.DIFFERENT
+    assert (verdict.difference.call, verdict.difference.cause) == (call, cause), verdict.as_text()
+    assert verdict.difference.old != verdict.difference.new
+
+
+@pytest.mark.parametrize(("name", "reason"), [("both_nan", "Call 7 gives NaN"), ("only_errors", "Every one raised")])
+def test_agreement_that_shows_nothing(recordings, name, reason):
+    with pytest.raises(CompatError, match=reason):
+        compare(*recordings[name])
+
+
+def test_tolerance_can_be_named(recordings):
+    assert compare(*recordings["faint_cached_token"], tolerance=0.1).outcome is Outcome.SAME
+    assert compare(*recordings["plain"], tolerance=0).outcome is Outcome.DIFFERENT
+
+
+def test_calls_made_on_the_wrong_release_are_refused(recordings):
+    _, new = recordings["plain"]
+    with pytest.raises(CompatError, match="uses another Python"):
+        compare(Recording(new.files[0].parent, "4.33.0", "old"), new)
+
+
+def test_a_recording_that_was_cut_off_is_refused(recordings, project):
+    old, new = recordings["plain"]
+    (project / "cut").mkdir()
+    (project / "cut" / "1.jsonl").write_bytes(new.files[0].read_bytes()[:-9])
+    with pytest.raises(CompatError, match="cut off"):
+        compare(old, Recording(project / "cut", new.release, "new"))

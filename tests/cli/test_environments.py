@@ -1,0 +1,69 @@
+"""Builds from a folder of made-up wheels, which pip is pointed at as a user would point it."""
+
+import shutil
+import zipfile
+from importlib import metadata
+
+import pytest
+
+from kvcompat import CompatError
+from kvcompat.cli import environments
+from kvcompat.cli.environments import installed, packages_for
+
+
+@pytest.fixture(autouse=True)
+def cache(project, monkeypatch):
+    for name, needs in {"transformers": ["packaging", "sidekick"], "sidekick": []}.items():
+        with zipfile.ZipFile(project / f"{name}-4.1.0-py3-none-any.whl", "w") as wheel:
+            fields = [
+                "Metadata-Version: 2.1",
+                f"Name: {name}",
+                "Version: 4.1.0",
+                *(f"Requires-Dist: {n}" for n in needs),
+            ]
+            wheel.writestr(f"{name}.py", "")
+            wheel.writestr(f"{name}-4.1.0.dist-info/METADATA", "\n".join(fields))
+            wheel.writestr(
+                f"{name}-4.1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any"
+            )
+            wheel.writestr(f"{name}-4.1.0.dist-info/RECORD", "")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(project))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(project / "cache"))
+    return project / "cache" / "kvcompat"
+
+
+def test_it_holds_only_what_differs_is_kept_and_is_rebuilt_once_broken(cache, capfd):
+    before = installed("transformers")
+    folder = packages_for("4.1.0")
+    assert {package.name for package in metadata.distributions(path=[str(folder)])} == {"transformers", "sidekick"}
+    assert (installed("transformers"), installed("sidekick")) == (before, None)
+    assert "Successfully installed" in capfd.readouterr().err
+
+    assert packages_for("4.1.0") == folder
+    assert capfd.readouterr().err == ""
+
+    shutil.rmtree(folder / "sidekick-4.1.0.dist-info")
+    assert installed("sidekick", [str(packages_for("4.1.0"))]) == "4.1.0"
+    assert list(cache.iterdir()) == [folder]
+
+
+def test_an_interrupted_build_is_never_in_place(cache, monkeypatch):
+    pip = environments._pip
+
+    def interrupt(goal, *arguments):
+        pip(goal, *arguments)
+        if "--target" in arguments:
+            assert not list(cache.glob("transformers-*"))  # as a kill would leave it
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(environments, "_pip", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        packages_for("4.1.0")
+    assert not list(cache.iterdir())
+
+
+def test_a_release_that_does_not_install(cache):
+    with pytest.raises(CompatError, match=r"(?s)4.2.0 does not install.*--python.*No matching distribution"):
+        packages_for("4.2.0")
+    assert not list(cache.iterdir())
