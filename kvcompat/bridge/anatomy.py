@@ -37,10 +37,11 @@ def project(family: Family, module: Any, hidden: torch.Tensor) -> tuple[torch.Te
         case GPTNeoX():
             return split_heads(module.query_key_value(hidden), -1, 3 * module.head_size).chunk(3, -1)
         case Falcon():
-            shape = family.head_counts(module.config)[0], -1, module.head_dim
-            groups = module.query_key_value(hidden).unflatten(-1, shape)
+            heads = family.head_counts(module.config)[0]
+            groups = module.query_key_value(hidden).unflatten(-1, (heads, -1, module.head_dim))
             parts = tuple(x.flatten(2) for x in groups.tensor_split((-2, -1), 3))
-    return tuple(split_heads(x, -1, module.head_dim) for x in parts)
+    shape = *hidden.shape[:2], -1, module.head_dim
+    return tuple([x.view(shape).transpose(1, 2) for x in parts])
 
 
 def project_back(family: Family, module: Any, mixed: torch.Tensor) -> torch.Tensor:
@@ -68,9 +69,8 @@ def scoring(family: Family, config: Any, module: Any, index: int, size: int) -> 
 
 def _rotary_module(decoder: Any, attention: Any) -> Any:
     """None for ALiBi too, under which Falcon keeps a module that it does not use."""
-    if getattr(decoder.config, "alibi", False):
-        return None
-    return own(decoder, "rotary_emb") or own(attention, "rotary_emb") or own(attention, "maybe_rotary")
+    module = own(decoder, "rotary_emb") or own(attention, "rotary_emb") or own(attention, "maybe_rotary")
+    return None if getattr(decoder.config, "alibi", False) else module
 
 
 def rotary_of(decoder: Any, attention: Any, length: int) -> Rotary | None:
@@ -97,10 +97,11 @@ def check_model(cache: BoundedCache, family: Family, decoder: Any, attentions: l
     check_config(cache, family, decoder.config)
     backend = getattr(decoder.config, "_attn_implementation", None) or "eager"
     registry = getattr(family.modeling, "ALL_ATTENTION_FUNCTIONS", {})
+    rotating = attentions[:1] if own(decoder, "rotary_emb") else attentions
     pieces = [
         *(users_method(family.modeling, name) for name in _CALLED_BY_ATTENTION),
         *(users_method(decoder if isinstance(owner, type) else owner, name) for owner, name in mask_builders(family)),
-        *(users_method(rotary, "forward") for rotary in {_rotary_module(decoder, module) for module in attentions}),
+        *(users_method(_rotary_module(decoder, module), "forward") for module in rotating),
         users_function(registry.get(backend)),
     ]
     if piece := next(filter(None, pieces), None):

@@ -25,15 +25,21 @@ def blocks(length: int) -> Iterator[slice]:
     return (slice(start, min(start + BLOCK, length)) for start in range(0, length, BLOCK))
 
 
+def cast(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """`x.to(like.dtype)`, without the call into torch where it would do nothing: a step makes hundreds."""
+    return x if x.dtype is like.dtype else x.to(like.dtype)
+
+
 def for_product(x: torch.Tensor) -> torch.Tensor:
     """Most CPUs convert half precision and multiply in less time than they multiply it."""
-    return x.float() if x.is_cpu else x
+    return x.float() if x.dtype is not torch.float32 and x.is_cpu else x
 
 
 def score(queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
     """From [batch, query heads, new, size], already scaled, to [batch, key heads, group * new, keys]."""
     keys = for_product(keys)
-    return queries.to(keys.dtype).reshape(*keys.shape[:2], -1, keys.shape[3]) @ keys.mT
+    batch, heads, _, size = keys.shape
+    return cast(queries, keys).reshape(batch, heads, -1, size) @ keys.mT
 
 
 def by_query(scores: torch.Tensor, new: int) -> torch.Tensor:
@@ -48,4 +54,4 @@ def weigh(scores: torch.Tensor) -> torch.Tensor:
 def mix(weights: torch.Tensor, values: torch.Tensor, new: int) -> torch.Tensor:
     """Back to [batch, query heads, new, size]."""
     values = for_product(values)
-    return (weights.to(values.dtype) @ values).view(len(values), -1, new, values.shape[3])
+    return (cast(weights, values) @ values).view(values.shape[0], -1, new, values.shape[3])

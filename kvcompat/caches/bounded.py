@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from kvcompat.caches.attention import Scoring
+from kvcompat.caches.attention import Scoring, cast
 from kvcompat.caches.feed import Feed
 from kvcompat.caches.rotation import Rotary
 from kvcompat.caches.slots import Slots, select_rows
@@ -150,7 +150,7 @@ class BoundedCache(Cache):
         """One layer's attention over unrotated [batch, heads, new, size]. Padding's share of the result is zero."""
         slots = self._slots_for(index, *qkv[1:])
         if self._is_step(feed):
-            mixed = self._step(slots, qkv, feed, scoring).to(qkv[0].dtype)
+            mixed = cast(self._step(slots, qkv, feed, scoring), qkv[0])
         else:
             mixed = torch.zeros_like(qkv[0])
             for rows, columns, part in feed.even_parts:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from kvcompat.caches.attention import HIDDEN, Scoring, blocks, by_query, for_product, mix, score, weigh
+from kvcompat.caches.attention import HIDDEN, Scoring, blocks, by_query, cast, for_product, mix, score, weigh
 from kvcompat.caches.bounded import BoundedCache, check_size
 from kvcompat.caches.feed import Feed
 from kvcompat.caches.rolling import Phases, paired, unpaired
@@ -17,6 +17,9 @@ from kvcompat.caches.slots import Slots, by_channel, by_token, gather
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import Pair
 from kvcompat.legacy.masks import future
+
+# More than any sum of attention.
+_RECENT = 1e30
 
 
 class H2OCache(BoundedCache):
@@ -79,7 +82,8 @@ class H2OCache(BoundedCache):
         """Each token's claim to stay, where `end` is one past the latest order."""
         if window is not None:  # the model will not look at it again
             scores = scores.masked_fill(order <= end - window, HIDDEN)
-        return scores.masked_fill(order >= end - self.recent_size, float("inf"))
+        # Sums are quicker than masks. A recent token outside the model's window is worth nothing either way.
+        return scores.add((order - (end - self.recent_size - 1)).clamp_(0, 1), alpha=_RECENT)
 
     def _kept(self, slots: Slots, count: int, window: int | None) -> torch.Tensor:
         """The slots of the tokens that the next one will see, oldest first."""
@@ -90,10 +94,14 @@ class H2OCache(BoundedCache):
         kept = claims.topk(self.budget, sorted=False).indices
         return kept.gather(2, order.gather(2, kept).argsort(-1))
 
-    def _phases(self, feed: Feed, length: int, like: torch.Tensor) -> Phases:
-        rotary = feed.rotary
-        assert rotary is not None
-        return feed.once("phases", like.device, lambda: Phases.of(rotary, length, like))
+    def _clear(self) -> None:
+        super()._clear()
+        self._phases: dict[torch.device, Phases] = {}
+
+    def _phases_in_cache(self, feed: Feed, like: torch.Tensor) -> Phases:
+        if like.device not in self._phases:
+            self._phases[like.device] = Phases.of(feed, self.budget + 1, like)
+        return self._phases[like.device]
 
     def _take_slot(self, slots: Slots, feed: Feed, window: int | None) -> torch.Tensor:
         """Where each head puts the new token, as [batch, heads, 1]: in its next empty slot, or over its weakest."""
@@ -104,8 +112,8 @@ class H2OCache(BoundedCache):
         end = self.budget + 1 if self.rolling else feed.most if feed.fewest == feed.most else count
         slot = self._claims(slots.scores, slots.order, end, window).argmin(-1, keepdim=True)
         if self.rolling:
-            moves_up = slots.order > slots.order.gather(2, slot)
-            slots.order -= (moves_up if feed.fewest > self.budget else moves_up & (count > self.budget)).int()
+            moves_up = (slots.order - slots.order.gather(2, slot)).clamp_(0, 1)
+            slots.order -= moves_up if feed.fewest > self.budget else moves_up * (count > self.budget)
         return slot if feed.fewest > self.budget else slot.where(count > self.budget, count)
 
     def _step(self, slots: Slots, qkv: tuple[torch.Tensor, ...], feed: Feed, scoring: Scoring) -> torch.Tensor:
@@ -115,7 +123,8 @@ class H2OCache(BoundedCache):
             query, key = paired(query, feed), paired(key, feed)
         elif feed.rotary is not None:
             turn = feed.turn(device)
-            query, key = turn(query), turn(key).to(key.dtype)
+            query, key = turn(query), cast(turn(key), key)
+        query = query * scoring.scale
         if scoring.window is not None and feed.most < scoring.window:
             scoring = scoring._replace(window=None)
 
@@ -124,15 +133,16 @@ class H2OCache(BoundedCache):
         slots.keys.scatter_(2, where, key)
         slots.values.scatter_(2, where, value)
         slots.scores.scatter_(2, slot, 0.0)
-        slots.order.scatter_(2, slot, here.int().expand_as(slot))
+        slots.order.scatter_(2, slot, feed.once("entry", device, lambda: here.int().expand_as(slot)))
         if used < slots.keys.shape[2]:
             slots = slots.map(lambda tensor: tensor[:, :, :used])
 
         keys = slots.keys
         if self.rolling:
-            phases = self._phases(feed, self.budget + 1, keys)
-            query, keys = phases.turn(query, here), phases.turn(keys, slots.order)
-        scores = score(query * scoring.scale, keys)
+            phases = self._phases_in_cache(feed, keys)
+            query = feed.once("here", device, lambda: phases.at(here)).turn(query)
+            keys = phases.turn_each(keys, slots.order, feed)
+        scores = score(query, keys)
         _add_bias(scores, here, slots.order, scoring)
         if (unused := feed.unused(used, device)) is not None:
             scores.masked_fill_(unused, HIDDEN)
@@ -163,8 +173,8 @@ class H2OCache(BoundedCache):
         keys, values = every.keys, for_product(every.values)
         if self.rolling:
             every.order[:] = torch.arange(end, device=device)
-            phases = self._phases(feed, end, keys)
-            queries, keys = phases.turn(queries, here), phases.turn(keys, every.order)
+            phases = feed.once("phases", device, lambda: Phases.of(feed, end, every.keys))
+            queries, keys = phases.at(here).turn(queries), phases.turn(keys)
         queries, keys = queries * scoring.scale, for_product(keys)
 
         mixed = torch.empty_like(queries)

@@ -31,15 +31,23 @@ class Phases(NamedTuple):
     table: torch.Tensor
 
     @classmethod
-    def of(cls, rotary: Rotary, length: int, like: torch.Tensor) -> "Phases":
+    def of(cls, feed: Feed, length: int, like: torch.Tensor) -> "Phases":
+        rotary = feed.rotary
+        assert rotary is not None
         angles = torch.arange(length)[:, None] * rotary.rates
         table = torch.polar(torch.full_like(angles, rotary.amplitude), angles).to(torch.complex64)
         still = table.new_ones(length, like.shape[3] // 2 - len(rotary.rates))
         return cls(torch.cat((table, still), 1).to(like.device))
 
-    def turn(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """`positions` is [batch, heads, tokens], or spreads to that."""
-        phases = self.table.index_select(0, positions.flatten()).unflatten(0, positions.shape)
-        pairs = x.float().view(torch.complex64)
-        turned = phases.mul_(pairs) if phases.shape == pairs.shape else phases * pairs
-        return turned.view(torch.float32).to(x.dtype)
+    def at(self, positions: torch.Tensor) -> "Phases":
+        """For [batch or 1, 1, tokens], to be used on every head."""
+        return Phases(self.table[positions])
+
+    def turn(self, x: torch.Tensor) -> torch.Tensor:
+        return (x.float().view(torch.complex64) * self.table).view(torch.float32)
+
+    def turn_each(self, keys: torch.Tensor, order: torch.Tensor, feed: Feed) -> torch.Tensor:
+        """Each head has its own order. The layers share the result's memory, which is then still in the CPU's cache."""
+        room = feed.once("room", keys.device, lambda: self.table.new_empty(order.numel(), self.table.shape[1]))
+        phases = torch.index_select(self.table, 0, order.flatten(), out=room).view(*order.shape, -1)
+        return phases.mul_(keys.float().view(torch.complex64)).view(torch.float32)

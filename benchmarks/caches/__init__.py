@@ -1,0 +1,1 @@
+"""Benchmarks of SinkCache and H2OCache."""
