@@ -10,6 +10,7 @@ import torch
 from kvcompat.bridge import padding
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.layout import Layout
+from kvcompat.bridge.step import as_host
 from kvcompat.caches.pairs import PairCache, Slot, length_of
 from kvcompat.host.cache import cache_keyword, without_cache
 
@@ -26,7 +27,7 @@ class HostForward:
 @dataclass
 class Result:
     outputs: Any
-    cache: PairCache
+    cache: PairCache | Any
     #: Set where the bridge, not the host, has collected them.
     attentions: tuple[Any, ...] | None = None
 
@@ -50,7 +51,7 @@ class Call:
         self.has_flat_mask = getattr(self.mask, "ndim", None) == 2
         self.positions: Any = arguments.get("position_ids")
         # It counts tokens seen, but the host would size masks by it. As positions it still holds.
-        cache_position = self.arguments.pop("cache_position", None)
+        cache_position = self.cache_position = self.arguments.pop("cache_position", None)
         if self.positions is None and cache_position is not None and not self.family.positions_follow_mask:
             self.positions = cache_position[None]
         self.checkpoints = decoder.training and getattr(decoder, "gradient_checkpointing", False)
@@ -63,6 +64,12 @@ class Call:
         if self.mask is not None and self.mask.shape[-1] > self.queries:
             return self.mask.shape[-1] - self.queries in lengths
         return self.positions is not None and int(self.positions[..., 0].max()) in lengths
+
+    def slots_by_mask(self) -> torch.Tensor | None:
+        """Old `generate` counted `cache_position` by the tokens seen, and a bare `forward` by those stored."""
+        if not self.has_flat_mask or self.positions is None or self.mask.shape[1] <= self.queries:
+            return None
+        return torch.arange(self.mask.shape[1] - self.queries, self.mask.shape[1], device=self.tokens.device)
 
     def unpadded(self, stored: int = 0) -> torch.Tensor:
         return self.tokens.new_ones(self.batch, stored + self.queries, dtype=torch.long)
@@ -79,7 +86,7 @@ class Call:
         arguments = {**self.arguments, "position_ids": self.positions, "return_dict": True, **changes}
         if "position_ids" not in self.host.parameters:
             del arguments["position_ids"]
-        return self.host.function(self.decoder, **arguments, **{self.host.cache_keyword: cache})
+        return as_host(self.host.function, self.decoder, **arguments, **{self.host.cache_keyword: cache})
 
     def grown(self, slots: list[Slot], seen_before: int, holder: PairCache | None = None) -> PairCache:
         """The cache after this call. `holder` is one that has these slots already, and has evicted nothing."""

@@ -1,4 +1,4 @@
-"""The convention that an attention module's code speaks."""
+"""The convention that the user's forward speaks, on an attention module, a layer or a stack of layers."""
 
 import warnings
 from enum import IntEnum, auto
@@ -6,21 +6,30 @@ from types import FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
+from kvcompat.bridge import conventions, dating
+from kvcompat.bridge.dating import Level
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.usage import Usage
 from kvcompat.errors import CompatError, CompatWarning
 from kvcompat.host import rope
-from kvcompat.host.version import RELEASE, VERSION, attention_cache_keyword
+from kvcompat.host.cache import CACHE_KEYWORDS, find_keyword
+from kvcompat.host.version import RELEASE, SQUARE_MASK
 from kvcompat.legacy.attributes import own
-from kvcompat.release import Release, spell
+from kvcompat.release import OLDEST, Release
 
 _LATER_PARAMETERS = {"cache_position", "position_embeddings"}
+_NEED_WHOLE_MASK = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIONS"}
+_ANY_BACKEND = frozenset({"sdpa", "flash"})
 
 
 class Kind(IntEnum):
     STOCK = auto()  # transformers' own forward, or a wrapper that only passes calls on to it
     HOST = auto()  # the user's, written for the installed release
     TUPLE = auto()
+    CACHE = auto()  # takes a Cache, but not as the installed release passes it
+
+
+OLD_KINDS = Kind.TUPLE, Kind.CACHE
 
 
 class Dialect(NamedTuple):
@@ -31,6 +40,24 @@ class Dialect(NamedTuple):
     parameters: frozenset[str] = frozenset()
     takes_any_keyword: bool = True
     uses_sdpa: bool = False
+    #: The name under which it looks for the cache, if it has one.
+    keyword: str | None = None
+    #: The first release that it can have been written for.
+    earliest: Release = OLDEST
+    delegates: bool = True
+    #: The backends whose form of the mask it can use, None included. Under others it gets a whole, additive one.
+    backends: frozenset[str] = _ANY_BACKEND
+    slices_mask: bool = False
+    picks_mask_rows: bool = False
+
+    def accepted(self, arguments: dict[str, Any], usual: frozenset[str], keyword: str) -> dict[str, Any]:
+        """Those of the arguments that it names and, if it takes any keyword, the usual ones."""
+        wanted = self.parameters | usual if self.takes_any_keyword else self.parameters
+        found = {name: value for name, value in arguments.items() if name in wanted and name != "hidden_states"}
+        if conventions.PAST in arguments and (self.keyword or self.takes_any_keyword):
+            found[self.keyword or keyword] = arguments[conventions.PAST]
+        found.pop(conventions.PAST, None)
+        return found
 
 
 STOCK = Dialect(Kind.STOCK)
@@ -42,9 +69,13 @@ def forget() -> None:
     _known.clear()
 
 
+def kind_in(family: Family, release: Release) -> Kind:
+    return Kind.CACHE if conventions.takes_cache(family, release) else Kind.TUPLE
+
+
 def tuple_release(family: Family, written_for: Release | None) -> Release | None:
     """`written_for`, if it lies in the family's tuple era."""
-    return written_for if written_for and written_for < family.milestones.takes_cache else None
+    return written_for if written_for and not conventions.takes_cache(family, written_for) else None
 
 
 def stock_release(family: Family, written_for: Release | None) -> Release:
@@ -53,83 +84,143 @@ def stock_release(family: Family, written_for: Release | None) -> Release:
 
 
 def dialect_of(
-    family: Family, module: Any, forward: FunctionType, written_for: Release | None, is_bridged: bool
+    family: Family,
+    module: Any,
+    forward: FunctionType,
+    written_for: Release | None,
+    is_bridged: bool,
+    level: Level = Level.ATTENTION,
 ) -> Dialect:
-    question = ref(forward), written_for, is_bridged
+    question = ref(forward), type(module), written_for, is_bridged
     known = _known.get(module)
     if known is None or known[0] != question:
-        known = _known[module] = question, _detect(family, Usage(forward, module), written_for, is_bridged)
+        usage = Usage(forward, module)
+        if level is Level.ATTENTION:
+            found = _attention(family, usage, written_for, is_bridged)
+        else:
+            found = _outer(family, usage, written_for, level)
+        if found.kind in OLD_KINDS:
+            usage.refresh()
+        known = _known[module] = question, found
     return known[1]
 
 
-def _detect(family: Family, usage: Usage, written_for: Release | None, is_bridged: bool) -> Dialect:
-    source = usage.functions[0].__qualname__
-    kind = _kind(family, usage, written_for, source)
+def _described(family: Family, usage: Usage, kind: Kind, release: Release, **facts: Any) -> Dialect:
+    usual = conventions.keyword(family, release)
+    named = usage.parameters.intersection(CACHE_KEYWORDS) or usage.cache_keywords
+    keyword = usual if usual in named else find_keyword(named)
+    signature = usage.parameters, usage.takes_any_keyword, bool(usage.names & _NEED_WHOLE_MASK)
+    return Dialect(kind, usage.functions[0].__qualname__, release, *signature, keyword, **facts)
+
+
+def _attention(family: Family, usage: Usage, written_for: Release | None, is_bridged: bool) -> Dialect:
+    delegates = usage.delegates_to(family.attention_class)
+    kind = _attention_kind(family, usage, written_for, delegates)
     if kind is None:
         if is_bridged or (usage.cache_keywords and not _names_host_keyword(family, usage)):
             raise CompatError(
-                f"Cannot tell from its code which transformers {source} was written for. Name that release, as in "
-                'kvcompat.patch(model, written_for="4.33").'
+                f"Cannot tell from its code which transformers {usage.functions[0].__qualname__} was written for. "
+                'Name that release, as in kvcompat.patch(model, written_for="4.33").'
             )
         kind = Kind.HOST  # nobody asked for this model to be bridged
-    if kind is Kind.HOST:
-        return Dialect(kind, source)
-    usage.refresh()
-    release = tuple_release(family, written_for) or family.guess_release(usage)
-    uses_sdpa = "scaled_dot_product_attention" in usage.names
-    return Dialect(kind, source, release, usage.parameters, usage.takes_any_keyword, uses_sdpa)
+    if kind is Kind.TUPLE:
+        return _described(family, usage, kind, tuple_release(family, written_for) or family.guess_release(usage))
+    span = dating.span_of(family, usage, Level.ATTENTION, delegates)
+    release = span.pick(written_for) if kind is Kind.CACHE else RELEASE
+    is_current = span.first <= RELEASE <= release and _takes_hosts_call(family, usage)
+    if kind is Kind.CACHE and (family.host_speaks_tuples or is_current):
+        kind = Kind.HOST
+    return _described(
+        family,
+        usage,
+        kind,
+        min(release, RELEASE),
+        earliest=span.first,
+        delegates=delegates,
+        backends=_backends(usage, delegates),
+        slices_mask=usage.slices_mask,
+        picks_mask_rows=usage.picks_mask_rows or (not usage.source and not delegates and release == SQUARE_MASK),
+    )
 
 
-def _kind(family: Family, usage: Usage, written_for: Release | None, source: str) -> Kind | None:
-    """None if the code does not say."""
+def _backends(usage: Usage, delegates: bool) -> frozenset[str]:
+    names = usage.names
+    if "ALL_ATTENTION_FUNCTIONS" in names or (delegates and not names & {"softmax", "scaled_dot_product_attention"}):
+        return _ANY_BACKEND
+    uses = {
+        "sdpa": {"scaled_dot_product_attention", "is_causal"} <= names,
+        "flash": any("flash_att" in n for n in names),
+    }
+    return frozenset(backend for backend, is_used in uses.items() if is_used)
+
+
+def _attention_kind(family: Family, usage: Usage, written_for: Release | None, delegates: bool) -> Kind | None:
+    """None if the code does not say. CACHE may yet turn out to be the installed release's way."""
     if usage.is_migrated:
         return Kind.HOST
     said_tuple = tuple_release(family, written_for) is not None
+    said_cache = written_for is not None and not said_tuple
     later_signature = bool(usage.parameters & _LATER_PARAMETERS)
-    delegates = usage.delegates_to(family.attention_class)
 
     if not usage.cache_keywords:
-        if later_signature and not delegates:
-            return Kind.HOST
         if said_tuple and not later_signature:
             return Kind.TUPLE
         expects_three = usage.unpacks_three and family.milestones.two_results <= RELEASE
+        is_dated = "cache_position" in usage.parameters or 3 in usage.returned_sizes
+        if (written_for is not None and said_cache and written_for < RELEASE) or (later_signature and is_dated):
+            return Kind.CACHE
+        if later_signature and not delegates:
+            return Kind.HOST
         if delegates and not expects_three:
             return Kind.STOCK
-        return Kind.HOST if written_for and written_for >= RELEASE else None
+        return Kind.HOST if said_cache else None
     if family.past_keyword not in usage.cache_keywords:
-        return _cache_era(family, usage, source)
+        return Kind.CACHE
 
     if usage.uses_cache_methods and usage.reads_pair and not written_for:
-        return Kind.HOST if later_signature and _names_host_keyword(family, usage) else None
+        return Kind.CACHE if later_signature else None
     if usage.uses_cache_methods and not (usage.reads_pair and said_tuple):
-        return _cache_era(family, usage, source)
+        return Kind.CACHE
     if usage.reads_pair:
         return Kind.TUPLE
-    if later_signature or len(usage.cache_keywords) > 1 or (written_for and not said_tuple):
-        return _cache_era(family, usage, source)
+    if later_signature or len(usage.cache_keywords) > 1 or said_cache:
+        return Kind.CACHE
     if said_tuple or "cat" in usage.names or (delegates and usage.parameters & {"use_cache", "output_attentions"}):
         return Kind.TUPLE
-    return Kind.STOCK if delegates and _names_host_keyword(family, usage) else None
+    if delegates:
+        return Kind.STOCK if _names_host_keyword(family, usage) else Kind.CACHE
+    is_always_told = family.milestones.cache_position == family.milestones.takes_cache
+    return Kind.TUPLE if is_always_told and "use_cache" in usage.parameters else None
 
 
 def _names_host_keyword(family: Family, usage: Usage) -> bool:
-    return attention_cache_keyword(family.name) in usage.cache_keywords
+    return conventions.keyword(family, RELEASE) in usage.cache_keywords
 
 
-def _cache_era(family: Family, usage: Usage, source: str) -> Kind:
-    """Attention that takes a Cache is not translated, so it must be in step with the installed release."""
-    # Early Cache attention relies on a mask that later layers may leave out.
-    is_early = "get_usable_length" in usage.names and not usage.parameters & _LATER_PARAMETERS
-    if family.host_speaks_tuples or (
-        _names_host_keyword(family, usage) and not (is_early and family.layer_keywords & _LATER_PARAMETERS)
-    ):
-        return Kind.HOST
-    raise CompatError(
-        f"{source} takes a Cache object, but not in the way that transformers {VERSION} passes one. kvcompat "
-        f"translates attention that takes (key, value) tuples, as {family.prefix} did before "
-        f"{spell(family.milestones.takes_cache)}. Rewrite it with kvcompat-migrate, or run it on its own release."
-    )
+def _takes_hosts_call(family: Family, usage: Usage) -> bool:
+    """Whether it would find the cache and its other arguments, and would not choke on the rest."""
+    usual = conventions.attention_keywords(family, RELEASE) & family.passed_keywords
+    finds_cache = _names_host_keyword(family, usage) or not usage.cache_keywords
+    lacks = {"alibi", "position_embeddings"} & usage.required - family.passed_keywords
+    return finds_cache and not lacks and (usage.takes_any_keyword or usual <= usage.parameters)
+
+
+def _outer(family: Family, usage: Usage, written_for: Release | None, level: Level) -> Dialect:
+    """A layer's or a decoder's forward. One that does not name the cache is dated by `written_for` alone."""
+    is_layer = level is Level.LAYER
+    delegates = usage.delegates_to(family.layer_class if is_layer else family.decoder_class)
+    span = dating.span_of(family, usage, level, delegates)
+    release = span.pick(written_for)
+    if not conventions.takes_cache(family, release):
+        release = tuple_release(family, written_for) or min(release, family.guess_release(usage))
+    lacks = is_layer and {"alibi"} & usage.required - family.layer_keywords
+    is_fixed = not usage.takes_any_keyword and family.milestones.no_present <= RELEASE
+    if usage.is_migrated or (release >= RELEASE and not (lacks or is_fixed)):
+        kind = Kind.HOST if usage.cache_keywords else Kind.STOCK
+    else:
+        kind = kind_in(family, min(release, RELEASE))
+    found = _described(family, usage, kind, min(release, RELEASE), earliest=span.first, delegates=delegates)
+    return found if is_layer else found._replace(keyword=find_keyword(usage.cache_keywords))
 
 
 def warn_of_other_base(module: Any, config: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge import state
+from kvcompat.bridge import positional, state
 from kvcompat.bridge.families import Family
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import find_keyword, given_cache, without_cache
@@ -23,9 +23,9 @@ def wrap(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
             raise CompatError(
                 f"{type(self).__name__} of transformers {VERSION} drops head_mask. Pass it to the inner model."
             )
-        if len(args) > 2 and parameters[2] == "cache_position" and getattr(args[2], "ndim", 1) > 1:
-            old_order = (name for name in parameters if name != "cache_position")  # which took the mask's place
-            args, kwargs = (), {**dict(zip(old_order, args, strict=False)), **kwargs}
+        args, kwargs = positional.updated(family, family.head_order, parameters, self, decoder, args, kwargs)
+        if "num_logits_to_keep" in kwargs and "logits_to_keep" in parameters:
+            kwargs["logits_to_keep"] = kwargs.pop("num_logits_to_keep") or 0
         if state.is_bridged(decoder) and (cache := given_cache(kwargs)) is not None and keyword:
             kwargs = {**without_cache(kwargs), keyword: cache}  # the host only tolerates the old name for a while
         outputs = original(self, *args, **kwargs)

@@ -14,6 +14,7 @@ from kvcompat.legacy.origin import users_method
 
 def apply() -> None:
     cache.restore()
+    mask_builders.restore_shared()
     for family in FAMILIES:
         _apply_to(family)
     loading.keep_computed_buffers(_may_build_old_modules)
@@ -32,8 +33,7 @@ def _apply_to(family: Family) -> None:
     backends.restore(modeling, family.prefix, family.attention_class)
     loading.tolerate_derived_buffers(family.layer_class, family.attention_attribute, partial(_is_users, family))
     family.restore()
-    if not users_method(family.decoder_class, "forward"):
-        journal.wrap(family.decoder_class, "forward", partial(decoder.wrap, family))
+    decoder.restore(family)
     if not users_method(family.head_class, "forward"):
         journal.wrap(family.head_class, "forward", partial(head.wrap, family))
 

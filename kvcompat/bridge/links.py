@@ -4,9 +4,11 @@ from functools import partial
 from typing import Any, ClassVar
 
 from kvcompat.bridge import state
-from kvcompat.bridge.step import current_step
+from kvcompat.bridge.step import current_step, speak
 from kvcompat.bridge.usage import successor
+from kvcompat.legacy import backends
 from kvcompat.legacy.attributes import KEPT
+from kvcompat.legacy.caller import old_call
 
 
 class Link:
@@ -42,8 +44,15 @@ class CheckpointLink(Link):
 
     attribute = "_gradient_checkpointing_func"
 
+    @classmethod
+    def attach_within(cls, decoder: Any, layers: list[Any]) -> None:
+        for owner in (decoder, *layers):
+            if cls.attribute in vars(owner):
+                cls.attach(owner)
+
     def __call__(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        step = current_step.get()
+        step, context = current_step.get(), old_call.get()
+        function = partial(speak, context, function) if context else function
         return self.target(partial(step.run, function) if step else function, *args, **kwargs)
 
 
@@ -63,5 +72,6 @@ def detach(module: Any) -> None:
             else:
                 members[name] = link.replaced
     members.pop(KEPT, None)
+    backends.deactivate(module)
     state.unbridge(module)
     state.touched.discard(module)

@@ -1,4 +1,4 @@
-"""One call of a model whose attention is tuple-era."""
+"""One call of a model, or of a single layer, whose code is old."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
+
+from kvcompat.legacy.caller import OldCall, old_call
 
 if TYPE_CHECKING:
     from kvcompat.bridge.dialect import Dialect
@@ -20,11 +22,14 @@ class LayerCall:
 
     index: int
     dialect: "Dialect"
+    #: Its own slot in the tuple era, and the whole Cache after it.
     past: Any
-    stored: int
+    stored: int = 0
     #: 2-D, fitted to `stored` if that was possible, or the caller's own 4-D mask.
-    mask: torch.Tensor | None
-    window: int | None
+    mask: torch.Tensor | None = None
+    window: int | None = None
+    #: Set where old code has called the layer, and so has chosen the attention's arguments.
+    arguments: dict[str, Any] | None = None
     present: Any = None
     weights: torch.Tensor | None = None
 
@@ -32,14 +37,18 @@ class LayerCall:
 @dataclass
 class Step:
     family: "Family"
+    #: These three are None for a single layer.
     decoder: Any
-    layout: "Layout"
-    #: By attention module. Code may put one module in several layers.
+    layout: "Layout | Any"
+    #: By the attention module or the layer that is linked. Code may put one module in several layers.
     calls: dict[Any, list[LayerCall]]
-    positions: torch.Tensor
+    positions: Any
     head_mask: torch.Tensor | None
     use_cache: bool
     output_attentions: bool
+    cache_position: torch.Tensor | None = None
+    #: The dialect of each layer in `calls`.
+    layers: dict[Any, "Dialect"] = field(default_factory=dict)
     prepared: dict[Any, Any] = field(default_factory=dict)
     visits: dict[Any, int] = field(default_factory=lambda: defaultdict(int))
 
@@ -51,12 +60,34 @@ class Step:
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         token = current_step.set(self)
         try:
-            return function(*args, **kwargs)
+            return as_host(function, *args, **kwargs)
         finally:
             current_step.reset(token)
 
 
+def as_host(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run transformers' own code, whose calls need no translation even if old code is waiting for the result."""
+    tokens = hosting.set(True), old_call.set(None)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        hosting.reset(tokens[0])
+        old_call.reset(tokens[1])
+
+
+def speak(context: OldCall, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run old code."""
+    token = old_call.set(context)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        old_call.reset(token)
+
+
 current_step: ContextVar[Step | None] = ContextVar("current_step", default=None)
+
+#: Whether stock layers are being called by their stock model, unless an old call has begun since.
+hosting = ContextVar("hosting", default=False)
 
 #: Stands in for each stock attention forward. It gets the module, then the arguments of that call.
 takeover: ContextVar[Callable[..., Any] | None] = ContextVar("takeover", default=None)

@@ -2,17 +2,23 @@
 
 import inspect
 import threading
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
+from kvcompat.bridge import state, stock_attention, stock_layer
 from kvcompat.bridge.families import Family
-from kvcompat.bridge.step import takeover
-from kvcompat.host.cache import Cache
+from kvcompat.bridge.survey import attention_of
 from kvcompat.host.compiler import is_compiling
 from kvcompat.legacy import backends
 from kvcompat.legacy.attributes import Changed
 from kvcompat.legacy.caller import old_call
 from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import users_method
+from kvcompat.legacy.origin import is_users_module, users_method
+from kvcompat.process import process
+from kvcompat.release import Release
+
+_TRANSPOSED_FROM: Release = (4, 48)  # the methods that attend return [batch, tokens, heads, size]
 
 _swapping = threading.RLock()
 
@@ -21,39 +27,29 @@ def restore(family: Family) -> None:
     attention = family.attention_class
     for name, value in family.attributes().items():
         (journal.set if isinstance(value, Changed) else journal.add)(attention, name, value)
+    for owner, members in family.other_attributes().items():
+        for name, value in members.items():
+            journal.add(owner, name, value)
     for name, old in family.old_methods().items():
         if not users_method(attention, name):
             journal.wrap(attention, name, lambda original, old=old: _in_old_calls(old, original))  # type: ignore[misc]
     for cls in (attention, *backends.subclasses(family.modeling, family.prefix).values()):
         if "forward" in vars(cls) and not users_method(cls, "forward"):
-            journal.wrap(cls, "forward", lambda original, cls=cls: _forward(family, cls, original))  # type: ignore[misc]
+            journal.wrap(cls, "forward", partial(stock_attention.wrap, family, cls))
     if not users_method(attention, "__init__"):
         journal.wrap(attention, "__init__", lambda original: _attention_constructor(family, original))
+    if not users_method(family.layer_class, "forward"):
+        stock_layer.restore(family)
     if not users_method(family.layer_class, "__init__"):
         journal.wrap(family.layer_class, "__init__", lambda original: _layer_constructor(family, original))
 
 
 def _in_old_calls(old: Any, original: Any) -> Any:
     def method(*args: Any, **kwargs: Any) -> Any:
-        return (original if is_compiling() or old_call.get() is None else old)(*args, **kwargs)
+        call = None if is_compiling() else old_call.get()
+        return (old if call and call.release < _TRANSPOSED_FROM else original)(*args, **kwargs)
 
     return method
-
-
-def _forward(family: Family, cls: type, original: Any) -> Any:
-    def old(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
-            return original(self, *args, **kwargs)
-        if cls is not family.attention_class and users_method(family.attention_class, "forward"):
-            return family.attention_class.forward(self, *args, **kwargs)  # written before there were subclasses
-        return family.forward(self, *args, **kwargs)
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
-            return original(*args, **kwargs)
-        return (takeover.get() or (original if old_call.get() is None else old))(*args, **kwargs)
-
-    return forward
 
 
 def _with_layer_index(family: Family, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -78,8 +74,12 @@ def _attention_constructor(family: Family, original: Any) -> Any:
     return __init__
 
 
-def substitute(family: Family) -> Any:
-    """The class that old code has put under the stock attention's name, or None."""
+def _substitute(family: Family, config: Any) -> Any:
+    """The class that old code wants layers to be built with, where the installed layer would not do so. Or None."""
+    registry = getattr(family.modeling, backends.registry_name(family.prefix))
+    listed = registry.get(backends.of(config)) if isinstance(registry, backends.Registry) else None
+    if listed is not None and is_users_module(listed.__module__):
+        return listed
     found = getattr(family.modeling, family.attention_class.__name__)
     if found is family.attention_class:
         return None
@@ -92,18 +92,47 @@ def _layer_constructor(family: Family, original: Any) -> Any:
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         kwargs = _with_layer_index(family, args, kwargs)
+        config, index = args[0] if args else kwargs["config"], args[1] if len(args) > 1 else kwargs.get("layer_idx")
         with _swapping:
-            custom = substitute(family)
+            custom, named = _substitute(family, config), getattr(family.modeling, name)
             if custom is None:
                 original(self, *args, **kwargs)
+                activate_backend(family, config, [getattr(self, family.attention_attribute)], process.written_for)
                 return
             # Later layers pass arguments that the old class does not take, or do not look it up at all.
             setattr(family.modeling, name, family.attention_class)
             try:
                 original(self, *args, **kwargs)
             finally:
-                setattr(family.modeling, name, custom)
-        config, index = args[0] if args else kwargs["config"], args[1] if len(args) > 1 else kwargs.get("layer_idx")
-        setattr(self, family.attention_attribute, custom(**family.attention_arguments(config, index)))
+                setattr(family.modeling, name, named)
+        arguments = family.attention_arguments(config, index) if custom is named else {"config": config}
+        if custom is not named and not family.host_speaks_tuples and _takes(custom, "layer_idx"):
+            arguments["layer_idx"] = index
+        setattr(self, family.attention_attribute, custom(**arguments))
 
     return __init__
+
+
+def _takes(cls: type, name: str) -> bool:
+    parameters = inspect.signature(cls).parameters
+    return name in parameters or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+
+def activate_backend(family: Family, config: Any, attentions: Iterable[Any], written_for: Release | None) -> None:
+    """Make stock attention an instance of its backend's restored class, where old code has changed or expects that."""
+    active = backends.active_class(family.modeling, family.prefix, config)
+    if active and (backends.is_patched(active) or (written_for and backends.FIRST <= written_for <= backends.LAST)):
+        for module in attentions:
+            if type(module) is family.attention_class:
+                module.__class__ = active
+                state.touched.add(module)
+
+
+def bring_up_to_date(family: Family, decoder: Any) -> None:
+    """Give a model's modules what old code, which built or wrapped them, could not know of."""
+    layers, config = family.layers(decoder), decoder.config
+    activate_backend(family, config, (attention_of(family, layer) for layer in layers), state.written_for(decoder))
+    if "attention_type" in family.decoder_names:  # which the model reads off each layer
+        for layer, kind in zip(layers, config.layer_types, strict=False):
+            if "attention_type" not in vars(layer):
+                layer.attention_type = kind

@@ -1,39 +1,55 @@
 """What a model is made of right now. Code may be attached at any time, so every call looks again."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import Any
 
-from kvcompat.bridge import parts, state
-from kvcompat.bridge.dialect import STOCK, Dialect, Kind, dialect_of, stock_release
+from torch import nn
+
+from kvcompat.bridge import conventions, dating, parts, state
+from kvcompat.bridge.dating import Level
+from kvcompat.bridge.dialect import OLD_KINDS, STOCK, Dialect, Kind, dialect_of, kind_in
 from kvcompat.bridge.families import Family
-from kvcompat.bridge.usage import Usage, parameters_of
 from kvcompat.errors import CompatError
-from kvcompat.host.cache import find_keyword
-from kvcompat.host.version import VERSION
+from kvcompat.host.version import RELEASE, VERSION
 from kvcompat.legacy import backends
 from kvcompat.legacy.origin import users_function, users_method, users_methods
-from kvcompat.release import Release
+from kvcompat.release import OLDEST, Release
+
+_NO_ATTENTION = nn.Identity()
 
 
 @dataclass(frozen=True)
 class Survey:
     attentions: list[Any]
     dialects: list[Dialect]
-    #: Whether any attention speaks the tuple dialect. Then the stock layers do too, as they did on the old release.
-    is_legacy: bool
-    #: Whether the code around the attention is the user's too, and the installed release can still run it.
-    runs_natively: bool = False
+    #: Whether the model speaks the tuple dialect. Then its stock layers do too, as they did on the old release.
+    is_legacy: bool = False
+    #: The release whose calls the model's old code gets. None if it has none.
+    release: Release | None = None
+    #: The first release that this code can have been written for.
+    earliest: Release = OLDEST
+    #: The layers that are called as that release called them, for their own forward or for their hooks.
+    layers: dict[Any, Dialect] = field(default_factory=dict)
+    #: The user's forward on the stack of layers.
+    decoder: Dialect | None = None
 
     @property
     def is_stock(self) -> bool:
         return all(dialect.kind is Kind.STOCK for dialect in self.dialects)
 
-    def as_tuples(self, release: Release) -> "Survey":
-        """The same model, with its stock layers switched to that release's forward."""
-        return replace(
-            self, dialects=[d if d.kind is Kind.TUPLE else d._replace(release=release) for d in self.dialects]
-        )
+    @property
+    def is_translated(self) -> bool:
+        return self.release is not None
+
+    def as_of(self, release: Release) -> "Survey":
+        """The same model, with its stock attention switched to that release's forward."""
+        stock = STOCK._replace(release=release)
+        dialects = [
+            stock if it is STOCK else it._replace(release=release) if it.kind is Kind.STOCK else it
+            for it in self.dialects
+        ]
+        return replace(self, dialects=dialects, release=release)
 
 
 def survey(family: Family, decoder: Any, written_for: Release | None = None, is_requested: bool = False) -> Survey:
@@ -42,69 +58,109 @@ def survey(family: Family, decoder: Any, written_for: Release | None = None, is_
     The last two arguments ask what `patch` would find.
     """
     written_for, is_bridged = written_for or state.written_for(decoder), is_requested or state.is_bridged(decoder)
-    layers, name = family.layers(decoder), family.attention_attribute
-    attentions = [layer._modules.get(name) or getattr(layer, name, None) for layer in layers]  # getattr is the slow way
-    if any(module is None for module in attentions):
-        if not is_bridged:
-            return Survey([], [], is_legacy=False)
-        raise CompatError(f"A layer of this model has no `{family.attention_attribute}`, so it cannot be bridged.")
+    layers = family.layers(decoder)
+    attentions = [attention_of(family, layer) for layer in layers]
 
-    def stock_with(part: str) -> Dialect:
-        return Dialect(Kind.TUPLE, f"stock attention with {part}", stock_release(family, written_for))
+    def read(module: Any, forward: FunctionType | None, level: Level) -> Dialect:
+        return dialect_of(family, module, forward, written_for, is_bridged, level) if forward else STOCK
 
-    def dialect(module: Any, forward: FunctionType | None) -> Dialect:
-        found = dialect_of(family, module, forward, written_for, is_bridged) if forward else STOCK
-        return stock_with(part) if found.kind is Kind.STOCK and (part := parts.in_attention(family, module)) else found
+    forwards = users_forwards(family, attentions, decoder.config)
+    dialects = [read(*pair, Level.ATTENTION) for pair in zip(attentions, forwards, strict=True)]
+    pairs = zip(layers, users_methods(layers, "forward"), strict=True)
+    outer = {layer: read(layer, forward, Level.LAYER) for layer, forward in pairs if forward}
+    forward = users_function(decoder.forward)
+    own = read(decoder, forward, Level.DECODER) if forward else None
 
-    dialects = list(map(dialect, attentions, users_forwards(family, attentions)))
-    if all(found.kind is Kind.STOCK for found in dialects):
-        _refuse_unused_backends(family, attentions, is_bridged)
-        if part := parts.in_model(family, decoder):
-            dialects = [stock_with(part)] * len(dialects)
-    old, new = (next((found for found in dialects if found.kind is kind), None) for kind in (Kind.TUPLE, Kind.HOST))
-    if old is None and not is_requested:
-        return Survey(attentions, dialects, is_legacy=False)
-
-    outer = _own_outer_forward(family, decoder, layers, old is not None)
-    if outer and not family.host_speaks_tuples:
-        raise CompatError(
-            f"{outer.__qualname__} replaces the code around the attention. On transformers {VERSION} kvcompat "
-            "translates the attention alone: keep the stock layer and model forward, or run this on its own release."
-        )
-    if getattr(decoder.config, "add_cross_attention", False):
+    # The innermost old code has the most to say about its release.
+    spoken = (*dialects, *([own] if own and not own.delegates else []), *outer.values())
+    old = next((found for found in spoken if found.kind in OLD_KINDS), None)
+    if not any(forwards):
+        _refuse_unused_backends(family, attentions, decoder.config, is_bridged)
+    old = _with_parts(family, decoder, attentions, dialects, old, written_for, own is None or own.delegates)
+    hooked = {
+        module: release
+        for modules, level in ((layers, Level.LAYER), (attentions, Level.ATTENTION))
+        for module in modules
+        if module._forward_hooks or module._forward_pre_hooks
+        if (release := dating.of_hooks(family, module, level, written_for, is_bridged or old is not None))
+    }
+    release = old.release if old else min(hooked.values(), default=RELEASE)
+    if (old or is_requested) and getattr(decoder.config, "add_cross_attention", False):
         raise CompatError("A model with add_cross_attention=True cannot be bridged. Run it on its own release.")
-    if old is None:
-        return Survey(attentions, dialects, is_legacy=False)
-    if new:
+    if old is None and (release >= RELEASE or getattr(decoder.config, "add_cross_attention", False)):
+        return Survey(attentions, dialects, decoder=own)
+
+    _refuse_mixed_eras(dialects)
+    is_legacy = not conventions.takes_cache(family, release)
+
+    def in_era(found: Dialect) -> Dialect:
+        keeps_own = found.kind is Kind.CACHE and not is_legacy and found.keyword
+        return found if keeps_own else found._replace(release=release)
+
+    called = {layer: in_era(found) for layer, found in outer.items() if found.kind is not Kind.HOST}
+    for layer in layers if hooked else ():
+        if layer not in outer and (hooked.get(layer, RELEASE) < RELEASE or _sees_keywords(layer)):
+            called[layer] = in_era(STOCK)
+    own = in_era(own) if own and own.kind in OLD_KINDS and not own.delegates else own
+    return Survey(attentions, dialects, is_legacy, release, old.earliest if old else OLDEST, called, own).as_of(release)
+
+
+def attention_of(family: Family, layer: Any) -> Any:
+    """A layer's attention, also where the layer is a wrapper around the real one."""
+    if (direct := layer._modules.get(family.attention_attribute)) is not None:
+        return direct
+    found = (module._modules.get(family.attention_attribute) for module in layer.modules())
+    return next(filter(None, found), None) or getattr(layer, family.attention_attribute, None) or _NO_ATTENTION
+
+
+def _sees_keywords(layer: Any) -> bool:
+    return any(users_function(layer._forward_pre_hooks[key]) for key in layer._forward_pre_hooks_with_kwargs)
+
+
+def _with_parts(
+    family: Family,
+    decoder: Any,
+    attentions: list[Any],
+    dialects: list[Dialect],
+    old: Dialect | None,
+    written_for: Release | None,
+    is_stock_decoder: bool,
+) -> Dialect | None:
+    """Marks, in `dialects`, stock attention that has old pieces. Returns `old`, or else the first of these."""
+    is_stock = old is None and is_stock_decoder and all(found.kind is Kind.STOCK for found in dialects)
+    in_model = parts.in_model(family, decoder, written_for) if is_stock else None
+    for index, module in enumerate(attentions):
+        if dialects[index].kind is Kind.STOCK and (part := parts.in_attention(family, module, written_for) or in_model):
+            release = old.release if old else part.release
+            dialects[index] = Dialect(kind_in(family, release), f"stock attention with {part.name}", release)
+            old = old or dialects[index]
+    return old
+
+
+def users_forwards(family: Family, attentions: list[Any], config: Any = None) -> list[FunctionType | None]:
+    """The user's forward for each attention module, however it is attached."""
+    forwards, stock = users_methods(attentions, "forward"), family.attention_class
+    active = backends.active_class(family.modeling, family.prefix, config)
+    if active and "forward" in vars(active) and (patched := users_method(active, "forward")):
+        pairs = zip(attentions, forwards, strict=True)
+        forwards = [patched if type(it) is stock and "forward" not in vars(it) else own for it, own in pairs]
+    if inherited := users_method(stock, "forward"):  # which a backend's subclass would hide
+        pairs = zip(attentions, forwards, strict=True)
+        return [own or (inherited if isinstance(module, stock) else None) for module, own in pairs]
+    return forwards
+
+
+def _refuse_mixed_eras(dialects: list[Dialect]) -> None:
+    old = next((found for found in dialects if found.kind is Kind.TUPLE), None)
+    new = old and next((found for found in dialects if found.kind in (Kind.HOST, Kind.CACHE)), None)
+    if old and new:
         raise CompatError(
             f"This model mixes {old.source}, which takes (key, value) tuples, with {new.source}, which takes a Cache. "
             "No release ran both: bring one to the other's convention, for instance with kvcompat-migrate."
         )
-    return Survey(attentions, dialects, is_legacy=True, runs_natively=bool(outer)).as_tuples(old.release)
 
 
-def users_forwards(family: Family, attentions: list[Any]) -> list[FunctionType | None]:
-    """The user's forward for each attention module, however it is attached."""
-    forwards = users_methods(attentions, "forward")
-    if inherited := users_method(family.attention_class, "forward"):  # which a backend's subclass would hide
-        pairs = zip(attentions, forwards, strict=True)
-        return [own or (inherited if isinstance(module, family.attention_class) else None) for module, own in pairs]
-    return forwards
-
-
-def _own_outer_forward(family: Family, decoder: Any, layers: list[Any], is_legacy: bool) -> FunctionType | None:
-    """A forward of the user's, on the decoder or on a layer, that handles the cache without the stock one."""
-    forward = users_function(decoder.forward)
-    if forward and not Usage(forward, decoder).delegates_to(family.decoder_class):
-        return forward
-    for forward in users_methods(layers, "forward"):
-        keyword = forward and find_keyword(parameters_of(forward))
-        if keyword and (is_legacy or keyword not in family.layer_keywords):
-            return forward
-    return None
-
-
-def _refuse_unused_backends(family: Family, attentions: list[Any], is_bridged: bool) -> None:
+def _refuse_unused_backends(family: Family, attentions: list[Any], config: Any, is_bridged: bool) -> None:
     """Code that patched only a class which this model is not made of would be skipped without a sign."""
     registry = getattr(family.modeling, backends.registry_name(family.prefix), {})
     subclasses = backends.subclasses(family.modeling, family.prefix)
@@ -112,8 +168,9 @@ def _refuse_unused_backends(family: Family, attentions: list[Any], is_bridged: b
     if not (is_restored or is_bridged):
         return
     for cls in {*subclasses.values(), *registry.values()}:
-        if users_method(cls, "forward") and not any(isinstance(module, cls) for module in attentions):
+        if users_method(cls, "forward") and not any(cls in type(module).__mro__ for module in attentions):
             raise CompatError(
-                f"Only {cls.__name__} was patched, and this model's layers are {type(attentions[0]).__name__} on "
-                f"transformers {VERSION}, so the patch would not run. Patch the class that the model uses."
+                f"Only {cls.__name__} was patched, and this model uses the {backends.of(config)} backend on "
+                f"transformers {VERSION}, so the patch would not run. Load the model after patching, with the "
+                "attn_implementation that the patch is for."
             )

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from kvcompat.bridge import bytecode
 from kvcompat.host.cache import CACHE_KEYWORDS, find_keyword
 from kvcompat.legacy.attributes import own
 from kvcompat.legacy.caller import is_library
@@ -22,7 +23,13 @@ _CACHE_ONLY_NAMES = {"get_usable_length", "get_seq_length"}
 _CACHE_MEMBERS = {"update", "layers", "key_cache", "value_cache", "seen_tokens"}
 _ANGLES = r"\b\w*(?:cos|sin)(?:_\w+|\d)?"
 _DEEP_TABLE = re.compile(rf"{_ANGLES}(?:\.squeeze\(|\[(?:[^,\[\]]+,){{2}})|gather\({_ANGLES}")
+_SLICED_MASK = re.compile(r"attention_mask\[")
+_MASK_ROWS = re.compile(r"mask\[\s*:\s*,\s*:\s*,\s*cache_position")
 _FLAT_TABLE = re.compile(rf"{_ANGLES}\[(?!\.\.\.|:,)")
+
+
+def strings_in(function: FunctionType | MethodType) -> set[str]:
+    return {value for value in function.__code__.co_consts if isinstance(value, str)}
 
 
 def parameters_of(function: FunctionType | MethodType) -> tuple[str, ...]:
@@ -94,7 +101,7 @@ def _enters(value: Any) -> FunctionType | None:
 
 
 class Usage:
-    """An attention module's forward, and the user's functions that it can reach."""
+    """A module's forward, and the user's functions that it can reach."""
 
     def __init__(self, forward: FunctionType, module: nn.Module) -> None:
         self._forward, self.module = forward, module
@@ -134,10 +141,18 @@ class Usage:
         return bool(self.entry.__code__.co_flags & inspect.CO_VARKEYWORDS)
 
     @cached_property
+    def required(self) -> set[str]:
+        return set(parameters_of(self.entry)[: self.entry.__code__.co_argcount - len(self.entry.__defaults__ or ())])
+
+    @cached_property
+    def read_keywords(self) -> set[str]:
+        """What it may look up in `**kwargs`."""
+        return strings_in(self.entry) if self.takes_any_keyword else set()
+
+    @cached_property
     def cache_keywords(self) -> set[str]:
-        """The names under which it looks for the cache, as parameters or in `**kwargs`."""
-        strings = (value for value in self.entry.__code__.co_consts if isinstance(value, str))
-        return {*self.parameters, *(strings if self.takes_any_keyword else ())} & set(CACHE_KEYWORDS)
+        """The names under which it looks for the cache."""
+        return self.read_keywords.union(self.parameters).intersection(CACHE_KEYWORDS)
 
     @cached_property
     def names(self) -> set[str]:
@@ -154,8 +169,7 @@ class Usage:
         return [
             following
             for load, following in itertools.pairwise(self._instructions)
-            if "LOAD_FAST" in load.opname or load.opname == "LOAD_DEREF"
-            if (load.argval[-1] if isinstance(load.argval, tuple) else load.argval) in self.cache_keywords
+            if bytecode.loaded(load) in self.cache_keywords
         ]
 
     @property
@@ -175,6 +189,53 @@ class Usage:
         pairs = itertools.pairwise(self._instructions)
         return any((a.opname, b.opname, b.argval) == ("CALL_FUNCTION_EX", "UNPACK_SEQUENCE", 3) for a, b in pairs)
 
+    @cached_property
+    def _own_instructions(self) -> list[dis.Instruction]:
+        return bytecode.instructions(self.entry.__code__)
+
+    @cached_property
+    def own_names(self) -> set[str]:
+        """Those of `entry` alone, and its parameters."""
+        return names_in(self.entry) | self.parameters
+
+    @property
+    def returned_sizes(self) -> set[int]:
+        """Of the tuples that it spells out in a `return`."""
+        pairs = itertools.pairwise(self._own_instructions)
+        return {a.argval for a, b in pairs if (a.opname, b.opname) == ("BUILD_TUPLE", "RETURN_VALUE")}
+
+    @property
+    def unpacked_sizes(self) -> set[int]:
+        """Of the results that it unpacks from calls with as many arguments as a module's."""
+        pairs = itertools.pairwise(self._own_instructions)
+        return {b.argval for a, b in pairs if b.opname == "UNPACK_SEQUENCE" and bytecode.is_long_call(a)}
+
+    @property
+    def keeps_first(self) -> bool:
+        """Whether it takes item 0 of what such a call returned."""
+        steps = self._own_instructions
+        return any(
+            bytecode.is_long_call(step) and bytecode.keeps_first(steps, index) for index, step in enumerate(steps)
+        )
+
+    @property
+    def returns_cache(self) -> bool:
+        steps = self._own_instructions
+        ends = (index for index, step in enumerate(steps) if step.opname == "BUILD_TUPLE" and step.argval > 1)
+        return any(bytecode.loaded(step) in self.cache_keywords for end in ends for step in steps[end - 2 : end])
+
+    @cached_property
+    def source(self) -> str:
+        return "".join(map(_source, self.functions))
+
+    @property
+    def slices_mask(self) -> bool:
+        return _SLICED_MASK.search(self.source) is not None
+
+    @property
+    def picks_mask_rows(self) -> bool:
+        return _MASK_ROWS.search(self.source) is not None
+
     @property
     def is_migrated(self) -> bool:
         homes = (
@@ -183,20 +244,19 @@ class Usage:
         )
         return any(str(home).startswith("kvcompat.helpers") for home in homes)
 
-    def delegates_to(self, attention_class: type) -> bool:
+    def delegates_to(self, stock_class: type) -> bool:
         """Whether it may call another forward, such as the stock one."""
         callables = (value for value, _ in self._all_references() if callable(value) and not isinstance(value, type))
         return "forward" in self.names or any(
-            isinstance(value, attention_class) or getattr(value, "__name__", None) == "forward" for value in callables
+            isinstance(value, stock_class) or getattr(value, "__name__", None) == "forward" for value in callables
         )
 
     @cached_property
     def flat_tables(self) -> bool | None:
         """Whether it indexes rotary tables as 2-D or as 4-D. None if it does neither."""
-        source = "".join(map(_source, self.functions))
-        if _DEEP_TABLE.search(source):
+        if _DEEP_TABLE.search(self.source):
             return False
-        return True if _FLAT_TABLE.search(source) else None
+        return True if _FLAT_TABLE.search(self.source) else None
 
 
 def _source(function: FunctionType) -> str:

@@ -70,7 +70,5 @@ def _stock_table(attention: nn.Module) -> RotaryTable:
 
 
 def _at(rope: Rope, x: torch.Tensor, position_ids: torch.Tensor) -> Tables:
-    rates, amplitude = rope.frequencies(0 if rope.kind in ("default", "linear") else int(position_ids.max()) + 1)
-    positions = position_ids.float() / (rope.factor if rope.kind == "linear" else 1)
-    angles = (positions[..., None] * rates.to(positions.device)).repeat(1, 1, 2)
-    return (angles.cos() * amplitude).to(x.dtype), (angles.sin() * amplitude).to(x.dtype)
+    cos, sin = rope.rows(position_ids, int(position_ids.max()) + 1 if rope.depends_on_length else 0).to(x.dtype)
+    return cos, sin

@@ -31,35 +31,62 @@ SIGNED_MAX_LENGTH_FROM: Release = (5, 13)
 ZERO_CROPS_NOTHING_FROM: Release = (5, 14)
 
 
+NEVER: Release = (99, 0)
+
+
 class Milestones(NamedTuple):
-    """The first release in which a model family behaves as each field says."""
+    """The first release in which a model family behaves as each field says. The defaults are Llama's."""
 
-    takes_cache: Release  # attention gets a Cache, not its own pair
-    returns_cache: Release  # the model returns a Cache when it was given none
-    two_results: Release  # the layer expects two results from attention
+    takes_cache: Release = (4, 36)  # attention gets a Cache, not its own pair
+    cache_position: Release = (4, 38)  # and the slots of the new tokens
+    rotates_rows: Release = (4, 38)  # its rotary module takes positions, not a length
+    angles: Release = (4, 43)  # it gets position_embeddings
+    no_present: Release = (4, 48)  # it no longer returns the cache, nor does the layer
+    two_results: Release = (4, 48)  # the layer expects two results from it
+    returns_cache: Release = (4, 48)  # the model returns a Cache when it was given none
+    bare_layer: Release = (4, 54)  # the layer returns a tensor, and takes no output_attentions
 
 
-_LLAMA = Milestones(takes_cache=(4, 36), returns_cache=(4, 48), two_results=(4, 48))
+def _late(cache: Release, rotary: Release, no_present: Release, **others: Release) -> Milestones:
+    """For the families that made the first changes all at once."""
+    changes = dict.fromkeys(("no_present", "two_results", "returns_cache"), no_present) | others
+    return Milestones(cache, cache, rotary, rotary, **changes)
+
+
 MILESTONES = {
-    "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "qwen2": _LLAMA,
-    "phi3": _LLAMA,
-    "opt": Milestones(takes_cache=(4, 49), returns_cache=(4, 54), two_results=(4, 54)),
+    "llama": Milestones(),
+    "mistral": Milestones(cache_position=(4, 42), rotates_rows=(4, 42), angles=(4, 48)),
+    "qwen2": Milestones(cache_position=(4, 42), rotates_rows=(4, 45), angles=(4, 45)),
+    "phi3": Milestones(cache_position=(4, 42), rotates_rows=(4, 41), angles=(4, 48)),
+    "opt": _late((4, 49), NEVER, (4, 54), bare_layer=(5, 4)),
     # These three have always taken a second result alone.
-    "gpt_neox": Milestones(takes_cache=(4, 45), returns_cache=(4, 49), two_results=OLDEST),
-    "gpt2": Milestones(takes_cache=(4, 52), returns_cache=(4, 56), two_results=OLDEST),
-    "falcon": Milestones(takes_cache=(4, 45), returns_cache=(4, 54), two_results=OLDEST),
+    "gpt_neox": _late((4, 45), (4, 45), (4, 49), two_results=OLDEST, bare_layer=(5, 2)),
+    "gpt2": _late((4, 52), NEVER, (4, 52), two_results=OLDEST, returns_cache=(4, 56), bare_layer=(5, 3)),
+    "falcon": _late((4, 45), (4, 45), (4, 54), two_results=OLDEST, bare_layer=NEVER),
 }
+
+# Changes to the calling convention that all families made together.
+SQUARE_MASK: Release = (4, 38)  # in this release alone
+FLASH_FUNCTION_FROM: Release = (4, 43)  # `_flash_attention_forward` is no longer a method
+PASSES_KEYWORDS_FROM: Release = (4, 47)  # from the model's call down to attention
+PLURAL_FROM: Release = (4, 56)  # past_key_values
+NO_HEAD_MASK_FROM: Release = (5, 0)
+EXACT_MASK_FROM: Release = (5, 2)  # eager attention no longer cuts it to the keys
+NO_CACHE_POSITION_FROM: Release = (5, 4)
+PLAIN_NAME_FROM: Release = (5, 24)  # cache
 
 FLOAT_LOGITS_UNTIL: Release = (4, 45)
 
 
-def attention_cache_keyword(family: str) -> str:
-    """The name under which a layer hands the cache to its attention, whose own signature may have been replaced."""
-    if family in ("gpt_neox", "falcon") or (family == "gpt2" and RELEASE < (4, 52)):
+def attention_cache_keyword(family: str, release: Release = RELEASE) -> str:
+    """The name under which a layer gets the cache, and hands it to its attention."""
+    if family in ("gpt_neox", "falcon") or (family == "gpt2" and release < MILESTONES[family].takes_cache):
         return "layer_past"
-    return "past_key_value" if RELEASE < (4, 56) else "past_key_values" if RELEASE < (5, 24) else "cache"
+    return "past_key_value" if release < PLURAL_FROM else "past_key_values" if release < PLAIN_NAME_FROM else "cache"
+
+
+def before(release: Release) -> Release:
+    return (4, 57) if release == (5, 0) else NEVER if release == NEVER else (release[0], release[1] - 1)
 
 
 def drops_head_mask(family: str) -> bool:

@@ -1,26 +1,50 @@
-"""Pieces of tuple-era attention that the model families share."""
+"""Pieces of old attention that the model families share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from kvcompat.host.cache import Pair
+from kvcompat.host.version import SQUARE_MASK
 from kvcompat.legacy.attributes import Changed, Restored, kept
 from kvcompat.legacy.caller import old_call
 from kvcompat.legacy.rope import shared
 from kvcompat.legacy.rotary import RotaryEmbedding
+from kvcompat.release import Release
 
 
-def append(past: Any, keys: torch.Tensor, values: torch.Tensor) -> Pair:
+class CacheLayer(NamedTuple):
+    """One layer of a `Cache`, where tuple-era attention takes its own pair."""
+
+    cache: Any
+    layer_idx: int
+    stored: int
+    cache_kwargs: dict[str, Any]
+
+
+def append(past: Any, keys: torch.Tensor, values: torch.Tensor, **angles: torch.Tensor) -> Pair:
     if past is None:
         return keys, values
+    if isinstance(past, CacheLayer):
+        return past.cache.update(keys, values, past.layer_idx, angles | past.cache_kwargs)
     return torch.cat((past[0], keys), dim=-2), torch.cat((past[1], values), dim=-2)
 
 
 def table_length(past: Any, positions: torch.Tensor) -> int:
     """How many rows of a rotary table a step needs."""
-    return max(positions.shape[-1] + (0 if past is None else past[0].shape[-2]), int(positions.max()) + 1)
+    stored = 0 if past is None else past.stored if isinstance(past, CacheLayer) else past[0].shape[-2]
+    return max(positions.shape[-1] + stored, int(positions.max()) + 1)
+
+
+def tables_for(module: Any, values: torch.Tensor, past: Any, positions: torch.Tensor) -> Pair:
+    return module.rotary_emb(values, seq_len=table_length(past, positions))
+
+
+def cut(mask: Any, keys: torch.Tensor) -> Any:
+    """From 4.38 a mask could be wider than the keys."""
+    call = old_call.get()
+    return mask if mask is None or call is None or call.release < SQUARE_MASK else mask[..., : keys.shape[-2]]
 
 
 def split_heads(tensor: torch.Tensor, num_attention_heads: int, attn_head_size: int) -> torch.Tensor:
@@ -65,9 +89,9 @@ def causal_buffers(masked_bias: float) -> dict[str, Any]:
     }
 
 
-def dropout_module() -> Changed:
+def dropout_module(until: Release) -> Changed:
     """`attention_dropout` was a module before it became a probability."""
-    return Changed(lambda module, rate: nn.Dropout(rate).train(module.training))
+    return Changed(lambda module, rate: nn.Dropout(rate).train(module.training), until=until)
 
 
 def from_config(name: str) -> Restored:

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from kvcompat.host.compiler import is_compiling
+from kvcompat.host.version import NEVER
 from kvcompat.legacy.caller import called_by_host, old_call
+from kvcompat.release import Release
 
 KEPT = "_kvcompat_kept"
 
@@ -42,10 +44,12 @@ class Restored:
 
 
 class Changed:
-    """A module's attribute that still exists, but that tuple-era attention knows in another form."""
+    """A module's attribute that still exists, but that old attention knows in another form."""
 
-    def __init__(self, convert: Callable[[Any, Any], Any], missing: Callable[[Any], Any] | None = None) -> None:
-        self.convert, self.missing = convert, missing
+    def __init__(
+        self, convert: Callable[[Any, Any], Any], missing: Callable[[Any], Any] | None = None, until: Release = NEVER
+    ) -> None:
+        self.convert, self.missing, self.until = convert, missing, until
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -58,8 +62,8 @@ class Changed:
             if self.missing is None or called_by_host():
                 raise AttributeError(self.name)
             return self.missing(module)
-        is_new_form = self.name in vars(module)
-        return self.convert(module, value) if is_new_form and not is_compiling() and old_call.get() else value
+        call = old_call.get() if self.name in vars(module) and not is_compiling() else None
+        return self.convert(module, value) if call and call.release < self.until else value
 
     def __set__(self, module: Any, value: Any) -> None:
         vars(module)[self.name] = value

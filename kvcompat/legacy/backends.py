@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from kvcompat.host.version import FLASH_FUNCTION_FROM, RELEASE
 from kvcompat.legacy.caller import called_by_old_code
 from kvcompat.legacy.journal import journal
+from kvcompat.legacy.origin import is_users_module, users_function
 
 SUFFIXES = {"flash_attention_2": "FlashAttention2", "sdpa": "SdpaAttention"}
+FIRST, LAST = (4, 36), (4, 47)  # in which a model was built from them by default
 RESTORED = "_kvcompat_restored"
 _KNOWS_BACKENDS = "Sdpa|FlashAttention2"
 
@@ -29,6 +32,59 @@ class _AlsoNamed(str):
         return str, (str(self),)
 
 
+class Registry(dict[str, type]):
+    """A restored `LLAMA_ATTENTION_CLASSES`, which the installed layers do not look at."""
+
+
+class _Backend(type):
+    """Stock attention counts as an instance of the class for the backend that its config names."""
+
+    def __instancecheck__(cls, module: Any) -> bool:
+        backend = vars(cls).get(RESTORED)
+        if backend and type(module) is cls.__base__ and of(getattr(module, "config", None)) == backend:
+            return True
+        return super().__instancecheck__(module)
+
+
+def of(config: Any) -> str:
+    return getattr(config, "_attn_implementation", None) or "eager"
+
+
+def active_class(modeling: Any, prefix: str, config: Any) -> Any:
+    """The restored class for this config's backend, or None."""
+    suffix = SUFFIXES.get(of(config))
+    cls = vars(modeling).get(prefix + suffix) if suffix else None
+    return cls if cls is not None and RESTORED in vars(cls) else None
+
+
+def is_patched(cls: type) -> bool:
+    return any(users_function(member) for member in vars(cls).values() if callable(member))
+
+
+def deactivate(module: Any) -> None:
+    if RESTORED in vars(type(module)) and not is_patched(type(module)):
+        module.__class__ = type(module).__base__
+
+
+def _flash_attention_forward(
+    self: Any,
+    query_states: Any,
+    key_states: Any,
+    value_states: Any,
+    attention_mask: Any,
+    query_length: int,
+    dropout: float = 0.0,
+    softmax_scale: float | None = None,
+    use_sliding_windows: bool = False,
+) -> Any:
+    """A method up to 4.42, and a function since."""
+    from transformers.modeling_flash_attention_utils import _flash_attention_forward as attend
+
+    states = query_states, key_states, value_states, attention_mask, query_length
+    window = self.config.sliding_window if use_sliding_windows else None
+    return attend(*states, is_causal=True, dropout=dropout, softmax_scale=softmax_scale, sliding_window=window)
+
+
 def registry_name(prefix: str) -> str:
     return {"GPTNeoX": "GPT_NEOX"}.get(prefix, prefix.upper()) + "_ATTENTION_CLASSES"
 
@@ -39,12 +95,16 @@ def subclasses(modeling: Any, prefix: str) -> dict[str, Any]:
 
 
 def restore(modeling: Any, prefix: str, attention_class: type) -> None:
+    for backend, suffix in SUFFIXES.items():
+        members = {"__module__": modeling.__name__, RESTORED: backend}
+        journal.add(modeling, prefix + suffix, _Backend(prefix + suffix, (attention_class,), members))
     for cls in subclasses(modeling, prefix).values():
-        _answer_to(cls, attention_class.__name__)
-    for suffix in SUFFIXES.values():
-        members = {"__module__": modeling.__name__, RESTORED: True}
-        journal.add(modeling, prefix + suffix, type(prefix + suffix, (attention_class,), members))
-    journal.add(modeling, registry_name(prefix), {"eager": attention_class, **subclasses(modeling, prefix)})
+        if not is_users_module(cls.__module__):
+            _answer_to(cls, attention_class.__name__)
+    journal.add(modeling, registry_name(prefix), Registry(eager=attention_class, **subclasses(modeling, prefix)))
+    if RELEASE >= FLASH_FUNCTION_FROM:
+        journal.add(attention_class, "_flash_attention_forward", _flash_attention_forward)
+        journal.add(attention_class, "_flash_attn_uses_top_left_mask", False)
 
 
 def _answer_to(cls: type, base: str) -> None:

@@ -14,11 +14,19 @@ from kvcompat.process import process
 from kvcompat.release import Release
 
 _LIBRARIES = ("transformers", "torch", "accelerate", "huggingface_hub", "kernels")
+_AROUND_FORWARD = (
+    "kvcompat.",
+    "torch.nn.",
+    "torch.utils._contextlib",
+    "accelerate.hooks",
+    "transformers.modeling_layers",
+    "transformers.utils.",
+)
 _ACCESSORS = ("__get__", "__set__", "attr__", "attribute__")
 
 
 class OldCall(NamedTuple):
-    """A call of tuple-era attention that is under way."""
+    """A call of old code that is under way."""
 
     release: Release
     device: torch.device
@@ -86,6 +94,13 @@ def module_called_by_host() -> bool:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", "kvcompat.")):
         frame = frame.f_back
     return is_library(frame.f_globals.get("__name__"))
+
+
+def module_caller(frame: FrameType) -> FrameType | None:
+    """The user's frame that called the module whose forward `frame` is. None if a library did, or checkpointing."""
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_AROUND_FORWARD):
+        frame = frame.f_back
+    return frame if is_outside(frame) else None
 
 
 @lru_cache(maxsize=256)

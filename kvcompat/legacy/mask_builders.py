@@ -7,7 +7,8 @@ from typing import Any
 
 import transformers
 
-from kvcompat.legacy import masks
+from kvcompat.legacy import backends, causal_masks, masks
+from kvcompat.legacy.attributes import Restored
 from kvcompat.legacy.journal import journal
 
 _HOME = "modeling_attn_mask_utils"
@@ -37,4 +38,19 @@ def restore(modeling: Any, decoder_class: type) -> None:
         journal.add(home, name, builder)
         journal.add(modeling, name, getattr(home, name))
     journal.add(modeling, _WITH_CACHE_POSITION, masks.prepare_4d_causal_attention_mask_with_cache_position)
+    journal.add(
+        decoder_class, _WITH_CACHE_POSITION, staticmethod(masks.prepare_4d_causal_attention_mask_with_cache_position)
+    )
     journal.add(decoder_class, "_prepare_decoder_attention_mask", masks.prepare_decoder_attention_mask)
+    for name, backend in (("_use_sdpa", "sdpa"), ("_use_flash_attention_2", "flash_attention_2")):
+        journal.add(decoder_class, name, Restored(lambda decoder, it=backend: backends.of(decoder.config) == it))  # type: ignore[misc]
+    journal.add(decoder_class, "_attn_implementation", Restored(lambda decoder: backends.of(decoder.config)))
+    causal_masks.restore(modeling, decoder_class)
+
+
+def restore_shared() -> None:
+    """What belongs to no family that is bridged. Hub models of other kinds borrow Bloom's builders."""
+    causal_masks.restore_builders()
+    bloom = importlib.import_module("transformers.models.bloom.modeling_bloom")
+    journal.add(bloom, "_make_causal_mask", masks.make_boolean_causal_mask)
+    journal.add(bloom, "_expand_mask", masks.expand_bloom_mask)

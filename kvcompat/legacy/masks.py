@@ -55,11 +55,7 @@ def prepare_4d_causal_attention_mask_for_sdpa(
     past_key_values_length: int,
     sliding_window: int | None = None,
 ) -> torch.Tensor | None:
-    """None where sdpa's own `is_causal` does the job."""
-    queries = input_shape[-1]
-    unpadded = attention_mask is None or bool(attention_mask.all())
-    fits = sliding_window is None or past_key_values_length + queries < sliding_window
-    if unpadded and fits and (queries == 1 or past_key_values_length == 0):
+    if sdpa_needs_none(attention_mask, input_shape[-1], past_key_values_length, sliding_window):
         return None
     return prepare_4d_causal_attention_mask(
         attention_mask, input_shape, inputs_embeds, past_key_values_length, sliding_window
@@ -77,19 +73,33 @@ def prepare_4d_causal_attention_mask_with_cache_position(
     sequence_length: int,
     target_length: int,
     dtype: torch.dtype,
-    device: Any = None,
-    *,
-    cache_position: torch.Tensor,
-    batch_size: int,
-    **unused: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> torch.Tensor:
+    """What stood between the dtype and `cache_position` changed twice, and says nothing new."""
     if attention_mask is not None and attention_mask.dim() == 4:
         return attention_mask
-    hidden = torch.arange(target_length, device=cache_position.device) > cache_position[:, None]
-    hidden = hidden.repeat(batch_size, 1, 1, 1)
-    if attention_mask is not None:
-        hidden[..., : attention_mask.shape[-1]] |= attention_mask[:, None, None] == 0
-    return additive(hidden, dtype).to(device)
+    first = next((index for index, value in enumerate(args) if torch.is_tensor(value)), len(args))
+    given = {**dict(zip(("cache_position", "batch_size", "config"), args[first:], strict=False)), **kwargs}
+    window = getattr(given.get("config"), "sliding_window", None)
+    return by_slots(attention_mask, given["cache_position"], given["batch_size"], target_length, dtype, window)
+
+
+def by_slots(
+    padding: torch.Tensor | None, slots: torch.Tensor, batch: int, width: int, dtype: torch.dtype, window: int | None
+) -> torch.Tensor:
+    """The mask of 4.38 and later: a query sees the keys up to its own slot in the cache."""
+    age = slots[:, None] - torch.arange(width, device=slots.device)
+    hidden = (age < 0 if window is None else (age < 0) | (age >= window)).repeat(batch, 1, 1, 1)
+    if padding is not None:
+        hidden[..., : padding.shape[-1]] |= padding[:, None, None, :width].to(slots.device) == 0
+    return additive(hidden, dtype)
+
+
+def sdpa_needs_none(padding: torch.Tensor | None, queries: int, stored: int, window: int | None) -> bool:
+    """Whether sdpa's own `is_causal` does the job."""
+    fits = window is None or stored + queries < window
+    return fits and (queries == 1 or stored == 0) and (padding is None or bool(padding.all()))
 
 
 def prepare_decoder_attention_mask(self: Any, *args: Any, **kwargs: Any) -> torch.Tensor | None:
@@ -118,3 +128,14 @@ def make_boolean_causal_mask(input_ids_shape: Sequence[int], device: Any, past_k
 
 def expand_boolean_mask(mask: torch.Tensor, past_key_values_length: int | None) -> torch.Tensor:
     return (mask == 0)[:, None, None].expand(-1, 1, mask.shape[1] - (past_key_values_length or 0), -1)
+
+
+def with_alibi(mask: torch.Tensor, alibi: torch.Tensor, config: Any) -> torch.Tensor:
+    """Since it takes a Cache, Falcon adds its position bias through the mask."""
+    heads = config.num_attention_heads
+    bias = alibi.view(-1, heads, 1, alibi.shape[-1]) / (config.hidden_size // heads) ** 0.5
+    return torch.where(mask < -1, torch.finfo(bias.dtype).min, bias)
+
+
+def expand_bloom_mask(mask: torch.Tensor, tgt_length: int | None) -> torch.Tensor:
+    return (mask == 0)[:, None, None].expand(-1, 1, mask.shape[1] if tgt_length is None else tgt_length, -1)

@@ -69,7 +69,7 @@ def code_objects(code: CodeType) -> Iterator[CodeType]:
             yield from code_objects(constant)
 
 
-def names_in(function: FunctionType) -> set[str]:
+def names_in(function: FunctionType | MethodType) -> set[str]:
     """The globals, attributes, keywords and strings that a function spells out."""
     names: set[str] = set()
     for code in code_objects(function.__code__):

@@ -57,6 +57,10 @@ class Rope:
         original = (host.rope_scaling(self.config) or {}).get("original_max_position_embeddings")
         return getattr(self.config, "original_max_position_embeddings", None) or original or self.max_positions
 
+    @property
+    def depends_on_length(self) -> bool:
+        return self.kind in ("dynamic", "longrope")
+
     def frequencies(self, length: int = 0) -> tuple[torch.Tensor, float]:
         """Radians per position, and the amplitude, for a table of this length."""
         if self.config is not None:
@@ -69,11 +73,14 @@ class Rope:
 
     def compute(self, length: int, frequencies: torch.Tensor | None = None) -> torch.Tensor:
         """[2, length, dim] in float32: cosines, then sines."""
+        device = "cpu" if frequencies is None else frequencies.device
+        return self.rows(torch.arange(length, device=device), length, frequencies)
+
+    def rows(self, positions: torch.Tensor, length: int, frequencies: torch.Tensor | None = None) -> torch.Tensor:
+        """[2, *positions.shape, dim] in float32, as in a table of that length. Positions need not be whole."""
         rates, amplitude = self.frequencies(length) if frequencies is None else (frequencies.float(), 1.0)
-        positions = torch.arange(length, dtype=torch.float32, device=rates.device)
-        if self.kind == "linear":
-            positions = positions / self.factor
-        angles = (positions[:, None] * rates).repeat(1, 2)
+        positions = positions.float() / self.factor if self.kind == "linear" else positions.float()
+        angles = (positions[..., None] * rates.to(positions.device)).tile(2)
         return torch.stack((angles.cos(), angles.sin())) * amplitude
 
     def table(self, length: int, device: torch.device, dtype: torch.dtype) -> torch.Tensor:

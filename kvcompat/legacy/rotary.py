@@ -21,6 +21,7 @@ Tables = tuple[torch.Tensor, torch.Tensor]
 
 FLAT_TABLES_FROM: Release = (4, 35)
 _NEOX_UNCAST_FROM: Release = (4, 37)
+_DYNAMIC_RESETS_FROM: Release = (4, 43)
 
 
 def rope_of(rotary: Any) -> Rope:
@@ -134,8 +135,7 @@ class RotaryEmbedding(nn.Module):
     def forward(self, x: torch.Tensor, position_ids: Any = None, seq_len: int | None = None) -> Tables:
         """`(x, seq_len)` gives tables, and `(x, position_ids)` gives their rows."""
         if torch.is_tensor(position_ids) and position_ids.dim() == 2:
-            cos, sin = tables(self, x, int(position_ids.max()) + 1)
-            return cos[position_ids], sin[position_ids]
+            return _rows(self, x, position_ids)
         length = int(position_ids if seq_len is None else seq_len)
         call, rope = old_call.get(), rope_of(self)
         if call is None or rope.kind == "dynamic" or is_altered(self):
@@ -146,6 +146,20 @@ class RotaryEmbedding(nn.Module):
             cos, sin = found = _first_rows(self, x, length)
             call.memo[key] = call.memo[id(cos), id(sin)] = found  # the second tells apply_rotary_pos_emb that they last
         return found
+
+
+def _rows(rotary: Any, x: torch.Tensor, positions: torch.Tensor) -> Tables:
+    if own(rotary, "cos_cached") is not None:
+        cos, sin = tables(rotary, x, int(positions.max()) + 1)
+        return cos[positions], sin[positions]
+    rope = rope_of(rotary)
+    length = int(positions.max()) + 1 if rope.depends_on_length else 0
+    if rope.kind == "dynamic":
+        starts_over = length < rope.max_positions and _release(rotary) >= _DYNAMIC_RESETS_FROM
+        length = vars(rotary)["max_seq_len_cached"] = max(length, 0 if starts_over else rotary.max_seq_len_cached)
+    frequencies = None if rope.depends_on_length else own(rotary, "inv_freq")
+    cos, sin = rope.rows(positions, length, frequencies).to(x.dtype)
+    return cos, sin
 
 
 def _first_rows(rotary: Any, x: torch.Tensor, length: int) -> Tables:

@@ -56,7 +56,13 @@ def _constructor(original: Any) -> Any:
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         given = {**dict(zip(_OLD_ARGUMENTS, args, strict=False)), **kwargs}
         dim = given.get("dim", given.get("head_dim"))  # Falcon's name for it
-        if not isinstance(dim, int) or given.get("config") is not None or "head_dim" in known:
+        config = given.get("config", None if isinstance(dim, int) else dim)
+        if config is not None and "config" in known and "dim" not in known:  # the other arguments have gone
+            device = args[1] if len(args) > 1 and config is dim else given.get("device")
+            rest = {name: value for name, value in kwargs.items() if name not in (*_OLD_ARGUMENTS, "config")}
+            original(self, config, **rest, **({"device": device} if "device" in known else {}))
+            return
+        if not isinstance(dim, int) or config is not None or "head_dim" in known:
             original(self, *args, **kwargs)
             return
         if "dim" in known and given.keys() <= known.keys():

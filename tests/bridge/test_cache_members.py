@@ -89,7 +89,7 @@ def test_pairs():
 
 
 def test_one_prefix_starts_several_caches():
-    model, ids = tiny(), tokens(8)
+    model, ids = kvcompat.patch(tiny(), written_for="4.37"), tokens(8)
     past = model(ids[:, :5]).past_key_values
     for _ in range(2):
         cache = transformers.DynamicCache.from_legacy_cache(past)

@@ -97,13 +97,12 @@ def test_attention_that_returns_no_cache(installed):
 
 
 @pytest.mark.skipif(RELEASE < (4, 38), reason="this release speaks the dialect")
-def test_cache_era_attention_is_not_run_with_its_cache_swallowed(installed):
+def test_attention_that_leaves_its_cache_unwritten(installed):
     def forward(self, hidden_states, attention_mask=None, past_key_value=None, **kwargs):
-        if past_key_value is not None:
-            past_key_value.get_usable_length(hidden_states.shape[1], self.layer_idx)
+        past_key_value.get_usable_length(hidden_states.shape[1], self.layer_idx)
         return hidden_states, None
 
-    with pytest.raises(CompatError, match="takes a Cache object"):
+    with pytest.raises(CompatError, match="did not write"):
         attach(forward)(tokens(3))
 
 
@@ -120,16 +119,6 @@ def test_only_an_inactive_backend_was_patched(installed):
 def test_static_cache(heavy):
     with pytest.raises(CompatError, match="StaticCache"):
         generate(heavy, tokens(4), cache_implementation="static")
-
-
-@pytest.mark.skipif(RELEASE < (4, 36), reason="this release runs it")
-def test_own_layer_forward_around_old_attention(heavy):
-    def forward(hidden_states, attention_mask=None, past_key_value=None, **kwargs):
-        raise AssertionError
-
-    heavy.model.layers[0].forward = forward
-    with pytest.raises(CompatError, match="replaces the code around the attention"):
-        heavy(tokens(3))
 
 
 def test_drafts_cannot_be_taken_back_from_an_evicting_cache(heavy):

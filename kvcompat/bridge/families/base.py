@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from kvcompat.errors import CompatError
-from kvcompat.host.version import MILESTONES, RELEASE, VERSION
+from kvcompat.host.version import MILESTONES, RELEASE, VERSION, attention_cache_keyword
 from kvcompat.legacy import masks
-from kvcompat.legacy.origin import descendants
+from kvcompat.legacy.origin import descendants, names_in
 from kvcompat.legacy.rope import head_dim
 from kvcompat.legacy.rotary import RotaryEmbedding
 from kvcompat.legacy.rotary_classes import takes_seq_len
-from kvcompat.release import Release
+from kvcompat.release import OLDEST, Release
 
 if TYPE_CHECKING:
     from kvcompat.bridge.usage import Usage
@@ -32,9 +32,18 @@ class Family:
     decoder_suffix, layer_suffix, head_suffix = "Model", "DecoderLayer", "ForCausalLM"
     layers_attribute, attention_attribute = "layers", "self_attn"
 
+    # The parameters that follow the hidden states, in order. `conventions` drops those that a release did not have.
+    attention_order = "attention_mask position_ids PAST output_attentions use_cache cache_position position_embeddings"
+    later_attention_order = "position_embeddings attention_mask PAST cache_position"  # once it returned no cache
+    layer_order = attention_order
+    decoder_order = (
+        "input_ids attention_mask position_ids PAST inputs_embeds use_cache output_attentions output_hidden_states "
+        "return_dict cache_position"
+    )
+    head_order = decoder_order.replace("use_cache", "labels use_cache")
+
     # How tuple-era attention was called.
-    past_keyword = "past_key_value"
-    keywords: tuple[str, ...] = ("attention_mask", "position_ids", "past_key_value", "output_attentions", "use_cache")
+    keywords: tuple[str, ...] = ("attention_mask", "position_ids", "output_attentions", "use_cache")
     hidden_by_keyword = True
     present_comes_second = False  # (output, present, weights), not (output, weights, present)
     applies_causality = False
@@ -43,10 +52,11 @@ class Family:
     always_had_layer_index = False
     repeats_stored_heads = False  # whether stock attention may store a key head once for each query head
     float_logits = False
+    has_fused_forward = False  # whether `forward` takes `fused`
     plain_release: Release = (4, 35)  # whose conventions to follow where no function says
     rotary: type[RotaryEmbedding] | None = RotaryEmbedding
 
-    #: The stock attention of the tuple era, for old code that calls it and for layers that old code left alone.
+    #: The stock attention of old releases, for old code that calls it and for layers that old code left alone.
     forward: Callable[..., tuple[Any, ...]]
 
     def __init__(self) -> None:
@@ -58,6 +68,7 @@ class Family:
         self.layer_class = self.stock_class(self.layer_suffix)
         self.head_class = self.stock_class(self.head_suffix)
         self.attention_class = self.stock_class("Attention")
+        self.past_keyword = attention_cache_keyword(self.name, OLDEST)
 
     def stock_class(self, suffix: str) -> Any:
         """transformers' own class, even if old code has put another under its name."""
@@ -73,6 +84,17 @@ class Family:
         return frozenset(inspect.signature(self.layer_class.forward).parameters)
 
     @cached_property
+    def passed_keywords(self) -> frozenset[str]:
+        """Among other names, those under which the installed layer passes its attention anything."""
+        return frozenset(names_in(inspect.unwrap(self.layer_class.forward)))
+
+    @cached_property
+    def mask_keywords(self) -> frozenset[str]:
+        """What the installed decoder passes to its mask builder."""
+        home = importlib.import_module("transformers.masking_utils")
+        return frozenset(inspect.signature(home.create_causal_mask).parameters)
+
+    @cached_property
     def decoder_names(self) -> frozenset[str]:
         """What the installed decoder's forward calls."""
         return frozenset(inspect.unwrap(self.decoder_class.forward).__code__.co_names)
@@ -85,6 +107,14 @@ class Family:
     def keywords_in(self, release: Release) -> tuple[str, ...]:
         return self.keywords
 
+    def renews_attention(self, release: Release) -> bool:
+        """Whether the installed attention computes what that release's did, given the same arguments."""
+        return release >= self.milestones.takes_cache
+
+    def with_bias(self, mask: Any, arguments: dict[str, Any], config: Any) -> Any:
+        """A Cache-era mask, with whatever else the model added to the scores through it."""
+        return mask
+
     def in_form(self, mask: torch.Tensor, release: Release) -> torch.Tensor:
         """An additive mask, as that release's attention expects it."""
         return mask
@@ -96,7 +126,11 @@ class Family:
         return list(getattr(decoder, self.layers_attribute))
 
     def attributes(self) -> dict[str, Any]:
-        """What the attention class has lost since the tuple era."""
+        """What the attention class has lost."""
+        return {}
+
+    def other_attributes(self) -> dict[type, dict[str, Any]]:
+        """What its other classes have lost."""
         return {}
 
     def old_methods(self) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from kvcompat.bridge.families.base import Family
 from kvcompat.errors import CompatError
 from kvcompat.host import rope
 from kvcompat.host.cache import Pair
-from kvcompat.legacy import attention, masks
+from kvcompat.host.version import NEVER
+from kvcompat.legacy import attention, backends, masks
 from kvcompat.legacy.attributes import Changed, Restored, kept, own
 from kvcompat.legacy.caller import old_call
 from kvcompat.legacy.rope import rotate
@@ -73,6 +74,20 @@ def _merge_heads(self: Any, x: torch.Tensor) -> torch.Tensor:
     return attention.merge_heads(x.unflatten(0, (-1, self.num_heads)))
 
 
+def _folded(past_key_value: Any) -> tuple[Pair, ...]:
+    return tuple((keys.flatten(0, 1), values.flatten(0, 1)) for keys, values in past_key_value)
+
+
+def _unfolded(past_key_value: Any, batch_size: int) -> tuple[Pair, ...]:
+    rows = batch_size, -1
+    return tuple((keys.unflatten(0, rows), values.unflatten(0, rows)) for keys, values in past_key_value)
+
+
+def _prepare_attn_mask(attention_mask: torch.Tensor, input_shape: Any, past_key_values_length: int) -> torch.Tensor:
+    future = masks.make_boolean_causal_mask(input_shape, attention_mask.device, past_key_values_length)
+    return future | masks.expand_boolean_mask(attention_mask, past_key_values_length)
+
+
 def _is_pair(slot: Any, dimensions: int) -> bool:
     return (
         isinstance(slot, tuple | list | torch.Tensor) and len(slot) == 2 and getattr(slot[0], "ndim", 0) == dimensions
@@ -82,8 +97,16 @@ def _is_pair(slot: Any, dimensions: int) -> bool:
 class Falcon(Family):
     name, prefix = "falcon", "Falcon"
     layers_attribute, attention_attribute = "h", "self_attention"
-    past_keyword = "layer_past"
-    keywords = ("layer_past", "attention_mask", "position_ids", "alibi", "head_mask", "use_cache", "output_attentions")
+    attention_order = later_attention_order = layer_order = (
+        "alibi attention_mask position_ids PAST head_mask use_cache output_attentions cache_position "
+        "position_embeddings"
+    )
+    decoder_order = (
+        "input_ids PAST attention_mask position_ids head_mask inputs_embeds use_cache output_attentions "
+        "output_hidden_states return_dict cache_position"
+    )
+    head_order = decoder_order.replace("use_cache", "labels use_cache")
+    keywords = ("attention_mask", "position_ids", "alibi", "head_mask", "use_cache", "output_attentions")
     hidden_by_keyword = False
     present_comes_second = repeats_stored_heads = True
     plain_release = _UNFOLDED_FROM
@@ -99,16 +122,24 @@ class Falcon(Family):
             "rope_theta": Restored(lambda module: rope.rope_theta(module.config)),
             "rotary_emb": rotary,
             "maybe_rotary": Changed(lambda module, held: held if module.config.rotary else _unrotated, maybe_rotary),
-            "attention_dropout": attention.dropout_module(),
+            "attention_dropout": attention.dropout_module(until=NEVER),
+            "_use_sdpa": Restored(lambda module: backends.of(module.config) == "sdpa"),
             "_split_heads": _split_heads,
             "_merge_heads": _merge_heads,
         }
+
+    def other_attributes(self) -> dict[type, dict[str, Any]]:
+        converters = {"_convert_to_rw_cache": _folded, "_convert_cache_to_standard_format": _unfolded}
+        members: dict[str, Any] = {**converters, "_prepare_attn_mask": _prepare_attn_mask}
+        return {self.stock_class("PreTrainedModel"): {name: staticmethod(it) for name, it in members.items()}}
 
     def names(self) -> dict[str, Any]:
         return {"_make_causal_mask": masks.make_boolean_causal_mask, "_expand_mask": masks.expand_boolean_mask}
 
     def guess_release(self, usage: "Usage") -> Release:
-        if "rotary_emb" in usage.names:
+        if "_prepare_4d_causal_attention_mask" in usage.names and "_convert_to_rw_cache" in usage.names:
+            return _ADDITIVE_MASK_FROM
+        if usage.names & {"rotary_emb", "_prepare_4d_causal_attention_mask"}:
             return _UNFOLDED_FROM
         if "position_ids" not in usage.parameters:
             return (4, 33)
@@ -140,6 +171,11 @@ class Falcon(Family):
             alibi = self.modeling.build_alibi_tensor(padding, config.num_attention_heads, hidden.dtype)
         return {**super().extra_arguments(config, padding, hidden, stored, head_mask), "alibi": alibi}
 
+    def with_bias(self, mask: Any, arguments: dict[str, Any], config: Any) -> Any:
+        if (alibi := arguments.get("alibi")) is None or arguments.get("head_mask") is not None:
+            return mask
+        return masks.with_alibi(mask, alibi, config)
+
     def to_attention(self, slot: Any, release: Release) -> Any:
         folds = release < _UNFOLDED_FROM and _is_pair(slot, 4)
         return tuple(x.flatten(0, 1) for x in slot) if folds else slot
@@ -167,19 +203,20 @@ class Falcon(Family):
         head_mask: Any = None,
         use_cache: bool = False,
         output_attentions: bool = False,
+        position_embeddings: Any = None,
         **unused: Any,
     ) -> tuple[Any, ...]:
         batch, past = len(hidden_states), self.from_attention(layer_past, len(hidden_states), release)
         q, k, v = (x.transpose(1, 2) for x in _split_heads(module, module.query_key_value(hidden_states)))
         if alibi is None and release >= _UNFOLDED_FROM:
-            cos, sin = module.rotary_emb(v, seq_len=attention.table_length(past, position_ids))
+            cos, sin = position_embeddings or attention.tables_for(module, v, past, position_ids)
             q, k = self.modeling.apply_rotary_pos_emb(q, k, cos, sin, position_ids)
         elif alibi is None:
             positions = () if release < _POSITIONS_FROM else (position_ids,)
             turned = module.maybe_rotary(q.flatten(0, 1), k.flatten(0, 1), past[0].shape[2] if past else 0, *positions)
             q, k = (x.unflatten(0, (batch, -1)) for x in turned)
         k, v = present = attention.append(past, k, v)
-        mask = attention_mask
+        mask = attention.cut(attention_mask, k)
         if mask is not None and mask.dtype == torch.bool:
             mask = (mask * -1e9).to(q.dtype)
         if alibi is None and not output_attentions:

@@ -1,11 +1,16 @@
 """GPT-2."""
 
+import inspect
 from typing import Any
 
 import torch
 
 from kvcompat.bridge.families.base import Family
+from kvcompat.host.compiler import is_compiling
 from kvcompat.legacy import attention
+from kvcompat.legacy.caller import old_call
+from kvcompat.legacy.journal import journal
+from kvcompat.legacy.origin import users_function
 
 
 def _attn(
@@ -32,12 +37,35 @@ def _upcast_and_reordered_attn(self: Any, query: torch.Tensor, key: torch.Tensor
         return _attn(self, query.float(), key.float(), *rest)
 
 
+def _asking_the_module(original: Any) -> Any:
+    """`eager_attention_forward` once took its scale and dropout from the module, and hid the future itself."""
+
+    def eager_attention_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > 4 or "scaling" in kwargs or is_compiling() or old_call.get() is None:
+            return original(module, *args, **kwargs)
+        given = {**dict(zip(("query", "key", "value", "attention_mask"), args, strict=False)), **kwargs}
+        mask = attention.cut(given["attention_mask"], given["key"])
+        mixed, weights = _attn(module, given["query"], given["key"], given["value"], mask, given.get("head_mask"))
+        return mixed.transpose(1, 2), weights
+
+    return eager_attention_forward
+
+
 class GPT2(Family):
     name, prefix = "gpt2", "GPT2"
     layer_suffix, head_suffix = "Block", "LMHeadModel"
     layers_attribute, attention_attribute = "h", "attn"
-    past_keyword = "layer_past"
-    keywords = ("layer_past", "attention_mask", "head_mask", "use_cache", "output_attentions")
+    attention_order = (
+        "PAST attention_mask head_mask encoder_hidden_states encoder_attention_mask use_cache output_attentions"
+    )
+    layer_order = attention_order.replace("PAST", "PAST cache_position")
+    later_attention_order = layer_order.replace(" use_cache", "")
+    decoder_order = (
+        "input_ids PAST cache_position attention_mask token_type_ids position_ids head_mask inputs_embeds "
+        "encoder_hidden_states encoder_attention_mask use_cache output_attentions output_hidden_states return_dict"
+    )
+    head_order = decoder_order.replace("use_cache", "labels use_cache")
+    keywords = ("attention_mask", "head_mask", "use_cache", "output_attentions")
     hidden_by_keyword = False
     present_comes_second = applies_causality = always_had_layer_index = True
     rotary = None
@@ -45,6 +73,7 @@ class GPT2(Family):
     def attributes(self) -> dict[str, Any]:
         return {
             "_attn": _attn,
+            "require_contiguous_qkv": False,
             "_split_heads": staticmethod(attention.split_heads),
             "_merge_heads": staticmethod(attention.merge_heads),
             **attention.causal_buffers(masked_bias=-1e4),
@@ -55,6 +84,14 @@ class GPT2(Family):
 
     def names(self) -> dict[str, Any]:
         return {}
+
+    def other_attributes(self) -> dict[type, dict[str, Any]]:
+        return {cls: {"model_parallel": False, "device_map": None} for cls in (self.decoder_class, self.head_class)}
+
+    def restore(self) -> None:
+        eager = getattr(self.modeling, "eager_attention_forward", None)
+        if eager and not users_function(eager) and "scaling" in inspect.signature(eager).parameters:
+            journal.wrap(self.modeling, "eager_attention_forward", _asking_the_module)
 
     def attention_arguments(self, config: Any, index: int | None) -> dict[str, Any]:
         return {"config": config, "layer_idx": index}
@@ -76,7 +113,7 @@ class GPT2(Family):
         q, k, v = (module._split_heads(x, module.num_heads, module.head_dim) for x in projected)
         present = attention.append(layer_past, k, v)
         attend = module._upcast_and_reordered_attn if module.reorder_and_upcast_attn else module._attn
-        mixed, weights = attend(q, *present, attention_mask, head_mask)
+        mixed, weights = attend(q, *present, attention.cut(attention_mask, present[0]), head_mask)
         output = module.resid_dropout(module.c_proj(module._merge_heads(mixed, module.num_heads, module.head_dim)))
         results = output, present if use_cache else None
         return (*results, weights) if output_attentions else results

@@ -3,8 +3,10 @@
 from typing import Any
 
 import torch
+from torch import nn
 
 from kvcompat.bridge.families.base import Family
+from kvcompat.host.cache import Cache
 from kvcompat.legacy import attention
 from kvcompat.legacy.attributes import Restored
 from kvcompat.legacy.rotary import RotaryEmbedding
@@ -25,15 +27,25 @@ def _attn(
     # Scaling inside the product rounds differently from scaling after it, and Pythia's scores are large.
     scores = query.new_zeros(()).baddbmm(query.flatten(0, 1), key.flatten(0, 1).mT, alpha=self.norm_factor)
     weights = attention.causal_softmax(self, scores.unflatten(0, query.shape[:2]), attention_mask).to(value.dtype)
-    weights = self.attention_dropout(weights if head_mask is None else weights * head_mask)
+    weights, dropout = weights if head_mask is None else weights * head_mask, self.attention_dropout
+    weights = dropout(weights) if callable(dropout) else nn.functional.dropout(weights, dropout, self.training)
     return weights @ value, weights
 
 
 class GPTNeoX(Family):
     name, prefix = "gpt_neox", "GPTNeoX"
     layer_suffix, attention_attribute = "Layer", "attention"
-    past_keyword = "layer_past"
-    keywords = ("attention_mask", "position_ids", "layer_past", "head_mask", "use_cache", "output_attentions")
+    attention_order = (
+        "attention_mask position_ids head_mask PAST use_cache output_attentions padding_mask cache_position "
+        "position_embeddings"
+    )
+    later_attention_order = "attention_mask head_mask PAST output_attentions cache_position position_embeddings"
+    layer_order = (
+        "attention_mask position_ids head_mask use_cache PAST output_attentions cache_position position_embeddings"
+    )
+    decoder_order = Family.decoder_order.replace("PAST inputs_embeds", "head_mask inputs_embeds PAST")
+    head_order = Family.head_order.replace("PAST inputs_embeds", "inputs_embeds head_mask PAST")
+    keywords = ("attention_mask", "position_ids", "head_mask", "use_cache", "output_attentions")
     hidden_by_keyword = False
     present_comes_second = applies_causality = True
     rotary = GPTNeoXRotaryEmbedding
@@ -43,19 +55,46 @@ class GPTNeoX(Family):
             "hidden_size": attention.from_config("hidden_size"),
             "num_attention_heads": attention.from_config("num_attention_heads"),
             "norm_factor": Restored(lambda module: module.head_size**-0.5),
-            "attention_dropout": attention.dropout_module(),
+            "attention_dropout": attention.dropout_module(until=self.milestones.no_present),
             "rotary_emb": attention.layer_rotary(GPTNeoXRotaryEmbedding),
             "_attn": _attn,
+            "_attn_projections_and_rope": lambda module, *args, **kwargs: self.project(module, *args, **kwargs),
+            "require_contiguous_qkv": False,
             "_split_heads": staticmethod(attention.split_heads),
             "_merge_heads": staticmethod(attention.merge_heads),
             **attention.causal_buffers(masked_bias=-1e9),
         }
+
+    def other_attributes(self) -> dict[type, dict[str, Any]]:
+        return {self.head_class: {"embed_out": Restored(lambda model: model.lm_head)}}
 
     def names(self) -> dict[str, Any]:
         return {"RotaryEmbedding": self.stock_class("RotaryEmbedding")}
 
     def config_attributes(self) -> dict[str, str]:
         return {"rotary_emb_base": "rope_theta", "rope_theta": "rope_theta", "rotary_pct": "partial_rotary_factor"}
+
+    def project(
+        self,
+        module: Any,
+        hidden_states: torch.Tensor,
+        position_ids: torch.Tensor,
+        layer_past: Any = None,
+        use_cache: bool = False,
+        cache_position: Any = None,
+        position_embeddings: Any = None,
+    ) -> tuple[Any, ...]:
+        """The rotated queries, all keys and values, and the cache to return."""
+        past = layer_past
+        if isinstance(past, Cache):
+            past = attention.CacheLayer(past, module.layer_idx, 0, {"cache_position": cache_position})
+        q, k, v = attention.split_heads(module.query_key_value(hidden_states), -1, 3 * module.head_size).chunk(3, -1)
+        cos, sin = position_embeddings or attention.tables_for(module, v, past, position_ids)
+        cut = module.rotary_ndims
+        turned = self.modeling.apply_rotary_pos_emb(q[..., :cut], k[..., :cut], cos, sin, position_ids)
+        q, k = (torch.cat((start, x[..., cut:]), dim=-1) for start, x in zip(turned, (q, k), strict=True))
+        k, v = attention.append(past, k, v, cos=cos, sin=sin)
+        return q, k, v, layer_past if isinstance(layer_past, Cache) else (k, v) if use_cache else None
 
     def forward(
         self,
@@ -67,14 +106,12 @@ class GPTNeoX(Family):
         layer_past: Any = None,
         use_cache: bool = False,
         output_attentions: bool = False,
+        position_embeddings: Any = None,
         **unused: Any,
     ) -> tuple[Any, ...]:
-        q, k, v = attention.split_heads(module.query_key_value(hidden_states), -1, 3 * module.head_size).chunk(3, -1)
-        cos, sin = module.rotary_emb(v, seq_len=attention.table_length(layer_past, position_ids))
-        cut = module.rotary_ndims
-        turned = self.modeling.apply_rotary_pos_emb(q[..., :cut], k[..., :cut], cos, sin, position_ids)
-        q, k = (torch.cat((start, x[..., cut:]), dim=-1) for start, x in zip(turned, (q, k), strict=True))
-        present = attention.append(layer_past, k, v)
-        mixed, weights = module._attn(q, *present, attention_mask, head_mask)
-        results = module.dense(attention.merge_heads(mixed)), present if use_cache else None
+        q, k, v, present = self.project(
+            module, hidden_states, position_ids, layer_past, use_cache, None, position_embeddings
+        )
+        mixed, weights = module._attn(q, k, v, attention.cut(attention_mask, k), head_mask)
+        results = module.dense(attention.merge_heads(mixed)), present
         return (*results, weights) if output_attentions else results

@@ -10,12 +10,13 @@ from kvcompat.bridge.families.base import Family
 from kvcompat.host import rope
 from kvcompat.legacy import attention, masks
 from kvcompat.legacy.attributes import Restored
+from kvcompat.legacy.caller import old_call
 from kvcompat.release import Release
 
 
 class Llama(Family):
     name, prefix = "llama", "Llama"
-    float_logits = True
+    float_logits = has_fused_forward = True
 
     def attributes(self) -> dict[str, Any]:
         return {
@@ -31,8 +32,14 @@ class Llama(Family):
     def project(self, module: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return module.q_proj(hidden), module.k_proj(hidden), module.v_proj(hidden)
 
-    def angles(self, module: Any, values: torch.Tensor, positions: torch.Tensor, length: int) -> Any:
-        return module.rotary_emb(values, seq_len=length)
+    def renews_attention(self, release: Release) -> bool:
+        return release >= self.milestones.no_present  # until then it had its own rotary module, and cut its mask
+
+    def angles(self, module: Any, values: torch.Tensor, past: Any, positions: torch.Tensor) -> Any:
+        call = old_call.get()
+        if call is not None and call.release >= self.milestones.rotates_rows:
+            return module.rotary_emb(values, positions)
+        return attention.tables_for(module, values, past, positions)
 
     def forward(
         self,
@@ -44,19 +51,26 @@ class Llama(Family):
         output_attentions: bool = False,
         use_cache: bool = False,
         padding_mask: Any = None,
+        position_embeddings: Any = None,
+        fused: bool = False,
         **unused: Any,
     ) -> tuple[Any, ...]:
+        """With `fused`, the kernel is sdpa, to which no mask means a causal one."""
         q, k, v = (attention.split_heads(x, -1, module.head_dim) for x in self.project(module, hidden_states))
-        cos, sin = self.angles(module, v, position_ids, attention.table_length(past_key_value, position_ids))
-        q, k = self.modeling.apply_rotary_pos_emb(q, k, cos, sin, position_ids)
-        present = attention.append(past_key_value, k, v)
+        cos, sin = position_embeddings or self.angles(module, v, past_key_value, position_ids)
+        q, k = self.modeling.apply_rotary_pos_emb(q, k, cos, sin, *([position_ids] if cos.dim() != 3 else []))
+        present = attention.append(past_key_value, k, v, cos=cos, sin=sin)
         k, v = (self.modeling.repeat_kv(x, module.num_key_value_groups) for x in present)
-        scores = q @ k.mT / math.sqrt(module.head_dim)
-        if attention_mask is not None:
-            scores = scores + attention_mask
-        weights = scores.softmax(-1, dtype=torch.float32).to(q.dtype)
-        weights = nn.functional.dropout(weights, getattr(module, "attention_dropout", 0.0), module.training)
-        output = module.o_proj(attention.merge_heads(weights @ v))
+        mask, dropout = attention.cut(attention_mask, k), getattr(module, "attention_dropout", 0.0) * module.training
+        if fused:
+            is_causal = mask is None and q.shape[2] > 1
+            mixed, weights = nn.functional.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal), None
+        else:
+            scores = q @ k.mT / math.sqrt(module.head_dim)
+            weights = (scores if mask is None else scores + mask).softmax(-1, dtype=torch.float32).to(q.dtype)
+            weights = nn.functional.dropout(weights, dropout)
+            mixed = weights @ v
+        output = module.o_proj(attention.merge_heads(mixed))
         return output, weights if output_attentions else None, present if use_cache else None
 
 
@@ -83,6 +97,10 @@ class Mistral(Llama):
 class Qwen2(Llama):
     name, prefix = "qwen2", "Qwen2"
 
+    def other_attributes(self) -> dict[type, dict[str, Any]]:
+        kind = Restored(lambda layer: layer.self_attn.config.layer_types[layer.self_attn.layer_idx])
+        return {self.layer_class: {"attention_type": kind}}
+
     def window(self, config: Any, index: int) -> int | None:
         kinds = getattr(config, "layer_types", None)
         slides = kinds[index] == "sliding_attention" if kinds else config.use_sliding_window
@@ -106,5 +124,5 @@ class Phi3(Llama):
         keys, queries = (heads * module.head_dim for heads in self.head_counts(module.config))
         return module.qkv_proj(hidden).split((queries, keys, keys), dim=-1)
 
-    def angles(self, module: Any, values: torch.Tensor, positions: torch.Tensor, length: int) -> Any:
-        return module.rotary_emb(values, positions, seq_len=length)
+    def angles(self, module: Any, values: torch.Tensor, past: Any, positions: torch.Tensor) -> Any:
+        return module.rotary_emb(values, positions, seq_len=attention.table_length(past, positions))

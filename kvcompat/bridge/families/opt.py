@@ -1,7 +1,7 @@
 """OPT."""
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -11,16 +11,38 @@ from kvcompat.bridge.step import current_step
 from kvcompat.legacy import attention
 from kvcompat.legacy.attributes import Restored
 from kvcompat.legacy.journal import journal
+from kvcompat.release import Release
 
+if TYPE_CHECKING:
+    from kvcompat.bridge.usage import Usage
+
+_POSITIONS_FROM: Release = (4, 46)
 _OLD_CONSTRUCTOR = ("embed_dim", "num_heads", "dropout", "is_decoder", "bias")
 
 
 class OPT(Family):
     name, prefix = "opt", "OPT"
     decoder_suffix = "Decoder"
-    keywords = ("past_key_value", "attention_mask", "layer_head_mask", "output_attentions")
+    attention_order = (
+        "key_value_states PAST attention_mask layer_head_mask output_attentions position_ids cache_position"
+    )
+    later_attention_order = "PAST attention_mask layer_head_mask output_attentions cache_position"
+    layer_order = "attention_mask layer_head_mask PAST output_attentions use_cache position_ids cache_position"
+    decoder_order = (
+        "input_ids attention_mask head_mask PAST inputs_embeds use_cache output_attentions output_hidden_states "
+        "return_dict position_ids cache_position"
+    )
+    head_order = decoder_order.replace("use_cache", "labels use_cache")
+    keywords = ("attention_mask", "layer_head_mask", "output_attentions")
     pad_position, positions_follow_mask = -1, True
     rotary = None
+
+    def keywords_in(self, release: Release) -> tuple[str, ...]:
+        return (*self.keywords, "position_ids") if release >= _POSITIONS_FROM else self.keywords
+
+    def guess_release(self, usage: "Usage") -> Release:
+        is_late = "position_ids" in usage.parameters or usage.names & {"_use_sdpa", "_update_causal_mask"}
+        return _POSITIONS_FROM if is_late else super().guess_release(usage)
 
     def decoder_of(self, model: Any) -> Any:
         return model.base_model.decoder
@@ -95,7 +117,7 @@ class OPT(Family):
         k, v = present = attention.append(past_key_value, k, v)
         scores = q @ k.mT
         if attention_mask is not None:
-            scores = (scores + attention_mask).clamp(min=torch.finfo(scores.dtype).min)
+            scores = (scores + attention.cut(attention_mask, k)).clamp(min=torch.finfo(scores.dtype).min)
         weights = scores.softmax(-1, dtype=torch.float32 if scores.dtype == torch.float16 else None).to(scores.dtype)
         if layer_head_mask is not None:
             weights = weights * layer_head_mask.view(1, -1, 1, 1)

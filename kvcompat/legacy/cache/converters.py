@@ -5,12 +5,10 @@ from typing import Any
 
 import torch
 
-from kvcompat.caches.pairs import PairCache
+from kvcompat.caches.pairs import Meaning, PairCache
 from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, cache_utils, seen_tokens, set_seen_tokens
-from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import PREFILLED_LAYERS_FROM, RELEASE, TRIPLES_FROM
 from kvcompat.legacy.cache.indexing import entries
-from kvcompat.legacy.caller import asking_frame, is_outside
 from kvcompat.legacy.journal import journal
 
 _EncoderDecoderCache: Any = getattr(cache_utils, "EncoderDecoderCache", None)
@@ -28,13 +26,11 @@ def _filled(cache: Any, pairs: Any) -> Any:
 
 def _from_pairs(cls: Any, past_key_values: Any = None, num_hidden_layers: int | None = None) -> Any:
     given = past_key_values
-    if type(given) is DynamicCache:
-        frame = None if is_compiling() else asking_frame()
-        if frame and frame.f_code.co_name == "forward" and is_outside(frame):
-            return given  # a model has to fill its caller's cache
-        given = entries(given)  # it stands for tuples, from which old code starts several continuations
-    elif isinstance(given, Cache) and not isinstance(given, PairCache):
-        return given  # a copy would leave its class out of the run
+    stands_for_tuples = isinstance(given, PairCache) and given.meaning is Meaning.VALUE
+    if isinstance(given, Cache) and not stands_for_tuples:
+        if cls is DynamicCache or isinstance(given, cls):
+            return given
+        given = entries(given)
     return _filled(cls(), () if given is None else given)
 
 

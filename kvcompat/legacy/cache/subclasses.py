@@ -1,8 +1,10 @@
 """Users' own cache classes, written against an earlier base class."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable
+from functools import lru_cache
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,20 +22,39 @@ from kvcompat.legacy.origin import descendants, is_users_module, names_in, users
 
 _OLD_MEMBERS = {"key_cache", "value_cache", "seen_tokens", "_seen_tokens", "get_usable_length"}
 _NEW_MEMBERS = {"layers", "layer_class_to_replicate", "layer_classes"}
+_CUTS_TABLE = re.compile(r"""cos(["'][])])?\[\s*(:\s*[\w.-]|[\w-])""")
+_KNOWS_ROWS = re.compile(r"cache_position|cos\.(dim\(|ndim)|cos\[0")
 _OVER_LAYERS = "reorder_cache", "crop", "batch_repeat_interleave", "batch_select_indices"
 
 _verdicts: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 
+def _own_bases(cls: type) -> list[type]:
+    return [base for base in cls.__mro__ if is_users_module(base.__module__)]
+
+
+def _names(cls: type) -> set[str]:
+    functions = (users_function(member) for base in _own_bases(cls) for member in vars(base).values())
+    return set().union(*map(names_in, filter(None, functions)))
+
+
 def is_old(cls: type) -> bool:
     """Whether this cache class keeps its tensors as classes did before they had layers."""
     if cls not in _verdicts:
-        own = [base for base in cls.__mro__ if is_users_module(base.__module__) and base is not object]
-        functions = filter(None, (users_function(member) for base in own for member in vars(base).values()))
-        names = set().union(*map(names_in, functions))
+        own, names = _own_bases(cls), _names(cls)
         is_direct = next(base for base in cls.__mro__ if base not in own and issubclass(base, Cache)) is Cache
         _verdicts[cls] = bool(own) and not names & _NEW_MEMBERS and (is_direct or bool(names & _OLD_MEMBERS))
     return _verdicts[cls]
+
+
+@lru_cache(maxsize=16)
+def takes_tables(cls: type) -> bool:
+    """Whether it cuts up the whole rotary tables that `cache_kwargs` had at first, and knows no other form."""
+    try:
+        source = "".join(map(inspect.getsource, _own_bases(cls)))
+    except (OSError, TypeError):  # it came from exec or a prompt
+        return False
+    return "cos" in _names(cls) and bool(_CUTS_TABLE.search(source)) and not _KNOWS_ROWS.search(source)
 
 
 def held(cache: Any, layer_idx: int = 0) -> int:

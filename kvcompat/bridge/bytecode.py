@@ -1,0 +1,69 @@
+"""What code does with the result of a call: whether it expects a tuple where later releases give a tensor."""
+
+import dis
+from collections.abc import Sequence
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any
+
+Steps = Sequence[dis.Instruction]
+
+
+def instructions(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname not in ("PRECALL", "KW_NAMES", "EXTENDED_ARG")]
+
+
+def is_long_call(step: dis.Instruction) -> bool:
+    """Whether it has as many arguments as a layer's or an attention module's."""
+    return step.opname == "CALL_FUNCTION_EX" or (step.opname.startswith("CALL") and (step.arg or 0) >= 3)
+
+
+def loaded(step: dis.Instruction) -> Any:
+    """The variable that an instruction loads last, or None."""
+    if step.opname not in ("LOAD_DEREF", "LOAD_NAME", "LOAD_GLOBAL") and "LOAD_FAST" not in step.opname:
+        return None
+    return step.argval[-1] if isinstance(step.argval, tuple) else step.argval
+
+
+def _takes_first(steps: Steps) -> bool:
+    is_zero = len(steps) > 1 and steps[0].opname in ("LOAD_CONST", "LOAD_SMALL_INT") and steps[0].argval == 0
+    return is_zero and (steps[1].opname == "BINARY_SUBSCR" or steps[1].argrepr == "[]")
+
+
+def _uses(steps: Steps, variable: str) -> list[int]:
+    return [index for index, step in enumerate(steps) if loaded(step) == variable]
+
+
+def keeps_first(steps: Steps, call: int) -> bool:
+    """Whether the result of the instruction at `call` is unpacked, or only ever read as `result[0]`."""
+    following = steps[call + 1]
+    if following.opname.startswith("UNPACK_") or _takes_first(steps[call + 1 : call + 3]):
+        return True
+    stored = following.argval[0] if isinstance(following.argval, tuple) else following.argval
+    uses = _uses(steps, stored) if following.opname.startswith("STORE_") else []
+    return bool(uses) and all(_takes_first(steps[index + 1 : index + 3]) for index in uses)
+
+
+@lru_cache(maxsize=256)
+def _keeps_first_at(code: CodeType, offset: int) -> bool:
+    steps = instructions(code)
+    started = [index for index, step in enumerate(steps) if step.offset <= offset][-1]
+    call = started if steps[started].opname.startswith("CALL") else started + 1
+    return call + 1 < len(steps) and keeps_first(steps, call)
+
+
+def takes_tuple(caller: FrameType) -> bool:
+    """`keeps_first`, for the call that this frame is waiting in."""
+    return _keeps_first_at(caller.f_code, caller.f_lasti)
+
+
+@lru_cache(maxsize=256)
+def indexes_output(hook: CodeType) -> bool:
+    """Whether a forward hook reads `output[0]`, and neither asks what it has nor treats it as a tensor."""
+    steps = instructions(hook)
+    names = hook.co_varnames[: hook.co_argcount]
+    outputs = [name for name in names if "out" in name or name == "o"] or names[-1:]
+    uses = [index for name in outputs for index in _uses(steps, name)]
+    asks = any(steps[index - 1].argval in ("isinstance", "is_tensor", "type") for index in uses)
+    is_tensor = any(steps[index + 1].opname in ("LOAD_ATTR", "LOAD_METHOD") for index in uses)
+    return not (asks or is_tensor) and any(_takes_first(steps[index + 1 : index + 3]) for index in uses)

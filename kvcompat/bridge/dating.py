@@ -1,0 +1,183 @@
+"""Which releases a function can have been written for, from what it names and returns."""
+
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from kvcompat.bridge.bytecode import indexes_output
+from kvcompat.bridge.conventions import PAST
+from kvcompat.bridge.families import Family
+from kvcompat.bridge.usage import Usage, strings_in
+from kvcompat.host.cache import Cache
+from kvcompat.host.version import (
+    NEVER,
+    NO_CACHE_POSITION_FROM,
+    NO_HEAD_MASK_FROM,
+    PLAIN_NAME_FROM,
+    PLURAL_FROM,
+    RELEASE,
+    SQUARE_MASK,
+    before,
+)
+from kvcompat.legacy.origin import users_function
+from kvcompat.release import OLDEST, Release
+
+_CONVERTERS = {"from_legacy_cache", "to_legacy_cache"}
+_KNOWS_CACHES = {"Cache", "DynamicCache", "get_seq_length", "get_usable_length", "cache_position", *_CONVERTERS}
+
+
+class Level(Enum):
+    ATTENTION = auto()
+    LAYER = auto()
+    DECODER = auto()
+
+
+class Span(NamedTuple):
+    first: Release = OLDEST
+    last: Release = NEVER
+
+    def since(self, change: Release) -> "Span":
+        return Span(max(self.first, change), max(self.last, change))
+
+    def until(self, change: Release) -> "Span":
+        """Without the releases that came with `change`, unless there would be none left."""
+        return Span(self.first, max(self.first, min(self.last, before(change))))
+
+    def pick(self, written_for: Release | None) -> Release:
+        return self.last if written_for is None or written_for < self.first else min(written_for, self.last)
+
+
+def by_names(family: Family, keywords: set[str], names: set[str], span: Span = Span()) -> Span:  # noqa: B008
+    """`keywords` are those under which layers and attention get the cache."""
+    if "cache" in keywords:
+        return Span(PLAIN_NAME_FROM)
+    if "past_key_values" in keywords:
+        span = span.since(PLURAL_FROM).until(PLAIN_NAME_FROM)
+    elif "past_key_value" in keywords:
+        span = (span.since(family.milestones.takes_cache) if family.name == "gpt2" else span).until(PLURAL_FROM)
+    elif "layer_past" in keywords and family.name == "gpt2":
+        span = span.until(family.milestones.takes_cache)
+    if "cache_position" in names:
+        span = span.since(family.milestones.cache_position).until(NO_CACHE_POSITION_FROM)
+    return span.until(NO_HEAD_MASK_FROM) if names & {"head_mask", "layer_head_mask"} else span
+
+
+def span_of(family: Family, usage: Usage, level: Level, delegates: bool) -> Span:
+    first, parameters = family.milestones, usage.parameters
+    if level is Level.DECODER:
+        span = _decoder(family, usage, delegates)
+    else:
+        start = Span(first.takes_cache) if level is Level.ATTENTION else Span()
+        span = by_names(family, usage.cache_keywords, {*parameters, *usage.read_keywords}, start)
+        span = (_attention if level is Level.ATTENTION else _layer)(family, usage, delegates, span)
+    if (usage.takes_any_keyword and delegates) or not usage.cache_keywords or (delegates and level is Level.DECODER):
+        return span  # what it does not name, it may still pass on
+    if "position_embeddings" not in usage.own_names:
+        span = span.until(first.angles)
+        if "cache_position" not in usage.own_names and span.last < PLURAL_FROM:
+            span = span.until(first.cache_position)
+    return span
+
+
+def _attention(family: Family, usage: Usage, delegates: bool, span: Span) -> Span:
+    change, sizes = family.milestones.no_present, usage.returned_sizes
+    if usage.picks_mask_rows:
+        return Span(SQUARE_MASK, SQUARE_MASK)
+    if usage.returns_cache or (not family.present_comes_second and (3 in sizes or usage.unpacks_three)):
+        return span.until(change)
+    if 2 in sizes:
+        return span.since(change)
+    has_old_signature = {"position_ids", "use_cache"} <= usage.parameters and family.name != "falcon"
+    return span.until(change) if has_old_signature else span
+
+
+def _layer(family: Family, usage: Usage, delegates: bool, span: Span) -> Span:
+    first, sizes = family.milestones, usage.unpacked_sizes
+    if "output_attentions" in usage.parameters or usage.keeps_first or usage.returned_sizes:
+        span = span.until(first.bare_layer)
+    if usage.reads_pair or "padding_mask" in usage.parameters:
+        return span.until(first.takes_cache)
+    if delegates or not usage.cache_keywords:
+        return span
+    if 2 in sizes and 3 not in sizes:
+        return span.since(first.no_present)
+    return span.until(first.no_present) if 3 in sizes or family.present_comes_second else span
+
+
+def _decoder(family: Family, usage: Usage, delegates: bool) -> Span:
+    first, names = family.milestones, usage.own_names
+    span = by_names(family, set(), usage.read_keywords | usage.parameters)
+    if "cache" in usage.cache_keywords:
+        return Span(PLAIN_NAME_FROM)
+    if usage.cache_keywords:
+        span = span.until(PLAIN_NAME_FROM)
+    if delegates:
+        is_early = not usage.takes_any_keyword and "cache_position" not in names and "return_dict" in names
+        return span.until(first.cache_position) if is_early else span
+    if "past_key_value" in names:
+        span = span.until(PLURAL_FROM)
+    if "output_attentions" in usage.parameters or "_update_causal_mask" in names or usage.keeps_first:
+        span = span.until(first.bare_layer)
+    if names & _CONVERTERS:
+        span = span.until(NO_HEAD_MASK_FROM if family.name == "gpt2" else first.returns_cache)
+    if names & _KNOWS_CACHES or "create_causal_mask" in names:
+        return span.since(first.takes_cache)
+    return span.until(first.takes_cache) if usage.cache_keywords else span
+
+
+def of_hooks(
+    family: Family, module: Any, level: Level, written_for: Release | None, is_bridged: bool
+) -> Release | None:
+    """The release that the user's hooks on a layer or an attention module expect. None if there are none."""
+    releases = []
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for function in filter(None, map(users_function, hooks.values())):
+            strings = strings_in(function)
+            span = by_names(family, strings, strings)
+            if (
+                is_bridged
+                and level is Level.LAYER
+                and hooks is module._forward_hooks
+                and indexes_output(function.__code__)
+            ):
+                span = span.until(family.milestones.bare_layer)
+            releases.append(_plausible(family, span.pick(written_for), written_for))
+    return min(releases, default=None)
+
+
+def _plausible(family: Family, release: Release, written_for: Release | None) -> Release:
+    """Late in the tuple era, some families' attention had changed in ways that only `written_for` can tell of."""
+    is_guess = release != written_for and release < family.milestones.takes_cache
+    return family.plain_release if is_guess else release
+
+
+def of_call(
+    family: Family,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    given: dict[str, Any],
+    written_for: Release | None,
+    attention: Any = None,
+) -> Release:
+    """The release that a direct call of a layer or of attention is meant for.
+
+    `given` is its arguments under the installed release's names, and `attention` the dialect of the layer's.
+    """
+    first, values = family.milestones, (*args[1:], *kwargs.values())
+    span = by_names(family, set(kwargs), set(kwargs))
+    has_angles = isinstance(given.get("position_embeddings"), tuple | list)
+    if any(isinstance(value, Cache) for value in values):
+        span = span.since(first.takes_cache)
+    elif isinstance(given[PAST], tuple | list) or (
+        not has_angles and any(isinstance(it, tuple | list) for it in values)
+    ):
+        span = span.until(first.takes_cache)
+    if family.rotary and not has_angles:
+        span = span.until(first.no_present)
+    if given.get("output_attentions"):
+        span = span.until(first.bare_layer)
+    if span.last < RELEASE and written_for is None:
+        if attention and span.first <= attention.release <= span.last:
+            return attention.release
+        if given.get("use_cache") and not has_angles:  # with no Cache to fill, it waits for a pair
+            span = span.until(first.takes_cache)
+    return min(_plausible(family, span.pick(written_for), written_for), RELEASE)

@@ -1,0 +1,45 @@
+"""Translate the stock model's call of a layer that has an old forward, or old hooks."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from kvcompat.bridge import arguments, conventions
+from kvcompat.bridge.attention import keep_present
+from kvcompat.bridge.links import Link
+from kvcompat.bridge.step import Step, current_step, speak
+from kvcompat.host.compiler import is_compiling
+from kvcompat.host.version import RELEASE
+from kvcompat.legacy.caller import old_call
+
+
+class LayerLink(Link):
+    """Takes over `layer(...)`, outside its hooks."""
+
+    attribute = "_call_impl"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        step = None if is_compiling() or old_call.get() is not None else current_step.get()
+        if step is None or self.module not in step.layers:
+            return self.target(*args, **kwargs)
+        names = (
+            tuple(inspect.signature(step.family.layer_class.forward).parameters)[1:] if args[1:] else ("hidden_states",)
+        )
+        from_host = {**dict(zip(names, args, strict=False)), **kwargs}
+        return self._in_step(step, args[0] if args else kwargs["hidden_states"], from_host)
+
+    def _in_step(self, step: Step, hidden: torch.Tensor, from_host: dict[str, Any]) -> Any:
+        family, call, dialect = step.family, step.next_call(self.module), step.layers[self.module]
+        takes_cache = conventions.takes_cache(family, dialect.release)
+        context, kwargs = arguments.prepare(step, call, hidden, from_host, dialect)
+        if not takes_cache and (dialect.keyword or dialect.takes_any_keyword):
+            kwargs = kwargs | {dialect.keyword or family.past_keyword: family.to_attention(call.past, dialect.release)}
+        results = speak(context, self.target, hidden, **kwargs)
+        results = (results,) if isinstance(results, torch.Tensor) else results
+        if step.output_attentions:
+            call.weights = conventions.weights_among(results)
+        if not takes_cache:
+            place = 2 if step.output_attentions and not family.present_comes_second else 1
+            keep_present(step, call, dialect, results[place] if len(results) > place else None)
+        return conventions.layer_results(family, RELEASE, results[0], (), ())

@@ -1,0 +1,51 @@
+"""The caller's cache, for old code that updates a Cache in place."""
+
+from typing import Any
+
+from kvcompat.bridge import state
+from kvcompat.bridge.call import Call
+from kvcompat.bridge.layout import check_depth
+from kvcompat.bridge.ownership import Loan, meaning_for
+from kvcompat.bridge.survey import Survey
+from kvcompat.caches.pairs import Meaning, PairCache
+from kvcompat.host.cache import Cache, is_plain
+
+
+def meaning_of(call: Call, found: Survey) -> Meaning | None:
+    """What the model's old code says about the caches that it returns."""
+    change = call.family.milestones.returns_cache
+    if found.release is None or state.written_for(call.decoder):
+        return meaning_for(call.family, call.decoder, found.is_legacy)
+    return Meaning.VALUE if found.release < change else Meaning.IN_PLACE if found.earliest >= change else None
+
+
+class Lending:
+    def __init__(self, call: Call, found: Survey, given: Any) -> None:
+        self.given = given
+        #: None for a cache of another class, which is simply handed over.
+        self.loan: Loan | None = None
+        self.seen = 0
+        self._fork: PairCache | None = None
+        if not isinstance(given, Cache) or isinstance(given, PairCache) or is_plain(given):
+            self.loan = Loan(given, meaning_of(call, found), call.family, call.fits)
+            self.seen = self.loan.start.seen
+            check_depth(len(self.loan.start), len(found.attentions))
+
+    def working(self) -> Any:
+        """The object for old code to update: the caller's own, unless that has to stay as it is."""
+        loan, given = self.loan, self.given
+        if loan is None or (loan.meaning is Meaning.IN_PLACE and (loan.start is given or is_plain(given))):
+            return given
+        self._fork = loan.start.fork()
+        if isinstance(given, PairCache):  # with whatever old code has hung on it
+            self._fork.__dict__.update(
+                {name: value for name, value in vars(given).items() if name not in vars(self._fork)}
+            )
+        return self._fork
+
+    def settle(self, result: PairCache | None) -> Any:
+        if self.loan is None or result is None:
+            return self.given
+        if self._fork is not None:
+            self._fork.take_over(result)
+        return self.loan.settle(result if self._fork is None else self._fork)

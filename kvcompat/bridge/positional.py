@@ -1,0 +1,45 @@
+"""Arguments that old code passes to a stock model by position, in an order that has changed since."""
+
+from typing import Any
+
+from kvcompat.bridge import conventions, state
+from kvcompat.bridge.dating import Level, span_of
+from kvcompat.bridge.families import Family
+from kvcompat.bridge.usage import Usage
+from kvcompat.host.version import RELEASE
+from kvcompat.legacy.caller import old_call
+from kvcompat.legacy.origin import users_function
+from kvcompat.release import Release
+
+_UNMOVED = 2  # the tokens, and the mask or the cache
+
+
+def updated(
+    family: Family,
+    order: str,
+    parameters: tuple[str, ...],
+    model: Any,
+    decoder: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """`model` is the decoder or the head around it, whose stock forward has these `parameters`."""
+    if len(args) <= _UNMOVED:
+        return args, kwargs
+    release = _release(family, parameters, model, decoder, args)
+    if release >= min(RELEASE, family.milestones.bare_layer):
+        return args, kwargs
+    given = conventions.by_name(conventions.order(family, order, release), args, kwargs)
+    given = {name: value for name, value in given.items() if value is not None or name in parameters}
+    return (), conventions.spelled(given, "cache" if "cache" in parameters else "past_key_values")
+
+
+def _release(family: Family, parameters: tuple[str, ...], model: Any, decoder: Any, args: tuple[Any, ...]) -> Release:
+    if written_for := state.written_for(decoder):
+        return written_for
+    if context := old_call.get():
+        return context.release
+    if forward := users_function(model.forward):  # which is passing its own arguments on
+        return span_of(family, Usage(forward, model), Level.DECODER, delegates=True).last
+    has_mask_there = parameters[2] == "cache_position" and getattr(args[2], "ndim", 1) > 1
+    return family.plain_release if has_mask_there or len(args) > len(parameters) else RELEASE

@@ -1,0 +1,166 @@
+"""A stock layer that is called by anything but its stock model: an old model forward, or a script."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kvcompat.bridge import arguments, conventions, dating, links, state
+from kvcompat.bridge.attention import AttentionLink
+from kvcompat.bridge.bytecode import takes_tuple
+from kvcompat.bridge.conventions import PAST
+from kvcompat.bridge.dialect import OLD_KINDS, STOCK, Dialect, Kind, dialect_of
+from kvcompat.bridge.families import Family
+from kvcompat.bridge.step import LayerCall, Step, hosting
+from kvcompat.bridge.stock_attention import new_positions, stored_in, with_angles
+from kvcompat.bridge.survey import users_forwards
+from kvcompat.errors import CompatError
+from kvcompat.host.cache import Cache
+from kvcompat.host.compiler import is_compiling
+from kvcompat.host.version import PASSES_KEYWORDS_FROM, RELEASE
+from kvcompat.legacy import backends
+from kvcompat.legacy.caller import module_caller, old_call
+from kvcompat.legacy.journal import journal
+from kvcompat.process import process
+from kvcompat.release import Release
+
+
+def restore(family: Family) -> None:
+    cls = family.layer_class
+    # Later releases checkpoint in a wrapper that works only as the outermost one, so it is made anew around ours.
+    checkpoints = "is_outermost" in vars(cls)["forward"].__code__.co_varnames
+
+    def wrap(original: Any) -> Any:
+        return _forward(family, original.__wrapped__ if checkpoints else original)
+
+    journal.wrap(cls, "forward", wrap)
+    if checkpoints:
+        ours = cls.forward
+        cls.__init_subclass__()
+        outermost, cls.forward = cls.forward, ours
+        journal.set(cls, "forward", outermost)
+
+
+def _forward(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
+    parameters = tuple(inspect.signature(original).parameters)[1:]
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or (hosting.get() and old_call.get() is None):
+            return original(self, *args, **kwargs)
+        attention, context = getattr(self, family.attention_attribute), old_call.get()
+        written_for = _written_for(family, attention)
+        dialect, caller = _dialect(family, attention, written_for), None if context else module_caller(sys._getframe())
+        given = conventions.by_name(parameters, args, kwargs)
+        if context:
+            release = context.release
+        else:
+            release = dating.of_call(family, args, kwargs, given, written_for if caller else None, dialect)
+        if release < RELEASE:
+            order = conventions.order(family, family.layer_order, release)
+            given = conventions.by_name(("hidden_states", *order), args, kwargs)
+        is_old = release < RELEASE or context or dialect.kind in OLD_KINDS
+        if is_old and given.get("encoder_hidden_states") is None:
+            is_exact = bool(context or (caller and written_for))
+            results = _relay(family, original, self, given, release, dialect, is_exact)
+        else:
+            results = original(self, *args, **kwargs)
+        if caller and isinstance(results, torch.Tensor):
+            return (
+                (results,)
+                if (written_for < family.milestones.bare_layer if written_for else takes_tuple(caller))
+                else results
+            )
+        return results
+
+    return forward
+
+
+def _written_for(family: Family, attention: Any) -> Release | None:
+    """A layer does not know its model, but they share a config."""
+    config = getattr(attention, "config", None)
+    decoders = (module for module in list(state.touched) if isinstance(module, family.decoder_class))
+    return next((state.written_for(decoder) for decoder in decoders if decoder.config is config), process.written_for)
+
+
+def _dialect(family: Family, attention: Any, written_for: Release | None) -> Dialect:
+    link = vars(attention).get(AttentionLink.attribute)
+    known = link.outside if isinstance(link, AttentionLink) else None
+    (forward,) = users_forwards(family, [attention])
+    if forward is None:
+        return known if known and not known.parameters else STOCK
+    found = dialect_of(family, attention, forward, written_for, is_bridged=written_for is not None or known is not None)
+    return known if known and found.kind is Kind.STOCK else found
+
+
+def _relay(
+    family: Family,
+    original: Callable[..., Any],
+    layer: Any,
+    given: dict[str, Any],
+    release: Release,
+    dialect: Dialect,
+    is_exact: bool,
+) -> Any:
+    """The host runs the layer with no cache, and the attention gets the caller's arguments instead.
+
+    Unless `is_exact`, the mask may be the installed release's, caught on its way into a layer.
+    """
+    attention, hidden, past = getattr(layer, family.attention_attribute), given.pop("hidden_states"), given[PAST]
+    if dialect.kind is Kind.STOCK:
+        dialect = dialect._replace(release=conventions.fitting(family, release, past))
+    takes_cache = conventions.takes_cache(family, dialect.release)
+    if past is not None and isinstance(past, Cache) != takes_cache:
+        raise CompatError(
+            f"{dialect.source} takes {'a Cache' if takes_cache else 'its own (key, value) pair'}, but its layer was "
+            f"given a {type(past).__name__}. Call the model rather than its layers, and call kvcompat.install() "
+            "before anything wraps the model's forward."
+        )
+    use_cache, wants_weights = bool(given.get("use_cache")), bool(given.get("output_attentions"))
+    given = _completed(family, attention, hidden, given, dialect, is_exact)
+    given |= {"use_cache": use_cache, "output_attentions": wants_weights}
+    usual = conventions.attention_keywords(family, dialect.release)
+    if dialect.release >= PASSES_KEYWORDS_FROM:
+        usual = usual.union(given.keys() - set(family.layer_order.split()))
+    call = LayerCall(0, dialect, past)
+    call.arguments = dialect.accepted(given, usual, conventions.keyword(family, dialect.release))
+    AttentionLink.attach(attention)
+    links.refresh(attention)
+    step = Step(family, None, None, {attention: [call]}, None, None, use_cache, wants_weights)
+    results = step.run(original, layer, hidden, **dict.fromkeys(family.layer_keywords & {"attention_mask", "alibi"}))
+    hidden = results if isinstance(results, torch.Tensor) else results[0]
+    weights, present = [call.weights] * wants_weights, [past if takes_cache else call.present] * use_cache
+    return conventions.layer_results(family, release, hidden, weights, present)
+
+
+def _completed(
+    family: Family, attention: Any, hidden: torch.Tensor, given: dict[str, Any], dialect: Dialect, is_exact: bool
+) -> dict[str, Any]:
+    """With what the attention needs and the caller left out."""
+    given = {**dict.fromkeys(family.keywords), **given}
+    takes_cache, mask = conventions.takes_cache(family, dialect.release), given["attention_mask"]
+    stored = stored_in(family, given[PAST], attention, dialect.release, hidden)
+    slots = new_positions(hidden, stored) if given.get("cache_position") is None else given["cache_position"]
+    if takes_cache:
+        given["cache_position"] = slots
+    if given.get("position_ids") is None and family.rotary:
+        given["position_ids"] = slots[None]
+    if dialect.release >= family.milestones.no_present:
+        given = with_angles(family, attention, hidden, given)
+    if is_exact or (takes_cache and dialect.kind is Kind.STOCK):
+        return given
+    backend = backends.of(getattr(attention, "config", None))
+    if mask is not None and mask.dim() == 4:
+        if not family.host_speaks_tuples and not (
+            mask.dtype == torch.bool and family.name == "falcon" and not takes_cache
+        ):
+            mask = arguments.as_additive(mask, hidden)[..., : stored + hidden.shape[1]]
+            given["attention_mask"] = family.in_form(mask[:, :, : hidden.shape[1]], dialect.release)
+    elif (mask is not None or backend != "eager") and not (
+        takes_cache and "flash" in backend and "flash" in dialect.backends
+    ):
+        given["attention_mask"] = arguments.causal_mask(family, None, mask, hidden, stored, dialect, None)
+    if dialect.picks_mask_rows and given["attention_mask"] is not None:
+        given["attention_mask"] = arguments.with_all_rows(given["attention_mask"], slots)
+    return given

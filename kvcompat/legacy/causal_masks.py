@@ -1,0 +1,130 @@
+"""The mask builders that look at a Cache: `_update_causal_mask` and `create_causal_mask`, as old code calls them."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kvcompat.host.cache import Cache, cache_utils
+from kvcompat.host.compiler import is_compiling
+from kvcompat.legacy import backends, masks
+from kvcompat.legacy.cache.lengths import limit
+from kvcompat.legacy.caller import is_outside, old_call
+from kvcompat.legacy.journal import journal
+from kvcompat.legacy.origin import users_method
+
+_METHOD = "_update_causal_mask"
+_BUILDERS = "create_causal_mask", "create_sliding_window_causal_mask"
+_OLD_ORDER = "config", "input_embeds", "attention_mask", "cache_position", "past_key_values", "position_ids"
+_RENAMED = {"input_embeds": "inputs_embeds", "past_key_values": "cache"}
+
+
+def stored(cache: Any, layer_idx: int, queries: int, is_early: bool = False) -> int:
+    """How many keys precede the new ones. Early on, a cache was asked how many it would still have by then."""
+    if cache is None:
+        return 0
+    layer = (layer_idx,) if layer_idx else ()  # a subclass need not take one
+    return int(cache.get_usable_length(queries, *layer) if is_early else cache.get_seq_length(*layer))
+
+
+def static_width(cache: Any) -> int | None:
+    """How many keys a preallocated cache always returns."""
+    return limit(cache) if isinstance(cache, getattr(cache_utils, "StaticCache", ())) else None
+
+
+def update_causal_mask(decoder: Any, attention_mask: Any, input_tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Takes the arguments of any release, which can be told apart by their types."""
+    if not isinstance(input_tensor, torch.Tensor):
+        return _first_of_opt(attention_mask, input_tensor, *args, **kwargs)
+    config, (batch, queries) = decoder.config, input_tensor.shape[:2]
+    backend, rest = backends.of(config), [*args, *kwargs.values()]
+    if "flash" in backend:
+        return attention_mask if attention_mask is not None and not attention_mask.all() else None
+    if attention_mask is not None and attention_mask.dim() == 4:
+        return attention_mask
+    dtype, window = input_tensor.dtype, _window(config)
+    if not rest:  # 4.38's square
+        size = max(config.max_position_embeddings, queries, 0 if attention_mask is None else attention_mask.shape[1])
+        return masks.by_slots(attention_mask, torch.arange(size, device=input_tensor.device), batch, size, dtype, None)
+    slots = kwargs.get("cache_position", rest[0])
+    cache = next((value for value in rest if isinstance(value, Cache)), None)
+    past, width = int(slots[0]) if cache is None else stored(cache, 0, queries), static_width(cache)
+    flags = [value for value in args if isinstance(value, bool)]
+    wants_weights = kwargs.get("output_attentions", flags[-1] if flags else False)
+    alibi = kwargs.get("alibi", args[4] if len(args) > 4 else None)
+    # 4.39 passed `cache_position` alone, and its attention never set is_causal.
+    may_skip = backend == "sdpa" and len(rest) > 1 and not (wants_weights or width) and alibi is None
+    if may_skip and masks.sdpa_needs_none(attention_mask, queries, past, window):
+        return None
+    width = width or (past + queries if attention_mask is None else attention_mask.shape[1])
+    mask = masks.by_slots(attention_mask, slots, batch, width, dtype, window)
+    return mask if alibi is None else masks.with_alibi(mask, alibi, config)
+
+
+def _first_of_opt(
+    inputs_embeds: torch.Tensor,
+    input_shape: Any,
+    past_key_values_length: int,
+    attention_mask: Any = None,
+    *rest: Any,
+    **more: Any,
+) -> tuple[Any, torch.Tensor]:
+    """OPT's, before it took a Cache, also returned the 2-D mask from which it counts positions."""
+    if attention_mask is None:
+        attention_mask = inputs_embeds.new_ones(input_shape[0], past_key_values_length + input_shape[1])
+    whole = masks.prepare_4d_causal_attention_mask(attention_mask, input_shape, inputs_embeds, past_key_values_length)
+    return whole, attention_mask
+
+
+def _window(config: Any) -> int | None:
+    return getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
+
+
+def _for_old_callers(original: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(original)
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and is_outside(sys._getframe(1)):
+            try:
+                bound = signature.bind(self, *args, **kwargs)
+            except TypeError:
+                return update_causal_mask(self, *args, **kwargs)
+            if old_call.get() is not None or isinstance(bound.arguments.get("past_key_values"), int):
+                return update_causal_mask(self, *args, **kwargs)
+        return original(self, *args, **kwargs)
+
+    return method
+
+
+def _with_old_keywords(original: Callable[..., Any]) -> Callable[..., Any]:
+    known = inspect.signature(original).parameters
+
+    def create_mask(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > 3 and (isinstance(args[3], torch.Tensor) or any(isinstance(value, Cache) for value in args[4:])):
+            args, kwargs = (), {**dict(zip(_OLD_ORDER, args, strict=False)), **kwargs}
+        if "cache_position" not in known:
+            kwargs.pop("cache_position", None)
+        return original(
+            *args, **{name if name in known else _RENAMED.get(name, name): it for name, it in kwargs.items()}
+        )
+
+    return create_mask
+
+
+def restore_builders() -> None:
+    home = sys.modules.get("transformers.masking_utils")
+    for name in _BUILDERS if home else ():
+        if not users_method(home, name) and "input_embeds" not in inspect.signature(getattr(home, name)).parameters:
+            journal.wrap(home, name, _with_old_keywords)
+
+
+def restore(modeling: Any, decoder_class: type) -> None:
+    for name in _BUILDERS:
+        if current := journal.successor(vars(modeling).get(name)):
+            journal.set(modeling, name, current)
+    if not hasattr(decoder_class, _METHOD):
+        journal.set(decoder_class, _METHOD, update_causal_mask)
+    elif not users_method(decoder_class, _METHOD):
+        journal.wrap(decoder_class, _METHOD, _for_old_callers)
