@@ -163,7 +163,7 @@ def _translate(host: HostForward, decoder: Any, arguments: dict[str, Any], found
             lending.settle,
         )
     else:
-        loan = Loan(given, meaning_of(call, found), host.family, call.fits)
+        loan = Loan(given, meaning_of(host.family, decoder, found), host.family, call.fits)
         check_depth(len(loan.start), len(found.attentions))
         result, settle = _run(call, found, loan.start), loan.settle  # type: ignore[assignment]
 

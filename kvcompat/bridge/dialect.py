@@ -49,6 +49,8 @@ class Dialect(NamedTuple):
     backends: frozenset[str] = _ANY_BACKEND
     slices_mask: bool = False
     picks_mask_rows: bool = False
+    #: "file:line" of the user's function.
+    place: str | None = None
 
     def accepted(self, arguments: dict[str, Any], usual: frozenset[str], keyword: str) -> dict[str, Any]:
         """Those of the arguments that it names and, if it takes any keyword, the usual ones."""
@@ -110,7 +112,9 @@ def _described(family: Family, usage: Usage, kind: Kind, release: Release, **fac
     named = usage.parameters.intersection(CACHE_KEYWORDS) or usage.cache_keywords
     keyword = usual if usual in named else find_keyword(named)
     signature = usage.parameters, usage.takes_any_keyword, bool(usage.names & _NEED_WHOLE_MASK)
-    return Dialect(kind, usage.functions[0].__qualname__, release, *signature, keyword, **facts)
+    function = usage.functions[0]
+    place = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
+    return Dialect(kind, function.__qualname__, release, *signature, keyword, place=place, **facts)
 
 
 def _attention(family: Family, usage: Usage, written_for: Release | None, is_bridged: bool) -> Dialect:

@@ -4,6 +4,7 @@ from typing import Any
 
 from kvcompat.bridge import state
 from kvcompat.bridge.call import Call
+from kvcompat.bridge.families import Family
 from kvcompat.bridge.layout import check_depth
 from kvcompat.bridge.ownership import Loan, meaning_for
 from kvcompat.bridge.survey import Survey
@@ -11,11 +12,11 @@ from kvcompat.caches.pairs import Meaning, PairCache
 from kvcompat.host.cache import Cache, is_plain
 
 
-def meaning_of(call: Call, found: Survey) -> Meaning | None:
+def meaning_of(family: Family, decoder: Any, found: Survey) -> Meaning | None:
     """What the model's old code says about the caches that it returns."""
-    change = call.family.milestones.returns_cache
-    if found.release is None or state.written_for(call.decoder):
-        return meaning_for(call.family, call.decoder, found.is_legacy)
+    change = family.milestones.returns_cache
+    if found.release is None or state.written_for(decoder):
+        return meaning_for(family, decoder, found.is_legacy)
     return Meaning.VALUE if found.release < change else Meaning.IN_PLACE if found.earliest >= change else None
 
 
@@ -27,7 +28,7 @@ class Lending:
         self.seen = 0
         self._fork: PairCache | None = None
         if not isinstance(given, Cache) or isinstance(given, PairCache) or is_plain(given):
-            self.loan = Loan(given, meaning_of(call, found), call.family, call.fits)
+            self.loan = Loan(given, meaning_of(call.family, call.decoder, found), call.family, call.fits)
             self.seen = self.loan.start.seen
             check_depth(len(self.loan.start), len(found.attentions))
 
