@@ -93,7 +93,10 @@ def _edit_imports(editor: Editor, unused: set[str], needed: dict[str, tuple[str,
         elif drop or append:
             editor.change_import(statement, drop, append)
     # Third-party imports sort before ours.
-    lines = [f"from {module} import {', '.join(names)}" for module, names in sorted(wanted.items(), reverse=True)]
+    lines = [
+        f"from {module} " * bool(module) + f"import {', '.join(names)}"
+        for module, names in sorted(wanted.items(), reverse=True)
+    ]
     anchors = [item for item in leading if isinstance(item, ast.Import | ast.ImportFrom)]
     if lines and anchors and anchors[-1] in emptied:
         emptied.remove(anchors[-1])

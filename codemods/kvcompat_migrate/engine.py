@@ -40,8 +40,10 @@ class Outcome:
 
 def migrate(code: str, path: Path, project: Project, options: Options) -> Outcome:
     root = parse(code)
+    if is_transformers_itself(path):
+        return Outcome(code)
     is_triggered = any(word in code for rule in options.rules for word in rule.triggers)
-    if not (is_triggered or ("config" in code and imports_attention(project, path))) or is_transformers_itself(path):
+    if not (is_triggered or ("config" in code and imports_attention(project, path))):
         return Outcome(code)
     module = Module(code, path, project, root)
     if not is_about_transformers(module):

@@ -120,6 +120,16 @@ class Plan(Editor):
         """The name under which new code can use an import, which is added if it ends up being used."""
         return self.module.memo((Plan.name, name), lambda: self._import(name, module))
 
+    def package(self, name: str) -> str:
+        """The same for `import name`."""
+        is_there = any(
+            isinstance(item, ast.Import) and any(alias.name == name and not alias.asname for alias in item.names)
+            for item in self.tree.root.body
+        )
+        if not is_there:
+            self.imports[name] = "", name
+        return name
+
     def _import(self, name: str, module: str) -> str:
         tree, root = self.tree, module.partition(".")[0]
         origin = tree.imports.get(name, "")

@@ -7,6 +7,7 @@ from kvcompat.release import NEWEST, Release, parse, spell
 OLDEST_TARGET: Release = (4, 56)
 
 NO_LEGACY_CONVERTERS: Release = (5, 0)
+LOADS_SAVED_DTYPE: Release = (5, 0)
 ROPE_PARAMETERS: Release = (5, 0)
 NO_POSITION_IDS_IN_APPLY: Release = (5, 0)
 UNINITIALISED_BUFFERS: Release = (5, 0)

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import TextIO
 
 from kvcompat.release import Release, spell
-from kvcompat_migrate.runner import Result, shown
+from kvcompat_migrate.runner import Note, Place, Result, shown
 
 _COLOURS = {"+++": "1", "---": "1", "@@": "36", "+": "32", "-": "31"}
 _QUIET_SECONDS = 2
@@ -55,12 +55,18 @@ def as_text(results: list[Result], writes: bool) -> Iterator[str]:
         if result.data is not None and result.rules:
             yield _printable(f"{path}: {_change(result, writes)}")
         for place in result.places:
-            where = f"{path}:{f'cell {place.cell}:' if place.cell else ''}{place.line}"
-            yield _printable(f"{where}: {place.reason}; {place.advice} [{place.rule}]")
+            yield _printable(f"{_where(result, place)}: {place.reason}; {place.advice} [{place.rule}]")
+
+
+def _where(result: Result, spot: Place | Note) -> str:
+    return f"{shown(result.path)}:{f'cell {spot.cell}:' if spot.cell else ''}{spot.line}"
 
 
 def notices(results: list[Result]) -> Iterator[str]:
+    is_old_project = any(result.data is not None or result.places for result in results)
     for result in results:
+        for note in result.notes if is_old_project else ():
+            yield _printable(f"{_where(result, note)}: note: {note.text}")
         if result.error:
             yield _printable(f"{shown(result.path)}: error: {result.error}")
         elif result.unrelated:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from kvcompat_migrate import files
 from kvcompat_migrate.analysis.project import Project
+from kvcompat_migrate.cautions import cautions
 from kvcompat_migrate.engine import Finding, migrate
 from kvcompat_migrate.notebook import Notebook
 from kvcompat_migrate.plan import Options
@@ -29,6 +30,13 @@ class Place:
     line: int
 
 
+@dataclass(frozen=True)
+class Note:
+    text: str
+    cell: int | None
+    line: int
+
+
 @dataclass
 class Result:
     path: Path
@@ -37,6 +45,7 @@ class Result:
     rules: list[str] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
     changed_classes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     diff: str = ""
     error: str = ""
     unrelated: bool = False
@@ -88,6 +97,10 @@ class Job:
             if _CACHE_IN_MAGIC.search(magic):
                 reason, advice = "code inside a line magic is not analysed", "give it a cell that starts with %%time"
                 result.places.append(Place("todo", reason, advice, *document.locate(old, line)))
+        shown_code = outcome.code if self.writes else old
+        if "transformers" in old or outcome.rules:
+            for line, text in cautions(shown_code, self.options.target):
+                result.notes.append(Note(text, *document.locate(shown_code, line)))
         if outcome.code != old:
             result.data = document.encode(outcome.code)
             result.diff = _diff(path, document, outcome.code) if self.diffs else ""
@@ -141,7 +154,7 @@ def stranded(job: Job, results: list[Result]) -> Iterator[Result]:
     if not classes:
         return
     in_run = set(job.project.paths)
-    for path in job.project.neighbours:
+    for path in job.project.graph.dependants(result.path for result in results if result.changed_classes):
         text = "" if path in in_run else job.project.text(path)
         used = sorted(name for name in classes if name in text)
         if used and ((other := job(path)).places or "layer-idx" in other.rules):

@@ -153,7 +153,7 @@ class Forward:
     @cached_property
     def obstacle(self) -> tuple[str, str] | None:
         """Why the forward cannot be rewritten at all, and what to do."""
-        by_hand = "port it by hand, or run it under kvcompat.patch"
+        by_hand = "port it by hand, or run the original with `kvcompat run`"
         if self.family is None and self.models - families.MODELS.keys():
             return f"attention for {', '.join(sorted(self.models))} is not rewritten", by_hand
         if self.family is None:

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from enum import Flag, auto
 from typing import Any
 
-from kvcompat_migrate.analysis import attention, pairs
+from kvcompat_migrate.analysis import attention, containers, pairs
 from kvcompat_migrate.analysis.project import Definition, Module
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.tree import Scope
@@ -18,18 +18,10 @@ from kvcompat_migrate.syntax.tree import Scope
 TRIGGERS = ("past_key_value", "past[", " in past", "use_cache", "DynamicCache", "StaticCache", "cache_utils")
 _CACHE_METHODS = {"get_seq_length", "get_usable_length", "to_legacy_cache", "batch_repeat_interleave", "reorder_cache"}
 _TENSOR_MEMBERS = {
-    "shape",
-    "size",
-    "device",
-    "dtype",
-    "to",
-    "squeeze",
-    "view",
-    "transpose",
-    "ndim",
-    "dim",
-    "contiguous",
+    *("shape", "size", "device", "dtype", "ndim", "dim"),
+    *("to", "squeeze", "view", "transpose", "contiguous"),
 }
+_OUR_CACHES = re.compile(r"kvcompat\.\w+Cache")
 _MAX_ROUNDS = 6
 
 
@@ -53,7 +45,7 @@ def flow(module: Module) -> "Flow":
 def is_cache_class(module: Module, node: ast.expr) -> bool:
     found = module.definition(node)
     names = found.stock_bases() if found and isinstance(found.node, ast.ClassDef) else [module.stock_name(node)]
-    return any(name.endswith("Cache") for name in names)
+    return any(name.endswith("Cache") for name in names) or bool(_OUR_CACHES.fullmatch(module.origin(node)))
 
 
 def cache_subclass(module: Module, node: ast.AST) -> ast.ClassDef | None:
@@ -95,8 +87,18 @@ class Flow:
                 self._mark((module.scope(statement).node, "return"), self.form(statement.value))
             for call in module.nodes(ast.Call):
                 self._pass(call)
+            for container, item in module.memo(containers.stored, lambda: list(containers.stored(module))):
+                self._mark(self._items(container), self.form(item) & Form.MODEL)
             if before == self._forms:
                 break
+
+    def _items(self, container: ast.AST | None) -> Variable | None:
+        """All that a list or dictionary holds counts as one variable."""
+        variable = self._variables.get(container)
+        return variable and (variable[0], f"{variable[1]}[]")
+
+    def holds_caches(self, container: ast.expr) -> bool:
+        return bool(self.of(self._items(container)))
 
     def _mark(self, variable: Variable | None, form: Form) -> None:
         if form and variable and variable not in self._excluded:
@@ -222,7 +224,7 @@ class Flow:
     def _assigned(self, target: ast.expr) -> Form:
         value = self.module.value_of(target)
         if value is None:
-            return self._unpacked(target)
+            return self.of(self._items(containers.walked(self.module, target))) or self._unpacked(target)
         is_empty = isinstance(value, ast.List | ast.Tuple) and not value.elts
         return Form.PAIRS if is_empty and self._is_filled_with_pairs(target) else self.form(value)
 
@@ -263,6 +265,8 @@ class Flow:
         return any(self.form(item) & (Form.CACHE | Form.PAIRS) for item in inside)
 
     def form(self, node: ast.AST | None) -> Form:
+        if kept := self.of(self._items(containers.taken_from(node))):
+            return kept
         if isinstance(node, ast.Name | ast.Attribute):
             return self.of(self.variable(node)) or _field_form(node)
         if isinstance(node, ast.IfExp | ast.BoolOp):

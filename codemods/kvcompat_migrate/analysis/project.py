@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from kvcompat_migrate import discovery, files
 from kvcompat_migrate.analysis.imports import ImportGraph
 from kvcompat_migrate.syntax import match
-from kvcompat_migrate.syntax.tree import Tree
+from kvcompat_migrate.syntax.tree import Tree, bound_name
 
 T = TypeVar("T")
 
@@ -51,6 +51,17 @@ class Module(Tree, Memo):
         """What transformers calls this, if it was imported from there."""
         origin = self.origin(node)
         return origin.rpartition(".")[2] if origin.startswith("transformers.") else ""
+
+    def is_optional(self, node: ast.AST) -> bool:
+        """Whether the code is prepared for this import, or the name that it brings, to be missing."""
+        if isinstance(node, ast.Name):
+            imports = (item for item in self.nodes(ast.ImportFrom) if node.id in map(bound_name, item.names))
+            return any(map(self.is_optional, imports))
+        return any(
+            isinstance(item, ast.Try)
+            or (isinstance(item, ast.If) and {"hasattr", "__version__"} & match.names_in(item.test))
+            for item in self.ancestors(node)
+        )
 
     def definition(self, node: ast.AST) -> "Definition | None":
         """The project's own class or function that this name, or `self.name`, refers to."""

@@ -1,6 +1,7 @@
 """Whether a file's cache is transformers' at all. Other libraries use the same words."""
 
 import ast
+import re
 import sys
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from kvcompat_migrate.syntax import match
 IMPORTS_TRANSFORMERS = r"^[ \t]*(?:from|import)[ \t]+(?:[\w., ]*, *)?transformers\b"
 CACHE_KEYWORDS = ("past_key_value", "past_key_values", "layer_past")
 _ATTENTION_WORDS = ("past_key_value:", "past_key_value=", "past_key_value,", "layer_past", "Attention)")
+# A file that belongs in transformers' own models/ folder goes with the release that it is copied into.
+_INSIDE_TRANSFORMERS = re.compile(r"^from \.{3,}(?:(?:cache|configuration|masking)_utils|modeling_\w+) import", re.M)
 _OTHER_FRAMEWORKS = {
     *("flax", "jax", "keras", "mindspore", "mindnlp", "mlx", "oneflow", "onnxruntime", "openvino"),
     *("paddle", "paddlenlp", "tensorflow", "tensorrt_llm", "tinygrad", "vllm"),
@@ -18,6 +21,8 @@ _OTHER_FRAMEWORKS = {
 
 def is_about_transformers(module: Module) -> bool:
     packages = {origin.partition(".")[0] for origin in module.imports.values()}
+    if _INSIDE_TRANSFORMERS.search(module.text):
+        return False
     if packages & _OTHER_FRAMEWORKS and not {"torch", "transformers"} <= packages:
         return False
     if has_own_layers(module) and not _builds_on_transformers(module):
@@ -76,7 +81,8 @@ def _owns_attention(module: Module, owner: ast.ClassDef) -> bool:
 
 
 def _passes_cache(call: ast.Call) -> bool:
-    return bool(match.keyword(call, *CACHE_KEYWORDS)) or any(match.last_name(a) in CACHE_KEYWORDS for a in call.args)
+    names = (*CACHE_KEYWORDS, "cache")
+    return bool(match.keyword(call, *names)) or any(match.last_name(value) in names for value in call.args)
 
 
 def has_own_model(module: Module) -> bool:

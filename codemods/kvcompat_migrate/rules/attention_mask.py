@@ -18,7 +18,9 @@ def run(plan: Plan) -> None:
             continue
         calls = forward.scope.nodes(ast.Call)
         if flash := next((call for call in calls if _FLASH.search(match.called(call))), None):
-            advice = "call ALL_ATTENTION_FUNCTIONS['flash_attention_2'] instead, or run it under kvcompat.patch"
+            advice = (
+                "call ALL_ATTENTION_FUNCTIONS['flash_attention_2'] instead, or run the original with `kvcompat run`"
+            )
             plan.leave(flash, "flash attention takes a mask of another form", advice)
         elif forward.family is families.GPT_NEOX and forward.era is Era.TUPLE:
             # This attention is causal by itself, and only ever got the padding.

@@ -1,6 +1,7 @@
 """`seen_tokens`, `get_usable_length` and `get_max_length` are gone, or mean something else."""
 
 import ast
+import re
 
 from kvcompat_migrate import releases
 from kvcompat_migrate.analysis import caches, members
@@ -9,7 +10,7 @@ from kvcompat_migrate.syntax import match
 
 _SEEN = ("seen_tokens", "_seen_tokens")
 _LIMITS = ("get_max_length", "get_max_cache_shape")
-_OLD_WORDS = ("seen_tokens", "get_usable_length", "key_cache", "legacy_cache")
+_OLD_WORDS = re.compile(r"\._?seen_tokens|get_usable_length|key_cache|legacy_cache")
 
 
 def run(plan: Plan) -> None:
@@ -48,7 +49,7 @@ def _is_modern_limit(plan: Plan, node: ast.Attribute) -> bool:
     ):
         return False
     if node.attr == "get_max_length":
-        return plan.target >= releases.MAX_LENGTH_IS_BACK and not any(word in module.text for word in _OLD_WORDS)
+        return plan.target >= releases.MAX_LENGTH_IS_BACK and not _OLD_WORDS.search(module.text)
     return plan.target < releases.NO_MAX_CACHE_SHAPE
 
 

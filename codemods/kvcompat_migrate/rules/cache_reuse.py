@@ -2,7 +2,7 @@
 
 import ast
 
-from kvcompat_migrate.analysis import caches, relevance
+from kvcompat_migrate.analysis import caches, containers, relevance
 from kvcompat_migrate.analysis.caches import Flow, Form, Variable
 from kvcompat_migrate.analysis.liveness import later_reads
 from kvcompat_migrate.plan import Plan, Rule
@@ -10,6 +10,10 @@ from kvcompat_migrate.rules import tuple_passing, tuple_reads
 from kvcompat_migrate.syntax import match
 
 _HARMLESS_CALLS = ("len", "type", "isinstance", "hasattr")
+_REUSED = (
+    "this cache is used again after a model has extended it, which a tuple never was",
+    "pass kvcompat.helpers.as_cache(...) for a copy, or opt out if that is meant",
+)
 
 
 def run(plan: Plan) -> None:
@@ -32,8 +36,26 @@ def run(plan: Plan) -> None:
             if has_tuples and not _is_recent(flow) and not _is_only_inspected(flow, variable, use):
                 plan.wrap(use, plan.name("as_cache"))
             elif form & Form.MODEL and (has_tuples or not _is_recent(flow)):
-                reason = "this cache is used again after a model has extended it, which a tuple never was"
-                plan.leave(use, reason, "pass kvcompat.helpers.as_cache(...) for a copy, or opt out if that is meant")
+                plan.leave(use, *_REUSED)
+    for value in flow.handed_over() if has_tuples or not _is_recent(flow) else ():
+        if _stays_in_container(flow, value):
+            if has_tuples and not _is_recent(flow):
+                plan.wrap(value, plan.name("as_cache"))
+            else:
+                plan.leave(value, *_REUSED)
+
+
+def _stays_in_container(flow: Flow, value: ast.expr) -> bool:
+    """Whether a cache is handed to a model from a list or dictionary that goes on holding it, and not its successor."""
+    module = flow.module
+    taken = module.resolve(value)
+    container = containers.taken_from(taken)
+    if not container or not flow.holds_caches(container) or match.calls(taken, "pop"):
+        return False
+    return not any(
+        match.same(holder, container) and holder.lineno >= value.lineno and module.scope(holder) is module.scope(value)
+        for holder, _ in containers.stored(module)
+    )
 
 
 def _is_only_inspected(flow: Flow, variable: Variable, use: ast.expr) -> bool:

@@ -30,7 +30,8 @@ def run(plan: Plan) -> None:
             _hook(plan, scope, scope.function)
     for owner in module.nodes(ast.ClassDef):
         bases = Definition(module, owner).stock_bases() if _PREPARE in match.methods(owner) else []
-        if bases and all(name.endswith("PreTrainedModel") for name in bases):
+        has_mixin = any("Generation" in match.last_name(base) for base in owner.bases)
+        if bases and all(name.endswith("PreTrainedModel") for name in bases) and not has_mixin:
             # PreTrainedModel brought `generate` along until 4.51.
             plan.replace(owner.bases[-1], owner.bases[-1], ", ", plan.name("GenerationMixin", "transformers"))
     for call in module.nodes(ast.Call):

@@ -140,7 +140,7 @@ def _own_model(plan: Plan) -> None:
             and is_forward
             and any(isinstance(item, ast.Subscript) or match.calls(item, "zip") for item in parents)
         ):
-            advice = "port the model as a whole, or load it under kvcompat.install"
+            advice = "port the model as a whole, or run the original with `kvcompat run`"
             plan.leave(scope.function, "this model keeps a tuple cache of its own", advice)
 
 

@@ -12,12 +12,11 @@ from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.tree import bound_name
 
 _ONE_CLASS = "one attention class now serves every backend; patch that"
-_SINKS = 'pass custom_generate="transformers-community/sink_cache" to generate, or keep the first and last tokens with '
 _COPY = "copy it from the release that you used"
 
 # A pattern for the name, the first supported release that lacks it, and what to do.
 _REMOVED: tuple[tuple[str, Release, str], ...] = (
-    ("SinkCache", OLDEST_TARGET, _SINKS + "kvcompat.helpers.write_layer"),
+    ("SinkCache", OLDEST_TARGET, "use kvcompat.SinkCache"),
     (r"(Llama|Mistral|Mixtral|Qwen2|Gemma2?|Phi3?|GPTNeoX)(FlashAttention2|SdpaAttention)", OLDEST_TARGET, _ONE_CLASS),
     (
         r"OptFlashAttention2|OPTSdpaAttention|(LLAMA|MISTRAL|MIXTRAL|QWEN2|GPT_NEOX|OPT)_ATTENTION_CLASSES",
@@ -43,6 +42,9 @@ _REMOVED: tuple[tuple[str, Release, str], ...] = (
     (r"_make_causal_mask|_expand_mask|_crop_past_key_values", OLDEST_TARGET, "use its counterpart in kvcompat.helpers"),
     (r"is_torch_fx_available|is_torch_sdpa_available", (5, 0), "it is always true now"),
     (r"is_flash_attn_available", OLDEST_TARGET, "use is_flash_attn_2_available"),
+    (r"AdamW", OLDEST_TARGET, "use torch.optim.AdamW, whose defaults differ"),
+    (r"AutoModelWithLMHead", (5, 0), "use AutoModelForCausalLM"),
+    (r"(TransfoXL|OpenLlama|GPTSanJapanese|XLMProphetNet|Jukebox)\w+", (5, 0), "its model was dropped; remove it"),
     (r"LossKwargs|KwargsForCausalLM", OLDEST_TARGET, "use TransformersKwargs"),
 )
 _REWRITTEN_ELSEWHERE = ("_make_causal_mask", "_expand_mask", "_crop_past_key_values")
@@ -58,23 +60,20 @@ def _advice(origin: str, target: Release) -> str:
 
 def run(plan: Plan) -> None:
     module = plan.module
-    optional = {
-        bound_name(alias) for item in module.nodes(ast.ImportFrom) if _is_optional(plan, item) for alias in item.names
-    }
     roots = {name for name, origin in module.imports.items() if origin.partition(".")[0] == "transformers"}
     for node in (item for name in module.nodes(ast.Name) if name.id in roots for item in _chain(plan, name)):
         origin = module.origin(node)
         advice, name = _advice(origin, plan.target), origin.rpartition(".")[2]
-        if not advice:
+        if not advice or name == "SinkCache":  # which has a rule of its own
             continue
         is_rewritten = module.call_of(node) and (name in _REWRITTEN_ELSEWHERE or tables.is_stock_class(module, node))
-        if not is_rewritten and match.dotted(node) not in optional and not _is_optional(plan, node):
+        if not is_rewritten and not module.is_optional(node):
             plan.leave(node, f"`{name}` is gone from transformers", advice)
     for statement in module.nodes(ast.ImportFrom):
         if (
             (statement.module or "").startswith("transformers")
             and not statement.level
-            and not _is_optional(plan, statement)
+            and not module.is_optional(statement)
         ):
             _import(plan, statement)
 
@@ -102,14 +101,4 @@ def _import(plan: Plan, statement: ast.ImportFrom) -> None:
             plan.drop_import(statement, name)
 
 
-def _is_optional(plan: Plan, node: ast.AST) -> bool:
-    """Whether the code is prepared for the name to be missing."""
-    for item in plan.module.ancestors(node):
-        if isinstance(item, ast.Try) or (
-            isinstance(item, ast.If) and {"hasattr", "__version__"} & match.names_in(item.test)
-        ):
-            return isinstance(node, ast.ImportFrom | ast.Attribute)
-    return False
-
-
-RULE = Rule("removed-names", "delete unused imports of SinkCache and the like, and report uses", ("transformers",), run)
+RULE = Rule("removed-names", "delete unused imports of removed names, and report uses", ("transformers",), run)

@@ -67,9 +67,14 @@ def _is_config(plan: Plan, node: ast.expr) -> bool:
         return "Config" in module.origin(value.func) and module.origin(value.func).startswith("transformers.")
     if isinstance(node, ast.Name) and (parameter := module.home(node).parameters.get(node.id)) and parameter.annotation:
         own = module.definition(parameter.annotation)
-        if own and not own.stock_bases():
+        if own and (not own.stock_bases() or _declares_rope(own.node)):
             return False  # a settings class of the project's own
     return any(_CONFIG.search(match.last_name(item)) for item in (node, value))
+
+
+def _declares_rope(config: ast.ClassDef | match.Function) -> bool:
+    """Configs declare their fields since 5.0, and one that is declared keeps its meaning."""
+    return any(isinstance(item, ast.AnnAssign) and match.dotted(item.target) in _HELPERS for item in config.body)
 
 
 def _is_changed(plan: Plan, node: ast.Attribute) -> bool:

@@ -16,7 +16,7 @@ from kvcompat_migrate.analysis.attention import Era, Forward
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
 
-_BY_HAND = "keep it in a Cache subclass of your own, or run it under kvcompat.patch"
+_BY_HAND = "keep it in a Cache subclass of your own, or run the original with `kvcompat run`"
 
 
 def run(plan: Plan) -> None:

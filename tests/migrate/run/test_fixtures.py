@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -34,3 +35,24 @@ def test_gives_what_the_original_gave(name, target, backend):
     assert recorded["tokens"] != recorded.get("stock"), "the fixture's method leaves no mark on the tokens"
     code = migrated(name, target) if target else FIXTURES[name].read_text()
     assert execute(code, backend) == recorded
+
+
+@pytest.mark.skipif(INSTALLED < releases.OLDEST_TARGET, reason="migrated code needs a later release")
+def test_a_migrated_sink_cache_needs_no_patch():
+    """With one layer, a token's logits depend only on the tokens that are kept, so no cache is the oracle."""
+    code = """
+import torch
+from transformers import SinkCache
+
+def run(lab):
+    model = lab.model("llama", num_hidden_layers=1)
+    model._forward_hooks.clear()
+    cache, ids = SinkCache(14, 2), lab.prompt
+    tokens = model.generate(ids, past_key_values=cache, max_new_tokens=10, min_new_tokens=10)[0].tolist()
+    while ids.shape[1] < len(tokens):
+        kept = torch.cat([ids[:, :2], ids[:, 2:][:, -12:]], 1)
+        ids = torch.cat([ids, model(kept).logits[:, -1:, 1:].argmax(-1) + 1], 1)
+    return {"tokens": tokens[12:], "oracle": ids[0, 12:].tolist(), "stock": lab.generate(model)[0]}
+"""
+    result = execute(migrate(code, Path("/nowhere/sinks.py"), Project(), Options(INSTALLED, RULES)).code)
+    assert result["tokens"] == result["oracle"] != result["stock"]

@@ -158,6 +158,86 @@ def test_a_model_that_generates_gets_the_mixin():
     assert_rewritten(code, "class M(PreTrainedModel, GenerationMixin):")
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("kept[name] = past\nn = kept[name][0][0].shape[2]", "n = kept[name].get_seq_length()"),
+        ("kept.append(past)\nfor one in kept:\n    k, v = one[0]", "k, v = as_pairs(one)[0]"),
+        ("kept[name] = past\nfor _, one in kept.items():\n    k, v = one[0]", "k, v = as_pairs(one)[0]"),
+        ("kept = [model(x).past_key_values for x in xs]\nk, v = kept.pop()[0]", "as_pairs(kept.pop())[0]"),
+        ("kept[a] = past\nk, v = past[0]\nmodel(x, past_key_values=kept[b])", "past_key_values=as_cache(kept[b])"),
+    ],
+)
+def test_a_cache_is_followed_through_containers(old, new):
+    assert_rewritten(f"{OUTPUT}{old}\n", new)
+
+
+def test_a_prefix_that_stays_in_a_container_is_reported_unless_it_is_replaced():
+    code = f"{OUTPUT}kept[name] = past\ndef ask(name):\n    out = model(ids, past_key_values=kept[name])\n"
+    assert_reported(code, "used again")
+    assert_left_alone(f"{code}    kept[name] = out.past_key_values\n")
+
+
+SINKS = "from transformers import SinkCache\n"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("lm.generate(x, past_key_values=SinkCache(8, 2))", "kvcompat.SinkCache(8, 2, config=lm.config)"),
+        ("def f(self):\n    c = SinkCache(8, 2)\n    self.model(x, past_key_values=c)", "config=self.model.config"),
+        ("def f(c: SinkCache):\n    return isinstance(c, SinkCache)", "isinstance(c, kvcompat.SinkCache)"),
+    ],
+)
+def test_sink_caches(old, new):
+    assert "transformers" not in assert_rewritten(f"{SINKS}{old}\n", new, "import kvcompat\n")
+
+
+@pytest.mark.parametrize(
+    "old",
+    [
+        "c = SinkCache(8, 2)\nmodel = load()\nmodel(x, past_key_values=c)",
+        "c = SinkCache(8, 2)\nmodel(x, past_key_values=c)\ndraft_model(x, past_key_values=c)",
+        "c = SinkCache(8, 2)\nchat(x, past_key_values=c)",
+        "kinds = {'sink': SinkCache}",
+        "class Mine(SinkCache): pass",
+    ],
+)
+def test_sink_caches_whose_model_is_in_doubt(old):
+    assert_reported(f"{SINKS}{old}\n", "`SinkCache` is gone")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from ...cache_utils import Cache\nimport transformers\ndef f(cache: Cache):\n    return cache.key_cache[0]\n",
+        """
+        from transformers import PreTrainedModel
+        class M(PreTrainedModel, MyGenerationMixin):
+            def prepare_inputs_for_generation(self, x): ...
+        """,
+        "import transformers\npast_seen_tokens = cache.get_seq_length()\nis_short = cache.get_max_length() < 9\n",
+        """
+        from transformers import PreTrainedConfig
+        class Config(PreTrainedConfig):
+            rope_theta: float = 100.0
+        def base(config: Config):
+            return config.rope_theta
+        """,
+        """
+        from transformers import Cache, PreTrainedModel
+        class Block(PreTrainedModel):
+            def __init__(self):
+                self.attn = Attention()
+            def forward(self, hidden_states, layer_past=None):
+                return self.attn(hidden_states, cache=layer_past)
+        """,
+    ],
+)
+def test_code_for_the_newest_release_is_left_alone(code):
+    assert_left_alone(code)
+
+
 def test_a_comment_never_lands_in_the_middle_of_a_line():
     assert_reported(OUTPUT + "x = 1; past.key_cache = []; past.value_cache = []\n", "ignore a `key_cache` list")
 

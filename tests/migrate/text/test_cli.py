@@ -185,7 +185,7 @@ def test_json(project, command):
     project({"left.py": LEFT, "bad.py": "("})
     content = json.loads(command("--format", "json", ".").out)
     assert content["summary"] == {"checked": 2, "changed": 1, "left": 1, "errors": 1}
-    assert [(place["line"], place["rule"]) for place in content["files"][1]["left"]] == [(3, "removed-names")]
+    assert [(place["line"], place["rule"]) for place in content["files"][1]["left"]] == [(3, "sink-cache")]
 
 
 def test_a_file_name_cannot_start_a_github_command(project, command):

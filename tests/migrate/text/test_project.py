@@ -117,3 +117,23 @@ class Block(nn.Module):
     assert "also called directly, in block.py" in result.out
     assert "also called directly, in use.py" in result.out
     assert (root / "block.py").read_text() == block
+
+
+def test_an_unrelated_class_of_the_same_name_is_not_stranded(project, command):
+    project({"lib.py": MODULE, "other/twin.py": MODULE})
+    assert command("lib.py").status == 0
+
+
+def test_what_depends_on_run_time_values_gets_a_note_in_an_old_project(project, command):
+    start = """import transformers
+model = transformers.AutoModelForCausalLM.from_pretrained(name)
+tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+other = transformers.LlamaForCausalLM.from_pretrained(name, torch_dtype=dtype)
+model(x, output_attentions=True)
+"""
+    project({"start.py": start})
+    assert "note" not in command(".").err
+    project({"cut.py": "import transformers\nn = model(x).past_key_values[0][0].size(k_seq_dim)\n"})
+    result = command(".")
+    notes = [line.partition(": note: ") for line in result.err.splitlines() if ": note: " in line]
+    assert (result.status, [where for where, _, _ in notes]) == (0, ["cut.py:3", "start.py:2", "start.py:5"])
