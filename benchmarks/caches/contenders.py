@@ -66,7 +66,6 @@ def sink_unpatched(model: Any, budget: int) -> Decode:
     from kvcompat.caches.sink import SinkCache
 
     cache = filled(SinkCache(budget, SINKS, model.config), model, budget)
-    cache._layers_to_come = 0
     return lambda: model(TOKEN, past_key_values=cache)
 
 

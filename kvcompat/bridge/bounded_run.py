@@ -22,20 +22,22 @@ from kvcompat.errors import CompatError
 from kvcompat.host.cache import given_cache, without_cache
 from kvcompat.host.sinks import HOST_SINK_CACHES
 from kvcompat.host.version import RELEASE
+from kvcompat.legacy.origin import users_method
 
 
 def is_for(decoder: Any, cache: Any) -> bool:
     """A subclass of the host's SinkCache that has its own `update` is left to the host, where that runs."""
     if isinstance(cache, BoundedCache):
         return True
-    is_hosts = isinstance(cache, HOST_SINK_CACHES) and type(cache).update is HOST_SINK_CACHES[0].update
-    return is_hosts and state.is_bridged(decoder)
+    return isinstance(cache, HOST_SINK_CACHES) and state.is_bridged(decoder) and not users_method(cache, "update")
 
 
 def claim(decoder: Any, cache: Any) -> bool:
     """`is_for`, which also turns the host's own SinkCache into kvcompat's, in place."""
     if not is_for(decoder, cache):
         return False
+    if isinstance(cache, H2OCache) and not state.is_bridged(decoder):
+        cache.refuse_unpatched()
     if not isinstance(cache, BoundedCache):
         if cache.get_seq_length():
             raise CompatError("This SinkCache was filled by transformers' own code, before patch. Start a new one.")
@@ -48,12 +50,10 @@ def claim(decoder: Any, cache: Any) -> bool:
 def run(host: HostForward, decoder: Any, arguments: dict[str, Any], found: Survey) -> Any:
     cache = given_cache(arguments)
     claim(decoder, cache)
-    if isinstance(cache, H2OCache) and not state.is_bridged(decoder):
-        cache.update()
     for dialect in found.dialects:
         if dialect.kind is not Kind.STOCK:
             anatomy.refuse_own_code(cache, dialect.source)
-    if type(cache).update not in (SinkCache.update, H2OCache.update):  # only the model's own attention calls that
+    if users_method(cache, "update"):  # only the model's own attention calls that
         if isinstance(cache, H2OCache):
             raise CompatError(f"{type(cache).__name__} overrides update, which an H2OCache never calls.")
         return host.function(decoder, **without_cache(arguments), **{host.cache_keyword: cache})

@@ -32,7 +32,7 @@ def cast(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 def for_product(x: torch.Tensor) -> torch.Tensor:
     """Most CPUs convert half precision and multiply in less time than they multiply it."""
-    return x.float() if x.dtype is not torch.float32 and x.is_cpu else x
+    return x.float() if x.itemsize < 4 and x.is_cpu else x
 
 
 def score(queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:

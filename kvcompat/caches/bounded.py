@@ -4,7 +4,7 @@ import copy
 import numbers
 import sys
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -76,11 +76,11 @@ class BoundedCache(Cache):
     def _allocate(self, keys: torch.Tensor, values: torch.Tensor) -> Slots:
         raise NotImplementedError
 
-    def _step(self, slots: Slots, qkv: tuple[torch.Tensor, ...], feed: Feed, scoring: Scoring) -> torch.Tensor:
+    def _step(self, slots: Slots, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
         """Store one token for each row, and attend from it."""
         raise NotImplementedError
 
-    def _read(self, slots: Slots, qkv: tuple[torch.Tensor, ...], feed: Feed, scoring: Scoring) -> torch.Tensor:
+    def _read(self, slots: Slots, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
         """The same for any number of tokens, where the rows have no padding and equal counts."""
         raise NotImplementedError
 
@@ -94,11 +94,13 @@ class BoundedCache(Cache):
 
     #: How many slots a layer has beyond the budget.
     _spare_slots = 0
+    #: How many tokens a row must have before `_step` can be used.
+    _steps_from = 0
     #: Whether the caller's `position_ids` count, or the cache decides.
     takes_positions = False
 
     def _is_step(self, feed: Feed) -> bool:
-        return feed.new == 1 and feed.is_real is None
+        return feed.new == 1 and feed.is_real is None and feed.fewest >= self._steps_from
 
     # The bridge's side.
 
@@ -115,7 +117,7 @@ class BoundedCache(Cache):
     def check_next(self, batch: int, depth: int) -> None:
         """Raises if the cache cannot be continued with this many rows and layers."""
         name = type(self).__name__
-        if self._layers_to_come:
+        if self._layers_to_come > 0:
             raise CompatError(f"The last call with this {name} ended before all layers had run. Call its reset().")
         if self._slots and (batch, depth) != (len(self._gaps), len(self._slots)):
             raise CompatError(
@@ -146,16 +148,16 @@ class BoundedCache(Cache):
         return self._slots[index]
 
     @torch.inference_mode()  # it may write to tensors that were made in that mode or out of it
-    def attend(self, index: int, qkv: tuple[torch.Tensor, ...], feed: Feed, scoring: Scoring) -> torch.Tensor:
+    def attend(self, index: int, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
         """One layer's attention over unrotated [batch, heads, new, size]. Padding's share of the result is zero."""
         slots = self._slots_for(index, *qkv[1:])
         if self._is_step(feed):
             mixed = cast(self._step(slots, qkv, feed, scoring), qkv[0])
         else:
             mixed = torch.zeros_like(qkv[0])
-            for rows, columns, part in feed.even_parts:
-                real = tuple(x[rows, :, columns] for x in qkv)
-                mixed[rows, :, columns] = self._read(slots.rows(rows), real, part, scoring).to(mixed.dtype)
+            for rows, columns, part in feed.once("parts", mixed.device, lambda: feed.parts(self._steps_from)):
+                method, real = self._step if self._is_step(part) else self._read, [x[rows, :, columns] for x in qkv]
+                mixed[rows, :, columns] = cast(method(slots.rows(rows), real, part, scoring), mixed)
         self._layers_to_come -= 1
         return mixed
 
@@ -224,17 +226,14 @@ class BoundedCache(Cache):
         """How many tokens it holds. transformers, which takes positions from this, is told how many it has seen."""
         return self.seen if called_by_host() else self._stored
 
-    def get_max_length(self, layer_idx: int | None = None) -> int:
-        return self.budget
+    def get_max_length(self, layer_idx: int | None = None) -> int | None:
+        """Up to 4.42 `generate` cuts the mask to this length, and would cut a long prompt's too."""
+        return None if not self.seen and called_by_host() else self.budget
 
     def get_max_cache_shape(self, layer_idx: int | None = None) -> int:
         return self.budget
 
-    @property
-    def seen_tokens(self) -> int:
-        return self.seen
-
-    _seen_tokens = seen_tokens
+    seen_tokens = _seen_tokens = property(lambda self: self.seen, refuse_writing)
 
     @torch.inference_mode(False)
     def _pair(self, index: int) -> Pair:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
+from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
@@ -50,15 +50,18 @@ class Feed:
         assert rotary is not None
         return self.once("turn", device, lambda: rotary.to(self.positions, device))
 
-    @cached_property
-    def even_parts(self) -> list[tuple[slice, Any, "Feed"]]:
-        """The rows, columns and feed of each part that has no padding, and one count."""
-        if self.is_real is None and self.fewest == self.most:
-            return [(slice(None), slice(None), self)]
-        parts = []
-        for row, positions in enumerate(self.positions.expand(len(self.counts), -1)):
-            columns = slice(None) if self.is_real is None else self.is_real[row].nonzero()[:, 0]
-            if len(positions := positions[columns]):
-                part = Feed([self.counts[row]], positions[None], rotary=self.rotary)
-                parts.append((slice(row, row + 1), columns, part))
+    def parts(self, steps_from: int) -> list[tuple[slice, Any, "Feed"]]:
+        """The rows, columns and feed of parts that have no padding.
+
+        A part's rows have equal counts, or else one new token each and counts of at least `steps_from`.
+        """
+        is_real = torch.ones(len(self.counts), self.new, dtype=torch.bool) if self.is_real is None else self.is_real
+        counts = [min(count, steps_from) for count in self.counts] if self.new == 1 else self.counts
+        parts, start = [], 0
+        for (_, pattern), alike in groupby(zip(counts, is_real.tolist(), strict=True)):
+            rows = slice(start, start := start + len(list(alike)))
+            if any(pattern):
+                columns = slice(None) if all(pattern) else torch.tensor(pattern).nonzero()[:, 0]
+                positions = (self.positions[rows] if len(self.positions) > 1 else self.positions)[:, columns]
+                parts.append((rows, columns, Feed(self.counts[rows], positions, rotary=self.rotary)))
         return parts

@@ -4,6 +4,7 @@ A layer has one slot more than the budget, since a token attends to all that is 
 is chosen when its slot is needed, and is never seen again.
 """
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -58,14 +59,13 @@ class H2OCache(BoundedCache):
         if self.rolling and kind:
             check_static(kind, "H2OCache with rolling=True")
 
-    def update(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def refuse_unpatched(self, *args: Any, **kwargs: Any) -> NoReturn:
         self.needs_patch("has to see the attention scores")
+
+    update = get_mask_sizes = refuse_unpatched
 
     def get_usable_length(self, new_seq_length: int, layer_idx: int | None = 0) -> int:
         return self._stored
-
-    def get_mask_sizes(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self.update()
 
     def _allocate(self, keys: torch.Tensor, values: torch.Tensor) -> Slots:
         numbers = by_token(keys[..., 0])
@@ -116,7 +116,7 @@ class H2OCache(BoundedCache):
             slots.order -= moves_up if feed.fewest > self.budget else moves_up * (count > self.budget)
         return slot if feed.fewest > self.budget else slot.where(count > self.budget, count)
 
-    def _step(self, slots: Slots, qkv: tuple[torch.Tensor, ...], feed: Feed, scoring: Scoring) -> torch.Tensor:
+    def _step(self, slots: Slots, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
         query, key, value = qkv
         device, used = query.device, min(feed.most, self.budget) + 1
         if self.rolling:
@@ -150,7 +150,7 @@ class H2OCache(BoundedCache):
         slots.scores += weights.sum(2)
         return mix(weights, slots.values, 1)
 
-    def _read(self, slots: Slots, qkv: tuple[torch.Tensor, ...], feed: Feed, scoring: Scoring) -> torch.Tensor:
+    def _read(self, slots: Slots, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
         """The new tokens see all that is kept and all of one another. Eviction comes after the last."""
         queries, keys, values = qkv
         count, device = feed.most, queries.device

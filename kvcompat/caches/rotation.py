@@ -54,7 +54,7 @@ class Rotary:
         if kind not in ("default", "linear", "dynamic"):
             raise CompatError(f"kvcompat cannot follow the {kind} RoPE scaling of transformers {VERSION}. Upgrade it.")
         rope = rope_of(module)
-        if rope.kind == "default" and own(module, "cos_cached") is None and own(module, "_cos_cached") is None:
+        if rope.kind == "default" and own(module, "cos_cached") is None:  # it keeps no tables from before a cast
             return cls(module.inv_freq.cpu().double(), 1.0, rope.kind)
         return cls.of_rope(rope, length)
 

@@ -4,6 +4,7 @@ Attention depends only on the distance between a query and a key. So the window'
 in the text, in a ring that is never rotated again, and the few sinks are moved up to stand just before it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,10 @@ from kvcompat.caches.slots import Slots, by_channel, by_token
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import Pair
 from kvcompat.host.sinks import HOST_SINK_CACHES
+from kvcompat.legacy.origin import users_method
 from kvcompat.process import process
+
+_OLD_STEPS = ("_get_rerotation_cos_sin", "_apply_key_rotary_pos_emb", "_rotate_half")
 
 
 class SinkCache(BoundedCache, *HOST_SINK_CACHES):  # type: ignore[misc]
@@ -50,6 +54,12 @@ class SinkCache(BoundedCache, *HOST_SINK_CACHES):  # type: ignore[misc]
         return self.window_length - self.num_sink_tokens
 
     def check_model(self, kind: str | None, window: int | None) -> None:
+        for name in _OLD_STEPS:
+            if users_method(self, name):
+                raise CompatError(
+                    f"{type(self).__name__} overrides {name}, which was part of rotating the whole window on every "
+                    "step. This SinkCache does not do that, so the override would not run. Remove it."
+                )
         if kind is None:
             raise CompatError(
                 "SinkCache needs rotary positions, and this model has learned ones or ALiBi. Use H2OCache."
@@ -92,8 +102,9 @@ class SinkCache(BoundedCache, *HOST_SINK_CACHES):  # type: ignore[misc]
             lambda: rotary.onward(sign * (feed.positions + 1 - self.window_length).clamp(min=0), device),
         )
 
-    def _is_step(self, feed: Feed) -> bool:
-        return super()._is_step(feed) and feed.fewest >= self.num_sink_tokens
+    @property
+    def _steps_from(self) -> int:  # type: ignore[override]
+        return self.num_sink_tokens
 
     def _store_one(self, slots: Slots, key: torch.Tensor, value: torch.Tensor, feed: Feed) -> Pair:
         """Returns all that the token sees, in the ring's order."""
@@ -120,7 +131,7 @@ class SinkCache(BoundedCache, *HOST_SINK_CACHES):  # type: ignore[misc]
         ring = self._ring_slots(start, end, keys.device)
         slots.keys[:, :, ring], slots.values[:, :, ring] = keys[:, :, start - count :], values[:, :, start - count :]
 
-    def _step(self, slots: Slots, qkv: tuple[torch.Tensor, ...], feed: Feed, scoring: Scoring) -> torch.Tensor:
+    def _step(self, slots: Slots, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
         query, key, value = qkv
         turn = feed.turn(query.device)
         keys, values = self._store_one(slots, turn(key), value, feed)
@@ -129,7 +140,7 @@ class SinkCache(BoundedCache, *HOST_SINK_CACHES):  # type: ignore[misc]
             scores.masked_fill_(unused, HIDDEN)
         return mix(weigh(scores), values, 1)
 
-    def _read(self, slots: Slots, qkv: tuple[torch.Tensor, ...], feed: Feed, scoring: Scoring) -> torch.Tensor:
+    def _read(self, slots: Slots, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
         """Every token sees what it would have seen had it come alone."""
         queries, new_keys, new_values = qkv
         count, device, turn = feed.most, queries.device, feed.turn(queries.device)

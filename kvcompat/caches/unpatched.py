@@ -20,6 +20,7 @@ from kvcompat.caches.feed import Feed
 from kvcompat.caches.rotation import Rotary, Turn
 from kvcompat.errors import CompatError
 from kvcompat.legacy.masks import additive, future
+from kvcompat.legacy.origin import users_method
 from kvcompat.legacy.rope import Rope
 from kvcompat.process import process
 
@@ -85,6 +86,8 @@ class Call:
         decoder, family = calls[place]["self"], family_of(calls[place]["self"])
         assert family is not None
         attention, from_layer = calls[0]["self"], calls[0]["kwargs"]
+        if not process.is_installed and (forward := users_method(attention, "forward")):
+            cache.needs_patch(f"cannot tell what {forward.__qualname__} does to the keys")
         anatomy.check_model(cache, family, decoder, [attention])
         cache.check_next(batch, depth := len(family.layers(decoder)))
         if (cache.seen and cache.counts != feed.counts) or _is_padded(calls[place]):

@@ -10,7 +10,7 @@ from kvcompat.errors import CompatError
 
 def refuse_writing(*_: Any) -> NoReturn:
     raise CompatError(
-        "The keys and values of a SinkCache or an H2OCache can be read, but not replaced: it keeps them in an order of "
+        "The contents of a SinkCache or an H2OCache can be read, but not replaced: it keeps them in an order of "
         "its own. Use its crop, reset or reorder_cache, or build your own eviction on DynamicCache."
     )
 

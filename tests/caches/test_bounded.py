@@ -164,11 +164,13 @@ def test_a_long_prompt_makes_nothing_as_large_as_its_square(family, kind):
 
 @pytest.mark.parametrize("make", [lambda: SinkCache(200, 4), lambda: H2OCache(100, 100)])
 def test_decodes_in_place(make):
-    model, cache = kvcompat.patch(one_layer()), make()
-    feed(model, cache, tokens(250), 250)
+    model, cache, ids = kvcompat.patch(one_layer()), make(), tokens(253, rows=3)
+    mask = torch.ones_like(ids)
+    mask[0, :9] = mask[1, 251:] = 0  # one row began late, and one ends early
+    feed(model, cache, ids[:, :250], 250, mask)
     held = dict(vars(cache._slots[0]))
     with Largest() as largest:
-        feed(model, cache, tokens(3))
+        feed(model, cache, ids[:, 250:], 1, mask)
     assert all(vars(cache._slots[0])[name] is tensor for name, tensor in held.items())
     assert held["keys"].shape[2] <= 201
-    assert largest.size < held["keys"].numel() / 2
+    assert largest.size < held["keys"][0].numel()

@@ -10,7 +10,7 @@ import kvcompat
 from kvcompat import CompatError
 from kvcompat.caches.h2o import H2OCache
 from kvcompat.caches.sink import SinkCache
-from tests.bridge.models import FAMILIES, RELEASE, close, config_for, old_code, tiny, tokens
+from tests.bridge.models import FAMILIES, RELEASE, close, config_for, generate, old_code, tiny, tokens
 from tests.caches.tools import each_kind, feed, scaling
 
 IDS = tokens(14)
@@ -70,6 +70,20 @@ def test_h2o_needs_patch(is_installed):
         kvcompat.install()
     with pytest.raises(CompatError, match=r"kvcompat\.patch"):
         tiny()(IDS, past_key_values=H2OCache(3, 4))
+    if is_installed or RELEASE >= (4, 36):
+        with pytest.raises(CompatError, match=r"kvcompat\.patch"):
+            generate(tiny(), IDS, past_key_values=H2OCache(3, 4))
+
+
+def test_an_override_that_would_not_run():
+    model = kvcompat.patch(tiny())
+
+    class Unturned(transformers.SinkCache):
+        def _apply_key_rotary_pos_emb(self, key_states, cos, sin):
+            return key_states
+
+    with pytest.raises(CompatError, match="Unturned overrides _apply_key_rotary_pos_emb"):
+        model(IDS, past_key_values=Unturned(8, 2))
 
 
 def test_more_tokens_than_learned_positions():

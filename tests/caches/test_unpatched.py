@@ -55,6 +55,16 @@ def test_generates_as_a_patched_model_does():
 
 
 @on_llama
+def test_generates_over_turns_from_a_prompt_longer_than_the_window():
+    model, ids = one_layer(), tokens(12)
+    cache = SinkCache(8, 2, model.config)
+    for seed in (1, 2):
+        out, start = generate(model, ids, 5, past_key_values=cache, attention_mask=torch.ones_like(ids)), ids.shape[1]
+        assert torch.equal(out[:, start + 1 :], on_what_is_kept(model, out)[:, start:-1].argmax(-1))
+        ids = torch.cat([out, tokens(3, seed)], 1)
+
+
+@on_llama
 def test_has_not_drifted_after_a_million_positions():
     model = tiny()
     cache = SinkCache(8, 2, model.config)
@@ -84,6 +94,16 @@ def test_padding_and_a_missing_config_are_refused_at_once():
         with pytest.raises(CompatError, match=reason):
             model(ids, attention_mask=mask, past_key_values=cache)
         assert cache.seen == 0
+
+
+@on_llama
+def test_attention_that_may_store_other_keys_is_refused():
+    model = tiny()
+    attention = model.model.layers[0].self_attn
+    stock = attention.forward
+    attention.forward = lambda *args, **kwargs: stock(*args, **kwargs)
+    with pytest.raises(CompatError, match="cannot tell what"):
+        model(IDS, past_key_values=SinkCache(8, 2, model.config))
 
 
 def test_update_by_hand():
