@@ -10,6 +10,7 @@ from kvcompat.bridge.families import Family
 from kvcompat.caches.pairs import Line, Meaning, PairCache, Slot, is_pair, length_of
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import Cache, is_plain, read_pairs, write_pairs
+from kvcompat.host.generation import COPIES_GIVEN_CACHE
 from kvcompat.host.version import MILESTONES
 from kvcompat.release import spell
 
@@ -25,7 +26,9 @@ def calls_for_pairs(family: Family, decoder: Any, cache: Any) -> bool:
         return False
     if isinstance(cache, PairCache) or (is_pairs(cache) and not family.host_returns_tuples):
         return True
-    return state.is_bridged(decoder) and (not isinstance(cache, Cache) or family.host_speaks_tuples)
+    if not state.is_bridged(decoder):
+        return False
+    return not isinstance(cache, Cache) or family.host_speaks_tuples or (COPIES_GIVEN_CACHE and is_plain(cache))
 
 
 def slots_of(cache: Any) -> list[Slot]:

@@ -48,7 +48,8 @@ def cut(cache: Any, length: int, seen: int, knows_layout: bool = True) -> Any:
     elif isinstance(cache, BoundedCache):
         cache.crop(length)
     elif users_method(cache, "crop"):
-        cache.crop(length - seen)  # the one form that has always meant the same
+        if (excess := reported_length(cache) - length) > 0:
+            cache.crop(-excess)  # the one form that has always meant the same
         if reported_length(cache) != length:
             raise CompatError(f"{type(cache).__name__}.crop left {reported_length(cache)} tokens, not {length}.")
     else:

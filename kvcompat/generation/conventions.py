@@ -110,5 +110,5 @@ class Conventions:
     @property
     def positions_follow_mask(self) -> bool:
         """Whether a token's keys are the same in whichever column it stands."""
-        takes_positions = self.family is not None or "position_ids" in self.parameters
+        takes_positions = "position_ids" in self.parameters or bool(self.family and self.family.positions_follow_mask)
         return takes_positions and (self.prepare is None or "cumsum" in self.prepare_words)

@@ -83,7 +83,7 @@ def abandon(run: Run, remembered: Memory | None, error: BaseException) -> None:
         # A refusal comes before anything changes, and the feeder undoes its own attempts.
         is_unchanged = run.held == start and (isinstance(error, CompatError) or run.feeder.has_restored)
         if not is_unchanged:
-            cut(cache, start, max(run.held, start, reported_length(cache)))
+            cut(cache, start, max(run.held, start))
         if memory and start and len(run.prompt) > memory.rows:
             select_rows(run.model, cache, torch.arange(memory.rows) * run.request.copies)
     except CompatError:

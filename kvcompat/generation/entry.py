@@ -11,7 +11,7 @@ from kvcompat.bridge.ownership import Loan, calls_for_pairs, is_pairs, meaning_f
 from kvcompat.caches.memory import Memory, recall, remember, reported_length
 from kvcompat.caches.pairs import PairCache
 from kvcompat.errors import CompatError
-from kvcompat.generation import ending, links, speculation, turn
+from kvcompat.generation import ending, links, speculation, stop_strings, turn
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.reading import agree, rows_of
 from kvcompat.generation.request import Request
@@ -36,6 +36,7 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(self, *args, **kwargs)
         for part in (self, conventions.decoder) if conventions.family else (self,):
             state.bridge(part)
+        stop_strings.supply(request)
         if is_drafting and speculation.host_assists_rightly(request, conventions):
             return _with_last_token(request, original(self, **request.arguments))
         with torch.no_grad():

@@ -31,6 +31,13 @@ def is_text(inputs: Inputs) -> bool:
     return all(name in (*_ALONG_TOKENS, "attention_mask") or not torch.is_tensor(it) for name, it in inputs.items())
 
 
+def cache_after(fed: Any, outputs: Any) -> Any:
+    """Some models return tuples although they have updated the object that they were given."""
+    returned = given_cache(outputs)
+    is_updated = is_object(fed) and not is_object(returned) and reported_length(fed) >= reported_length(returned)
+    return fed if is_updated else returned
+
+
 def rebuilt(outputs: Any, **changes: Any) -> Any:
     return type(outputs)(**{**outputs, **changes})
 
@@ -53,17 +60,11 @@ def _piece(inputs: Inputs, start: int, stop: int) -> Inputs:
 
 
 class Feeder:
-    def __init__(self, keyword: str, knows_cache_objects: bool, chunk: int | None) -> None:
-        self.keyword, self.knows_cache_objects, self.chunk = keyword, knows_cache_objects, chunk
+    def __init__(self, keyword: str, chunk: int | None) -> None:
+        self.keyword, self.chunk = keyword, chunk
         #: Whether the model takes several tokens with a filled cache. None until it has been tried.
         self.takes_many: bool | None = None
         self.has_restored = False
-
-    def cache_after(self, fed: Any, outputs: Any) -> Any:
-        returned = given_cache(outputs)
-        # Releases 4.38 to 4.40 return tuples, although they have updated the object.
-        is_updated = is_object(fed) and self.knows_cache_objects and not is_object(returned)
-        return fed if is_updated else returned
 
     def feed(self, model: Callable[..., Any], inputs: Inputs, seen: int, logits: int) -> Any:
         """`logits` says for how many of the last tokens they are needed."""
@@ -79,7 +80,7 @@ class Feeder:
         try:
             outputs = self._in_pieces(model, {**inputs, self.keyword: copied(cache)}, self.chunk or count, logits)
             # Some fast forwards do not fail, but look at one token only.
-            self.takes_many = not before == seen == reported_length(self.cache_after(cache, outputs)) - 1
+            self.takes_many = not before == seen == reported_length(cache_after(cache, outputs)) - 1
         except BaseException as error:
             restore()
             if not isinstance(error, _WRONG_SHAPE) or isinstance(error, CompatError | torch.cuda.OutOfMemoryError):
@@ -104,7 +105,7 @@ class Feeder:
         cache, scores, states, weights = given_cache(inputs), [], [], []
         for start in range(0, count, size):
             outputs = model(**{**_piece(inputs, start, min(start + size, count)), self.keyword: cache})
-            cache = self.cache_after(cache, outputs)
+            cache = cache_after(cache, outputs)
             scores = [*scores, outputs.logits[:, -logits:].clone()][-logits:]
             states.append(outputs.get("hidden_states") or ())
             weights.append(outputs.get("attentions") or ())

@@ -13,6 +13,7 @@ from kvcompat.bridge import state
 from kvcompat.bridge.families import decoders
 from kvcompat.caches.memory import PAD, UNKNOWN, Memory, encode, recall, remember, reported_length
 from kvcompat.caches.pairs import PairCache
+from kvcompat.generation.feeding import cache_after
 from kvcompat.generation.run import current_run
 from kvcompat.host.cache import given_cache
 from kvcompat.host.compiler import is_compiling
@@ -73,7 +74,7 @@ def _recorded(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwarg
         if (getattr(mask, "ndim", 0) == 2 and rows > 1) or (getattr(mask, "ndim", 0) == 2 and memory.seen == count):
             memory = replace(memory, offset=_offset(model, memory, arguments.get("position_ids")))
         remember(returned, memory)
-        if returned is not given and hasattr(given, "get_seq_length") and not isinstance(given, PairCache):
+        if returned is not given and isinstance(outputs, Mapping) and cache_after(given, outputs) is given:
             remember(given, memory)
     return outputs
 

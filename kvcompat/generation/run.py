@@ -17,7 +17,7 @@ from kvcompat.caches.memory import PAD, UNKNOWN, Memory, encode, remember, repor
 from kvcompat.caches.pairs import Meaning, PairCache
 from kvcompat.errors import CompatError
 from kvcompat.generation.conventions import Conventions
-from kvcompat.generation.feeding import Feeder, Inputs, tokens_of
+from kvcompat.generation.feeding import Feeder, Inputs, cache_after, tokens_of
 from kvcompat.generation.preparation import Preparation, accepted, positions_from
 from kvcompat.generation.request import Request
 from kvcompat.generation.reversal import copied, is_object, is_reversible
@@ -38,7 +38,7 @@ class Run:
     ) -> None:
         self.request, self.conventions, self.model = request, conventions, request.model
         self.cache, self.turn, self.speculation = cache, turn, speculation
-        self.feeder = Feeder(conventions.keyword, conventions.knows_cache_objects, request.take("prefill_chunk_size"))
+        self.feeder = Feeder(conventions.keyword, request.take("prefill_chunk_size"))
         #: The conversation before the first generated token, with a row for each of the host's.
         self.prompt: Any = None
         self.offset = turn.memory.offset if turn else None
@@ -249,7 +249,7 @@ class Run:
             assert speculation is not None
             with host_layers.keeping_past(host_layers.layers_of(fed)) if is_object(fed) else nullcontext():
                 outputs = self.feeder.feed(model, {**inputs, self.feeder.keyword: copied(fed)}, self.seen, count + 1)
-            after = self.feeder.cache_after(fed, outputs)
+            after = cache_after(fed, outputs)
             if (
                 not is_object(after)
                 and self.seen
@@ -261,7 +261,7 @@ class Run:
             if not speculation.is_checked:
                 speculation.check(after, self.total + count)
             speculation.is_on &= self.feeder.takes_many is not False
-        self.cache, self.seen, self.held = self.feeder.cache_after(fed, outputs), self.total, self.total + count
+        self.cache, self.seen, self.held = cache_after(fed, outputs), self.total, self.total + count
         self.is_in_model = False
         if isinstance(self.cache, PairCache):
             self.cache.meaning, self.cache.line = Meaning.IN_PLACE, None
@@ -282,7 +282,7 @@ class Run:
         """`_update_model_kwargs_for_generation`, which follows each step."""
         conventions, model_kwargs = self.conventions, self._as_the_model_sees(model_kwargs)
         if self.next_call is not None:  # the host has called a compiled model, or its `forward`
-            self.cache, self.seen, self.held = self.feeder.cache_after(self.cache, outputs), self.total, self.total
+            self.cache, self.seen, self.held = cache_after(self.cache, outputs), self.total, self.total
             self.next_call = None
         if conventions.update is None:
             model_kwargs = hook(outputs, model_kwargs, **options)

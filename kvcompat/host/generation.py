@@ -28,11 +28,14 @@ ERA = era_of(RELEASE)
 CACHE_KEYWORD = "cache" if ERA is Era.CACHE_KEYWORD else "past_key_values"
 
 PASSES_CACHE_POSITION = (4, 38) <= RELEASE < (5, 4)
+#: Whether a model works on a copy of the DynamicCache that it is given, and returns tuples.
+COPIES_GIVEN_CACHE = (4, 38) <= RELEASE < (4, 41)
 GIVES_EVERY_MODEL_A_CACHE = RELEASE >= (4, 54)
 REFUSES_TUPLES = RELEASE >= (5, 0)
 INHERITS_GENERATE = RELEASE < (4, 50)
 #: Whether an assistant's drafts are taken back from a Cache that `generate` itself made.
 ASSISTS_WITH_A_CACHE = RELEASE >= (4, 47)
+HAS_STOP_STRINGS = RELEASE >= (4, 41)
 WARPER_TAKES_DEVICE = RELEASE >= (4, 42)
 
 #: The decoding loops that `generate` calls, and the public ones that it called for greedy and for sampled steps.

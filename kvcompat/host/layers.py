@@ -31,6 +31,12 @@ class _Entry:
         else:
             getattr(self.owner, self.name)[self.index] = value
 
+    def drop(self) -> None:
+        if self.index is None:
+            self.set(None)
+        else:
+            del getattr(self.owner, self.name)[self.index]
+
 
 def _tokens_in(tensor: Any) -> int:
     return tensor.shape[-2] if getattr(tensor, "ndim", 0) > 1 else 0
@@ -75,10 +81,13 @@ class SlidingLayer(Layer):
     """Holds the last tokens only."""
 
     def can_keep(self, length: int, seen: int) -> bool:
-        return not length or self.stored - (seen - length) >= min(length, self.owner.sliding_window - 1)
+        return not length or self._left(length) >= min(length, self.owner.sliding_window - 1)
+
+    def _left(self, length: int) -> int:
+        return max(self.stored - (self.owner.cumulative_length - length), 0)
 
     def keep(self, length: int, seen: int) -> None:
-        stop = max(self.stored - (vars(self.owner).get("cumulative_length", seen) - length), 0)
+        stop = self._left(length)
         self._slice(max(stop - self.owner.sliding_window + 1, 0), stop)
         _set_count(self.owner, length)
 
@@ -110,36 +119,22 @@ class QuantizedLayer(Layer):
 
     def keep(self, length: int, seen: int) -> None:
         in_block = vars(self.owner).get("cumulative_length", seen) - self.stored
-        if length < in_block:
-            self._requantize(length)
-        self._slice(0, max(length - in_block, 0))
-        for entry in self.entries if not self.stored and self.entries[0].get() is not None else ():
-            entry.set(entry.get().new_empty(0))  # as after a flush, which `update` tells by the shape
+        if length > in_block:
+            self._slice(0, length - in_block)
+        elif length:
+            for entry in self.entries:
+                entry.set(entry.get().new_empty(0))  # as after a flush, which `update` tells by the shape
+        else:
+            for entry in (*self.entries, *self.blocks):
+                entry.drop()
+            vars(self.owner).update({"is_initialized": False} if "is_initialized" in vars(self.owner) else {})
+        if 0 < length < in_block:
+            for block, axis in zip(self.blocks, (self.quantizer.axis_key, self.quantizer.axis_value), strict=True):
+                kept = self.quantizer._dequantize(block.get())[..., :length, :]
+                block.set(self.quantizer._quantize(kept.contiguous(), axis=axis))
+        if length < in_block and hasattr(self.quantizer, "erased_length"):
+            self.quantizer.erased_length = length
         _set_count(self.owner, length)
-
-    def _requantize(self, length: int) -> None:
-        quantizer = self.quantizer
-        if not length:
-            self._empty()
-            return
-        for block, axis in zip(self.blocks, (quantizer.axis_key, quantizer.axis_value), strict=True):
-            kept = quantizer._dequantize(block.get())[..., :length, :]
-            block.set(quantizer._quantize(kept.contiguous(), axis=axis))
-        if hasattr(quantizer, "erased_length"):
-            quantizer.erased_length = length
-
-    def _empty(self) -> None:
-        if self.quantizer is self.owner and self.entries[0].index is None:
-            self.owner.keys = self.owner.values = None
-            self.owner.is_initialized = False
-        for entry in (*self.blocks, *self.entries):
-            if entry.index is not None:  # an empty list is how these releases know a new layer
-                getattr(entry.owner, entry.name).clear()
-        self.entries = [_Entry(self, "nothing")]
-        if hasattr(self.quantizer, "erased_length"):
-            self.quantizer.erased_length = 0
-
-    nothing = None
 
     def room(self, seen: int) -> int:
         # A flush would quantize the drafts together with the tokens that stay.
@@ -188,7 +183,7 @@ def _layered(layer: Any, index: int, processor: Any) -> Layer:
 
 
 def keep(cache: Any, layers: list[Layer], length: int, seen: int) -> None:
-    for layer in reversed(layers):
+    for layer in reversed(layers):  # since a layer may drop its item from a list
         layer.keep(length, seen)
     _set_count(cache, length)
 

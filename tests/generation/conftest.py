@@ -1,0 +1,1 @@
+from tests.bridge.conftest import _clean, heavy, installed, shifted  # noqa: F401
