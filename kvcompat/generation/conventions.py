@@ -17,6 +17,7 @@ from kvcompat.host.generation import Era
 from kvcompat.legacy.origin import users_function
 
 PREPARE, UPDATE, REORDER = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_reorder_cache"
+_OLD_WORDS = ("past_key_values", "cache_position", "_extract_past_from_model_output")
 
 
 def own_hook(model: Any, name: str) -> FunctionType | None:
@@ -38,7 +39,7 @@ def _says_cache(function: FunctionType) -> bool:
 def era_of(hook: FunctionType | None) -> Era:
     """The host's own, unless the hook shows that it is older."""
     words = words_of(hook)
-    if hook is None or "past_key_values" not in words or (_says_cache(hook) and host.ERA is Era.CACHE_KEYWORD):
+    if hook is None or words.isdisjoint(_OLD_WORDS) or (_says_cache(hook) and host.ERA is Era.CACHE_KEYWORD):
         return host.ERA
     if "next_sequence_length" in words or ("is_first_iteration" in words and "cache_position" not in words):
         return min(Era.NEXT_LENGTH, host.ERA)

@@ -13,6 +13,7 @@ from kvcompat.caches.pairs import PairCache
 from kvcompat.errors import CompatError
 from kvcompat.generation import ending, links, speculation, stop_strings, turn
 from kvcompat.generation.conventions import Conventions
+from kvcompat.generation.old import loops
 from kvcompat.generation.reading import agree, rows_of
 from kvcompat.generation.request import Request
 from kvcompat.generation.reversal import copied, is_object
@@ -27,7 +28,7 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         if not process.is_installed or kwargs.get("custom_generate") or kwargs.get("cache_implementation") == "paged":
             return original(self, *args, **kwargs)
         conventions = Conventions(self)
-        if not _concerns_us(conventions, given_cache(kwargs), kwargs):
+        if not (_concerns_us(conventions, given_cache(kwargs), kwargs) or loops.are_replaced(self)):
             return original(self, *args, **kwargs)
         request = Request(original, self, args, kwargs)
         if is_drafting := speculation.wants_drafts(request):
@@ -36,6 +37,8 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(self, *args, **kwargs)
         for part in (self, conventions.decoder) if conventions.family else (self,):
             state.bridge(part)
+        if loops.is_own(request):
+            return _with_own_loop(original, request)
         stop_strings.supply(request)
         if is_drafting and speculation.host_assists_rightly(request, conventions):
             return _with_last_token(request, original(self, **request.arguments))
@@ -139,6 +142,16 @@ def _settled(loan: Loan | None, given: Any, final: Any) -> Any:
     settled = loan.settle(PairCache(slots_of(final)))
     remember(settled, memory)
     return settled
+
+
+def _with_own_loop(original: Callable[..., Any], request: Request) -> Any:
+    """The user's loop decides what each step is fed, as one that is called directly does."""
+    cache = request.cache
+    if request.cache_input is not None or speculation.wants_drafts(request):
+        raise CompatError("This model has a decoding loop of its own, which knows neither cache_input nor drafts.")
+    if isinstance(cache, tuple) and host.REFUSES_TUPLES:
+        cache = PairCache(cache)
+    return original(request.model, **request.arguments, **({} if cache is None else {host.CACHE_KEYWORD: cache}))
 
 
 def _with_last_token(request: Request, outputs: Any) -> Any:

@@ -76,6 +76,8 @@ class Run:
         if not self.is_as_given and (kinds := kwargs.get("token_type_ids")) is not None:
             before = kinds[:, :1].expand(-1, max(self.prompt.shape[1] - kinds.shape[1], 0))
             self.changes["token_type_ids"] = torch.cat((before, kinds), dim=1)
+        if is_old and "num_logits_to_keep" in conventions.parameters:  # set by 4.45 to 4.48
+            self.changes["num_logits_to_keep"] = kwargs.get("num_logits_to_keep", 1)
         # Later hosts make the positions, where old hooks made their own.
         has_own = request.arguments.get("position_ids") is not None
         self.drops_positions = "position_ids" in kwargs and not has_own and (is_old or not self.is_as_given)

@@ -68,7 +68,7 @@ def unpack(packed, bits):
 
 def quantized(backend, model):
     """Before 4.46 the quanto backend was a package that is gone. 4.54 and 4.55 miscount a quantized cache."""
-    if RELEASE < ((4, 46) if backend == "quanto" else (4, 42)) or (4, 54) <= RELEASE < (4, 56):
+    if ((4, 46) if backend == "quanto" else (4, 42)) > RELEASE or (4, 54) <= RELEASE < (4, 56):
         pytest.skip("this release has no working cache of that kind")
     if backend == "quanto":
         from optimum.quanto.library.extensions.cpp import ext
@@ -84,7 +84,9 @@ def quantized(backend, model):
 
 def contents(cache):
     """The keys of each layer."""
-    return [torch.cat([it.quantizer._dequantize(it.blocks[0].get()), it.entries[0].get()], -2) for it in layers_of(cache)]
+    return [
+        torch.cat([it.quantizer._dequantize(it.blocks[0].get()), it.entries[0].get()], -2) for it in layers_of(cache)
+    ]
 
 
 @pytest.mark.parametrize("backend", ["hqq", "quanto"])

@@ -76,7 +76,12 @@ def word_tokenizer():
 
 def test_a_stop_string_inside_a_draft(counter):
     streamer, batch = Streamer(), torch.cat([RUN, RUN - 1])
-    options = {"stop_strings": ["4w1"], "tokenizer": word_tokenizer(), "prompt_lookup_num_tokens": 10, "eos_token_id": 2}
+    options = {
+        "stop_strings": ["4w1"],
+        "tokenizer": word_tokenizer(),
+        "prompt_lookup_num_tokens": 10,
+        "eos_token_id": 2,
+    }
     out = generate(counter, RUN, 16, streamer=streamer, **options)
     assert (out[0, 22:].tolist(), streamer.tokens[-2:], counter.lengths) == ([12, 13, 14, 15], [15, "end"], [32])
     assert generate(counter, batch, 16, **options)[:, 22:].tolist() == [[12, 13, 14, 15, 0], [11, 12, 13, 14, 15]]

@@ -44,7 +44,11 @@ def test_own_reorder_cache_serves_beams():
         beams = [(0.0, prompt[prompt != 0])]
         for _ in range(5):
             scores = [(score + model(ids[None]).logits[0, -1].log_softmax(0), ids) for score, ids in beams]
-            options = [(it.item(), torch.cat([ids, token[None]])) for s, ids in scores for it, token in zip(*s.topk(3), strict=True)]
+            options = [
+                (it.item(), torch.cat([ids, token[None]]))
+                for s, ids in scores
+                for it, token in zip(*s.topk(3), strict=True)
+            ]
             beams = sorted(options, key=lambda option: -option[0])[:3]
         assert row[-5:].tolist() == beams[0][1][-5:].tolist()
 

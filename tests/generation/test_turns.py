@@ -15,7 +15,6 @@ from tests.bridge.models import FAMILIES, RELEASE, close, fed, generate, padded,
 from tests.generation.talk import joined, last, left_padded, needs_cache_classes, turn, uncached, watched
 
 
-
 def unpadded_tiny(family="llama", **options):
     """Its head never picks the padding token, so a history can be told from its padding by the ids."""
     model = tiny(family, **options)
@@ -282,7 +281,9 @@ def test_bounded_caches_take_unequal_turns_row_by_row(model, kind):
     news = left_padded([[2, 8], [2, 10, 11, 12, 13]])
     # A row that ends early has its EOS fed alone, not with the next turn, and H2O evicts after each call.
     eos = talk(padded(), news)[0][0, 11].item() if kind == "sink" else None
-    alone = [talk(p[p != 0][None], n[n != 0][None], eos_token_id=eos)[1][0] for p, n in zip(padded(), news, strict=True)]
+    alone = [
+        talk(p[p != 0][None], n[n != 0][None], eos_token_id=eos)[1][0] for p, n in zip(padded(), news, strict=True)
+    ]
     assert talk(padded(), news, eos_token_id=eos)[1] == alone
 
 

@@ -8,9 +8,12 @@ from typing import Any
 import torch
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
+from kvcompat.bridge.usage import names_in, parameters_of
+from kvcompat.caches.memory import reported_length
 from kvcompat.errors import CompatError
+from kvcompat.generation.request import Request
 from kvcompat.host import generation as host
-from kvcompat.host.cache import given_cache, without_cache
+from kvcompat.host.cache import DynamicCache, given_cache, without_cache
 from kvcompat.host.version import VERSION
 from kvcompat.legacy.journal import journal
 from kvcompat.legacy.origin import users_method
@@ -39,6 +42,7 @@ _NEUTRAL = {
 )
 _REPORTING = ("output_attentions", "output_hidden_states", "output_scores", "return_dict_in_generate")
 _PARAMETERS = ("max_length", "pad_token_id", "eos_token_id", *_REPORTING, "synced_gpus", "streamer")
+_MADE_BY_LATER_HOSTS = ("position_ids", "cache_position", "logits_to_keep", "num_logits_to_keep")
 _NO_LIMIT = 1 << 30
 
 # Set while a stock loop runs, which an override may have called.
@@ -51,6 +55,23 @@ def restore() -> None:
     for name, old_names in host.LOOPS.items():
         if not users_method(GenerationMixin, name):
             journal.wrap(GenerationMixin, name, partial(_deferring, old_names))
+
+
+def are_replaced(model: Any) -> bool:
+    return any(_takes_criteria(model, name) for name in ("greedy_search", "sample"))
+
+
+def _takes_criteria(model: Any, name: str) -> bool:
+    """Models of other kinds have a `sample` too."""
+    function = users_method(model, name)
+    return function is not None and ("stopping_criteria" in parameters_of(function) or name in names_in(function))
+
+
+def is_own(request: Request) -> bool:
+    """Whether this call of `generate` is to run the user's loop."""
+    name = "sample" if request.setting("do_sample") else "greedy_search"
+    is_replaced = _takes_criteria(request.model, name) or _takes_criteria(request.model, "_sample")
+    return is_replaced and request.beams == 1 and not _is_stock.get()
 
 
 def greedy_search(
@@ -119,7 +140,7 @@ def _deferring(old_names: tuple[str, ...], original: Method) -> Method:
         config = kwargs.get("generation_config")
         is_greedy = config is not None and not config.do_sample
         name = old_names[0] if is_greedy or len(old_names) == 1 else old_names[1]
-        if _is_stock.get() or not users_method(self, name):
+        if _is_stock.get() or not (users_method(self, name) if "beam" in name else _takes_criteria(self, name)):
             return original(self, input_ids, *args, **kwargs)
         if name.startswith("beam"):
             raise CompatError(
@@ -128,15 +149,21 @@ def _deferring(old_names: tuple[str, ...], original: Method) -> Method:
             )
         token = _is_stock.set(True)
         try:
-            return getattr(self, name)(input_ids, *args, **(kwargs if config is None else _as_it_was_called(kwargs)))
+            return getattr(self, name)(input_ids, *args, **_as_it_was_called(input_ids, kwargs))
         finally:
             _is_stock.reset(token)
 
     return loop
 
 
-def _as_it_was_called(kwargs: dict[str, Any]) -> dict[str, Any]:
-    cache, kwargs = given_cache(kwargs), without_cache(kwargs)
+def _as_it_was_called(input_ids: torch.Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
+    if "generation_config" not in kwargs:  # 4.39 and 4.40 had only renamed them
+        return {name: value for name, value in kwargs.items() if name != "output_logits"}
+    cache = given_cache(kwargs)
+    kwargs = {name: value for name, value in without_cache(kwargs).items() if name not in _MADE_BY_LATER_HOSTS}
+    if "attention_mask" in kwargs and kwargs["attention_mask"] is None:
+        embeddings = kwargs.get("inputs_embeds")
+        kwargs["attention_mask"] = input_ids.new_ones((input_ids if embeddings is None else embeddings).shape[:2])
     config, processors = kwargs.pop("generation_config"), kwargs.pop("logits_processor")
     warpers = [*(kwargs.pop("logits_warper", None) or ()), *(it for it in processors if "Warper" in type(it).__name__)]
     criteria = _AllRows(it for it in kwargs.pop("stopping_criteria") if not hasattr(it, "eos_token_id"))
@@ -147,7 +174,7 @@ def _as_it_was_called(kwargs: dict[str, Any]) -> dict[str, Any]:
         **kwargs,
         **{name: getattr(config, name) for name in (*_REPORTING, "eos_token_id")},
         **({"logits_warper": LogitsProcessorList(warpers)} if config.do_sample else {}),
-        **({} if cache is None else {"past_key_values": cache}),
+        **({} if type(cache) is DynamicCache and not reported_length(cache) else {"past_key_values": cache}),
         "logits_processor": LogitsProcessorList(it for it in processors if it not in warpers),
         "stopping_criteria": criteria,
         "pad_token_id": pad,

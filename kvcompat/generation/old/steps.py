@@ -44,11 +44,10 @@ def _preparing(original: Method) -> Method:
     def prepare_inputs_for_generation(self: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         columns = wanted_columns.get()
         is_told = "next_sequence_length" in kwargs or (host.ERA < Era.NEXT_LENGTH and "cache_position" in kwargs)
-        if columns is None and (
-            is_told or "cache" in kwargs or any(type(it) is int for it in args) or not old_caller()
-        ):
+        if columns is None and (is_told or any(type(it) is int for it in args) or not old_caller()):
             return original(self, input_ids, *args, **kwargs)
         kwargs |= zip(("past_key_values", "attention_mask", "inputs_embeds"), args, strict=False)
+        keyword = "cache" if "cache" in kwargs else "past_key_values"
         cache, is_seq2seq = given_cache(kwargs), self.config.is_encoder_decoder
         mask = None if is_seq2seq else kwargs.get("attention_mask")
         if columns is None:
@@ -74,7 +73,7 @@ def _preparing(original: Method) -> Method:
             keep_last(inputs, len(columns))
         if not host.PASSES_CACHE_POSITION or wanted_columns.get() is None:
             inputs.pop("cache_position", None)
-        return {"attention_mask": mask, **without_cache(inputs), "past_key_values": given_cache(inputs)}
+        return {"attention_mask": mask, **without_cache(inputs), keyword: given_cache(inputs)}
 
     return prepare_inputs_for_generation
 
@@ -97,7 +96,7 @@ def _updating(original: Method) -> Method:
     def _update_model_kwargs_for_generation(
         self: Any, outputs: Any, model_kwargs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if not old_caller() or "cache" in model_kwargs:
+        if not old_caller():
             return original(self, outputs, model_kwargs, *args, **kwargs)
         options = accepted(original, dict(zip(("is_encoder_decoder",), args, strict=False)) | kwargs)
         if "model_inputs" in accepted(original, {"model_inputs": None}):  # 4.38 and 4.39
@@ -112,7 +111,7 @@ def _updating(original: Method) -> Method:
             count = options.get("num_new_tokens", 1)
             later = slots[-1:] + torch.arange(1, count + 1, device=slots.device)
             updated["cache_position"] = later[-1:] if model_kwargs.get("use_cache", True) else torch.cat((slots, later))
-        model_kwargs.update(updated, past_key_values=given_cache(outputs))
+        model_kwargs.update(updated | {"cache" if "cache" in model_kwargs else "past_key_values": given_cache(outputs)})
         return model_kwargs
 
     return _update_model_kwargs_for_generation
