@@ -1,19 +1,23 @@
 """`explain`: what was found in a model, and what is translated."""
 
 from itertools import groupby
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from kvcompat.api import models_in
 from kvcompat.bridge import state
-from kvcompat.bridge.dialect import Dialect, Kind
+from kvcompat.bridge.dialect import OLD_KINDS, Dialect, Kind
 from kvcompat.bridge.families import Family, decoders
-from kvcompat.bridge.ownership import meaning_for
-from kvcompat.bridge.survey import survey
+from kvcompat.bridge.lending import meaning_of
+from kvcompat.bridge.survey import Survey, survey
 from kvcompat.caches.pairs import Meaning
 from kvcompat.errors import CompatError
+from kvcompat.generation.conventions import PREPARE, UPDATE, era_of, own_hook
+from kvcompat.host.generation import ERA, end_of
 from kvcompat.host.version import LOADS_SAVED_DTYPE_FROM, RELEASE, VERSION
+from kvcompat.legacy.origin import users_method
 from kvcompat.process import process
 from kvcompat.release import spell
 
@@ -28,45 +32,76 @@ def explain(model: Any) -> str:
     """A printable report on a model. It changes nothing, and reports a refusal instead of raising it."""
     lines = [f"{type(model).__name__} on transformers {VERSION}"]
     try:
-        outermost = models_in(model)[0]
+        parts = models_in(model)
         for family, decoder in (found := decoders(model)):
             lines += _describe(family, decoder)
         if not found:
-            lines.append(f"bridged: {'yes' if state.is_bridged(outermost) else 'no; call kvcompat.patch(model)'}")
+            lines += _status(parts[0], is_old=False)
+            own = users_method(parts[0], "forward")
+            lines.append(f"forward: {_located(own) if own else 'stock'}")
+        for part in parts:
+            lines += _hooks(part) if hasattr(part, "generate") else []
+        lines += _dtype(parts[0])
     except CompatError as error:
         lines.append(f"refused: {error}")
     return "\n  ".join(lines)
 
 
-def _describe(family: Family, decoder: Any) -> list[str]:
-    found, written_for = survey(family, decoder, is_requested=True), state.written_for(decoder)
-    is_bridged = process.is_installed and (found.is_legacy or state.is_bridged(decoder))
-    lines = [
-        f"family: {family.prefix}",
+def _status(model: Any, is_old: bool) -> list[str]:
+    written_for, is_bridged = state.written_for(model), process.is_installed and (is_old or state.is_bridged(model))
+    return [
         f"bridged: {'yes' if is_bridged else 'no; call kvcompat.patch(model)'}",
         f"written_for: {spell(written_for) if written_for else 'not given'}",
     ]
-    for description, group in groupby(enumerate(found.dialects), lambda item: _attention(item[1], found.is_legacy)):
+
+
+def _describe(family: Family, decoder: Any) -> list[str]:
+    found = survey(family, decoder, is_requested=True)
+    lines = [f"family: {family.prefix}", *_status(decoder, found.is_translated)]
+    for description, group in groupby(enumerate(found.dialects), lambda item: _attention(item[1], found)):
         first, *others = (index for index, _ in group)
         lines.append(f"layers {first}-{others[-1]}: {description}" if others else f"layer {first}: {description}")
-    if is_bridged:
+    for outer in dict.fromkeys(filter(None, (*found.layers.values(), found.decoder))):
+        lines.append(f"around them: {_named(outer)}, called as on {spell(outer.release)}")
+    if process.is_installed and (found.is_translated or state.is_bridged(decoder)):
         lines.append("caches given: tuples, lists, stacked tensors or a Cache")
-        lines.append(f"caches returned: index as pairs; {_MEANINGS[meaning_for(family, decoder, found.is_legacy)]}")
-    if RELEASE >= LOADS_SAVED_DTYPE_FROM and process.written_for is None:
-        caveat = "" if decoder.dtype == torch.float32 else f"; this model is {decoder.dtype}"
-        lines.append(
-            "dtype: from_pretrained keeps the checkpoint's, where releases before 5.0 loaded float32; "
-            f"call kvcompat.install(written_for=...) before loading to get that back{caveat}"
-        )
+        lines.append(f"caches returned: index as pairs; {_MEANINGS[meaning_of(family, decoder, found)]}")
     return lines
 
 
-def _attention(dialect: Dialect, is_legacy: bool) -> str:
-    if dialect.kind is Kind.TUPLE:
+def _named(dialect: Dialect) -> str:
+    return f"{dialect.source} ({dialect.place})" if dialect.place else dialect.source
+
+
+def _attention(dialect: Dialect, found: Survey) -> str:
+    if dialect.kind in OLD_KINDS:
         return (
-            f"{dialect.source}, tuple dialect as of {spell(dialect.release)}; "
-            "its cache slot, mask, positions and results are translated"
+            f"{_named(dialect)}, {'tuple' if dialect.kind is Kind.TUPLE else 'Cache'} dialect as of "
+            f"{spell(dialect.release)}; its cache, mask, positions and results are translated"
         )
-    if is_legacy:
-        return f"{dialect.source}, run as on {spell(dialect.release)}"
-    return f"{dialect.source}, in step with this release; not translated"
+    if found.is_translated:
+        return f"{_named(dialect)}, run as on {spell(dialect.release)}"
+    return f"{_named(dialect)}, in step with this release; not translated"
+
+
+def _located(function: FunctionType) -> str:
+    return f"{function.__qualname__} ({function.__code__.co_filename}:{function.__code__.co_firstlineno})"
+
+
+def _hooks(model: Any) -> list[str]:
+    hooks = filter(None, (own_hook(model, name) for name in (PREPARE, UPDATE)))
+    return [
+        f"generate: {_located(hook)}, "
+        + (f"called as before {spell(end_of(era_of(hook)))}" if era_of(hook) < ERA else "in step with this release")
+        for hook in hooks
+    ]
+
+
+def _dtype(model: Any) -> list[str]:
+    if RELEASE < LOADS_SAVED_DTYPE_FROM or process.written_for is not None:
+        return []
+    caveat = "" if model.dtype == torch.float32 else f"; this model is {model.dtype}"
+    return [
+        "dtype: from_pretrained keeps the checkpoint's, where releases before 5.0 loaded float32; "
+        f"call kvcompat.install(written_for=...) before loading to get that back{caveat}"
+    ]

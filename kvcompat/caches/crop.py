@@ -39,12 +39,14 @@ def crop(cache: Any, length: int) -> Any:
 def cut(cache: Any, length: int, seen: int, knows_layout: bool = True) -> Any:
     """`crop`, for a caller that has counted the tokens. A layer that a failed step has reached may hold more."""
     if isinstance(cache, PairCache):
+        if has_own_state(cache):
+            raise _cannot(cache)
         cache.fill(_cut_slots(cache.slots, length, seen, knows_layout=False) if length else [], 0)
     elif isinstance(cache, tuple | list | torch.Tensor):
-        slots = _cut_slots(list(cache), length, seen, knows_layout and not PairCache(cache[:1]).evicted)
+        slots = _cut_slots(list(cache), length, seen, knows_layout and not PairCache(list(cache[:1])).evicted)
         return cache[..., :length, :] if isinstance(cache, torch.Tensor) else type(cache)(slots)
-    elif hasattr(cache, "self_attention_cache"):
-        cut(cache.self_attention_cache, length, seen)
+    elif not hasattr(cache, "get_seq_length"):
+        raise _cannot(cache)
     elif isinstance(cache, BoundedCache):
         cache.crop(length)
     elif users_method(cache, "crop"):
@@ -61,7 +63,9 @@ def cut(cache: Any, length: int, seen: int, knows_layout: bool = True) -> Any:
 
 
 def has_own_state(cache: Any) -> bool:
-    """Whether a user's subclass keeps tensors, such as scores, beside its keys and values."""
+    """Whether the user's code keeps tensors, such as scores, in the cache beside its keys and values."""
+    if isinstance(cache, PairCache):
+        return bool(tensors_in(cache.attached))
     if not users_method(cache, "update") and not users_method(cache, "__init__"):
         return False
     return any(tensors_in(value) for name, value in vars(cache).items() if not _is_storage(name))
@@ -105,7 +109,7 @@ def _with_cross_attention(slot: Any, cut_one: Callable[[Any], Any]) -> Any:
 
 
 def _cannot(cache: Any) -> CompatError:
-    kind = "cache" if isinstance(cache, tuple | list) else type(cache).__name__
+    kind = "cache" if isinstance(cache, tuple | list | PairCache) else type(cache).__name__
     return CompatError(
         f"This {kind} cannot be cropped: it has evicted tokens, or holds more than keys and values, so its last "
         "entries cannot be taken back. Run the shorter sequence again, with a new cache."

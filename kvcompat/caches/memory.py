@@ -7,15 +7,13 @@ from typing import Any
 
 import torch
 
-from kvcompat.caches.pairs import PairCache, length_of
+from kvcompat.caches.pairs import MEMORY, PairCache, length_of
 from kvcompat.host.cache import DynamicCache, read_pairs
 from kvcompat.legacy.journal import journal
 
 #: What stands for padding, and for a token that came as an embedding or was never shown.
 PAD, UNKNOWN = -1, -2
 
-# Saved with the cache, as a dictionary of tensors and numbers, so its keys are a stored format.
-_ATTRIBUTE = "_kvcompat_memory"
 _MOST_PIECES = 64
 
 
@@ -76,7 +74,7 @@ def reported_length(cache: Any) -> int:
     if hasattr(cache, "get_seq_length"):
         return int(cache.get_seq_length() or 0)
     if isinstance(cache, tuple | list | torch.Tensor) and len(cache):
-        return PairCache(cache[:1]).seen if length_of(cache[0]) else 0
+        return PairCache(list(cache[:1])).seen if length_of(cache[0]) else 0
     return 0
 
 
@@ -108,26 +106,29 @@ def _last_entry(layers: Any) -> torch.Tensor | None:
 
 
 def remember(cache: Any, memory: Memory | None) -> None:
-    """It is kept on the first key tensor too, so that it follows the cache into plain tuples and back."""
+    """It is kept on the first key tensor too, so that it follows the cache into plain tuples and back.
+
+    The note is saved with the cache, so its keys are a stored format, and it holds only tensors and numbers.
+    """
     layers = _layers(cache)
     note = memory and {**vars(memory), "length": reported_length(cache)}
     if (anchor := _first_tensor(layers)) is not None:
-        vars(anchor)[_ATTRIBUTE] = note
+        vars(anchor)[MEMORY] = note
     if hasattr(cache, "get_seq_length"):
         _follow(type(cache))
         last = _last_entry(layers) if type(cache) is DynamicCache else None
-        vars(cache)[_ATTRIBUTE] = note and {**note, "last": last}
+        vars(cache)[MEMORY] = note and {**note, "last": last}
 
 
 def recall(cache: Any) -> Memory | None:
     layers = _layers(cache)
-    note = getattr(_first_tensor(layers), _ATTRIBUTE, None)
+    note = getattr(_first_tensor(layers), MEMORY, None)
     if note is None and not isinstance(cache, PairCache):
-        note = getattr(cache, _ATTRIBUTE, None)
+        note = getattr(cache, MEMORY, None)
     if note is None:
         return None
     memory, length = Memory(note["pieces"], note["seen"], note["offset"]), reported_length(cache)
-    if getattr(_first_tensor(layers), _ATTRIBUTE, None) is note:
+    if getattr(_first_tensor(layers), MEMORY, None) is note:
         return memory
     last, now = note.get("last"), _last_entry(layers) if length else None
     if last is None or now is None:

@@ -16,6 +16,8 @@ Slot = Any
 
 # Set on the first layer's keys, so that the count survives in plain tuples and in caches that the caller built.
 _EVICTED = "_kvcompat_evicted"
+#: Where `caches.memory` keeps its record.
+MEMORY = "_kvcompat_memory"
 _CONTENTS = {"_held", "evicted", *STORAGE}
 
 
@@ -74,6 +76,7 @@ class PairCache(DynamicCache):
         self.line: Line | None = None
         self.turn = 0
         self.fill(slots, evicted)
+        self._own_names = {*vars(self), *_CONTENTS, "_own_names", MEMORY}
 
     def fill(self, slots: Sequence[Slot], evicted: int | None = None) -> None:
         """Hold these slots, uncopied. `evicted` counts the tokens that the first layer has seen and dropped."""
@@ -86,7 +89,14 @@ class PairCache(DynamicCache):
         write_pairs(self, pairs, self.evicted + (pairs[0][0].shape[-2] if pairs else 0))
 
     def fork(self) -> "PairCache":
-        return PairCache(self.slots, self.evicted)
+        cache = PairCache(self.slots, self.evicted)
+        vars(cache).update(self.attached)
+        return cache
+
+    @property
+    def attached(self) -> dict[str, Any]:
+        """What other code has set on it."""
+        return {name: value for name, value in vars(self).items() if name not in self._own_names}
 
     def working_copy(self) -> "PairCache":
         """One that a model updates in place, and that nobody else holds."""
@@ -97,6 +107,7 @@ class PairCache(DynamicCache):
     def take_over(self, other: "PairCache") -> None:
         """Hold what `other` holds. They then share their storage, so `other` must be dropped."""
         self.__dict__.update({name: value for name, value in vars(other).items() if name in _CONTENTS})
+        self.__dict__.update(other.attached)
 
     @property
     def slots(self) -> list[Slot]:

@@ -9,7 +9,7 @@ from typing import Any
 from kvcompat.bridge import state
 from kvcompat.bridge.families import Family, family_of
 from kvcompat.bridge.links import Link
-from kvcompat.bridge.survey import survey
+from kvcompat.bridge.survey import Survey, survey
 from kvcompat.bridge.usage import names_in, parameters_of
 from kvcompat.host import generation as host
 from kvcompat.host.cache import find_keyword
@@ -58,9 +58,10 @@ class Conventions:
         self.prepare_words, self.update_words = words_of(self.prepare), words_of(self.update)
         self.prepare_era, self.update_era = era_of(self.prepare), era_of(self.update)
         self.forward = users_function(model.forward)
-        found = survey(self.family, self.decoder) if self.family else None
-        self.is_tuple_era = found is not None and found.is_legacy
-        self.has_own_attention = found is not None and not found.is_stock
+        self.found = survey(self.family, self.decoder) if self.family else Survey([], [])
+        #: Set if the bridge translates the calls inside the model.
+        self.release = self.found.release
+        self.has_own_attention = not self.found.is_stock or self.found.is_translated or self.found.decoder is not None
 
     @cached_property
     def parameters(self) -> frozenset[str]:
@@ -83,7 +84,9 @@ class Conventions:
     @cached_property
     def is_old(self) -> bool:
         """Whether the host would call the model in a way that its code does not expect."""
-        if self.is_tuple_era or min(self.prepare_era, self.update_era) < host.ERA:
+        if self.release is not None or min(self.prepare_era, self.update_era) < host.ERA:
+            return True
+        if "cache_position" in self.prepare_words and not host.MAKES_A_CACHE_BY_DEFAULT:
             return True
         if self.forward is None or find_keyword({self.keyword} & words_of(self.forward)) is None:
             return False
@@ -92,6 +95,16 @@ class Conventions:
             or ("cache_position" in parameters_of(self.forward) and not host.PASSES_CACHE_POSITION)
             or (host.GIVES_EVERY_MODEL_A_CACHE and not self.knows_cache_objects)
         )
+
+    @property
+    def is_stock(self) -> bool:
+        return self.forward is None and not self.is_old and not self.has_own_attention
+
+    @property
+    def trims_mask(self) -> bool:
+        """Whether the stock hook once cut the mask to what the cache can hold, before it took positions from it."""
+        release = self.release or state.written_for(self.model)
+        return self.prepare is None and release is not None and release <= host.TRIMS_MASK_UNTIL
 
     @property
     def is_bridged(self) -> bool:

@@ -7,6 +7,7 @@ import torch
 from kvcompat.caches.crop import cut
 from kvcompat.caches.memory import PAD, Memory, recall, remember, reported_length
 from kvcompat.errors import CompatError
+from kvcompat.generation.conversation import has_ended
 from kvcompat.generation.reading import agree, leading
 from kvcompat.generation.request import Request
 from kvcompat.generation.reversal import is_object
@@ -17,25 +18,23 @@ from kvcompat.generation.run import Run
 def finish(run: Run, sequences: torch.Tensor) -> Any:
     """The run's cache, remembering the sequences that are returned."""
     run.take_back_drafts()
-    cache, generated = run.cache, sequences[:, run.width :].to(run.prompt.device)
-    if cache is None or run.is_seq2seq:
+    cache, generated = run.cache, run.talk.generated(sequences)
+    if cache is None or run.steps.is_seq2seq:
         return cache
-    prompt = run.prompt[:: run.request.copies]
+    prompt = run.talk.prompt[:: run.request.copies]
     prompt = prompt.repeat_interleave(len(generated) // len(prompt), dim=0)
-    tokens = torch.cat((prompt, without_filler(generated, run.request)), dim=1)
-    if run.request.beams > 1:
+    tokens = torch.cat((prompt, _without_filler(generated, run.request)), dim=1)
+    if run.steps.has_beams:
         return _of_best_beams(run, cache, tokens)
-    seen = run.seen
-    if seen >= tokens.shape[1] and run.request.setting("penalty_alpha") is None:
-        seen = tokens.shape[1] - 1  # a host that looks for stops a step late has taken that step back
-    remember(cache, Memory((tokens,), min(seen, tokens.shape[1]), run.offset))
+    # Contrastive search feeds the last token too. A host that looks for stops a step late takes that step back.
+    is_pending = not run.request.setting("penalty_alpha")
+    remember(cache, Memory((tokens,), min(run.seen, tokens.shape[1] - is_pending), run.talk.offset))
     return cache
 
 
-def without_filler(generated: torch.Tensor, request: Request) -> torch.Tensor:
+def _without_filler(generated: torch.Tensor, request: Request) -> torch.Tensor:
     """A row that ends before the others is filled up with padding."""
-    has_ended = torch.isin(generated, generated.new_tensor(request.ends)).cummax(dim=1).values
-    is_filler = torch.nn.functional.pad(has_ended, (1, 0))[:, :-1]
+    is_filler = torch.nn.functional.pad(has_ended(generated, request.ends), (1, 0))[:, :-1]
     if request.has_other_stops and request.pad is not None and len(generated) > 1:
         is_filler = is_filler | (generated == request.pad).flip(1).cummin(dim=1).values.flip(1)
     return generated.masked_fill(is_filler, PAD)
@@ -59,7 +58,7 @@ def _of_best_beams(run: Run, cache: Any, tokens: torch.Tensor) -> Any:
     except CompatError:
         _spoil(cache)
     else:
-        offset = None if run.offset is None else run.offset[rows]
+        offset = None if run.talk.offset is None else run.talk.offset[rows]
         remember(cache, Memory((tokens,), common, offset))
     return cache
 
@@ -67,7 +66,7 @@ def _of_best_beams(run: Run, cache: Any, tokens: torch.Tensor) -> Any:
 def abandon(run: Run, remembered: Memory | None, error: BaseException) -> None:
     """After a failure, put the caller's own cache object back as far as it can be."""
     cache, turn = run.request.cache, run.turn
-    if not is_object(cache) or run.prompt is None:
+    if not is_object(cache) or run.sequences is None:
         return
     start = turn.memory.seen if turn else 0
     memory = turn.memory.cropped(start) if turn else None
@@ -84,13 +83,13 @@ def abandon(run: Run, remembered: Memory | None, error: BaseException) -> None:
         is_unchanged = run.held == start and (isinstance(error, CompatError) or run.feeder.has_restored)
         if not is_unchanged:
             cut(cache, start, max(run.held, start))
-        if memory and start and len(run.prompt) > memory.rows:
+        if memory and start and len(run.sequences) > memory.rows:
             select_rows(run.model, cache, torch.arange(memory.rows) * run.request.copies)
     except CompatError:
         if run.is_in_model or run.request.copies > 1:
             _spoil(cache)
         else:
-            remember(cache, Memory((run.conversation(run.input_ids),), run.seen, run.offset))
+            remember(cache, run.talk.memory(run.sequences, run.seen))
     else:
         remember(cache, memory)
 

@@ -7,11 +7,12 @@ import torch
 
 from kvcompat.bridge import bounded_run, state
 from kvcompat.bridge.layout import check_depth
-from kvcompat.bridge.ownership import Loan, calls_for_pairs, is_pairs, meaning_for, slots_of
+from kvcompat.bridge.lending import meaning_of
+from kvcompat.bridge.ownership import Loan, calls_for_pairs, is_pairs, slots_of
 from kvcompat.caches.memory import Memory, recall, remember, reported_length
 from kvcompat.caches.pairs import PairCache
 from kvcompat.errors import CompatError
-from kvcompat.generation import ending, links, speculation, stop_strings, turn
+from kvcompat.generation import ending, links, recording, speculation, stop_strings, turn
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.old import loops
 from kvcompat.generation.reading import agree, rows_of
@@ -33,8 +34,9 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         request = Request(original, self, args, kwargs)
         if is_drafting := speculation.wants_drafts(request):
             speculation.refuse_recurrent(self)
-        if host.has_no_key_value_cache(self) or (self.config.is_encoder_decoder and not conventions.is_old):
-            return original(self, *args, **kwargs)
+        if not _has_work(request, conventions, is_drafting):
+            with recording.paused():
+                return original(self, *args, **kwargs)
         for part in (self, conventions.decoder) if conventions.family else (self,):
             state.bridge(part)
         if loops.is_own(request):
@@ -56,8 +58,23 @@ def _concerns_us(conventions: Conventions, cache: Any, kwargs: dict[str, Any]) -
     return conventions.is_bridged or conventions.is_old or is_refused or "cache_input" in kwargs
 
 
+def _has_work(request: Request, conventions: Conventions, is_drafting: bool) -> bool:
+    """Outside the families, a stock model that neither gets nor returns a cache needs nothing from us."""
+    model = request.model
+    if conventions.is_old or conventions.family is not None or is_drafting or loops.is_own(request):
+        return True
+    if host.has_no_key_value_cache(model) or model.config.is_encoder_decoder or getattr(request.ids, "ndim", 2) != 2:
+        return False
+    uses_cache = request.cache is not None or request.cache_input or request.setting("return_dict_in_generate")
+    return bool(uses_cache or (request.has("stop_strings") and not host.HAS_STOP_STRINGS))
+
+
 def _generate(original: Callable[..., Any], request: Request, conventions: Conventions, is_drafting: bool) -> Any:
     given, drafts = request.cache, None
+    if given is not None:
+        if request.has("cache_implementation"):
+            raise CompatError("generate was given both a cache and cache_implementation. Leave out one of the two.")
+        request.take("cache_implementation")  # the model's default
     if is_drafting:
         drafts = speculation.Speculation(request, conventions, speculation.drafter_for(request))
     loan = _loan(request, conventions)
@@ -67,8 +84,6 @@ def _generate(original: Callable[..., Any], request: Request, conventions: Conve
     cache = begun.cache if begun else cache
     if not (begun and begun.memory.seen) and not (is_object(cache) and conventions.knows_cache_objects):
         cache = None
-    if given is not None and request.take("cache_implementation") and "cache_implementation" in request.named:
-        raise CompatError("generate was given both a cache and cache_implementation. Leave out one of the two.")
     if getattr(cache, "is_compileable", False):
         request.arguments[host.CACHE_KEYWORD] = cache  # the host compiles the steps if it sees one
 
@@ -84,7 +99,7 @@ def _generate(original: Callable[..., Any], request: Request, conventions: Conve
         current_run.reset(token)
 
     is_mapping = isinstance(outputs, Mapping)
-    if run.prompt is None or (not is_mapping and given is None):
+    if run.sequences is None or (not is_mapping and given is None):
         return outputs
     final = ending.finish(run, outputs["sequences"] if is_mapping else outputs)
     if final is not None:
@@ -110,9 +125,10 @@ def _loan(request: Request, conventions: Conventions) -> Loan | None:
 
     def fits(cache: PairCache) -> bool:
         """Of a cache and what a model has since made of it, the longer one that the input continues."""
-        return is_continued(cache) and (cache is not given or not is_continued(PairCache(given.line.slots)))
+        is_outgrown = cache is given and cache.line is not None and is_continued(PairCache(cache.line.slots))
+        return is_continued(cache) and not is_outgrown
 
-    meaning = meaning_for(family, decoder, conventions.is_tuple_era) if family else None
+    meaning = meaning_of(family, decoder, conventions.found) if family else None
     loan = Loan(given, meaning, family, fits)
     if family:
         check_depth(len(loan.start), len(family.layers(decoder)))
@@ -122,8 +138,11 @@ def _loan(request: Request, conventions: Conventions) -> Loan | None:
 def _begin(request: Request, conventions: Conventions, cache: Any) -> turn.Turn:
     if request.setting("use_cache") is False:
         raise CompatError("generate was given a filled cache and use_cache=False. Leave out one of the two.")
-    if request.setting("penalty_alpha") or request.model.config.is_encoder_decoder:
-        raise CompatError("Contrastive search and encoder-decoder models cannot generate from a filled cache.")
+    if request.setting("penalty_alpha") or request.setting("token_healing") or request.model.config.is_encoder_decoder:
+        raise CompatError(
+            "Contrastive search, token healing and this encoder-decoder model cannot start from a filled cache. "
+            "Pass the whole history without one."
+        )
     if request.setting("is_assistant"):
         request.cache_input = "history"
     begun = turn.begin(request, conventions, cache)
@@ -139,7 +158,7 @@ def _settled(loan: Loan | None, given: Any, final: Any) -> Any:
     if loan is None or (is_object(final) and not is_plain(final)):
         return final
     memory = recall(final)
-    settled = loan.settle(PairCache(slots_of(final)))
+    settled = loan.settle(final.fork() if isinstance(final, PairCache) else PairCache(slots_of(final)))
     remember(settled, memory)
     return settled
 

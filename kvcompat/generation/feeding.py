@@ -8,16 +8,19 @@ import torch
 from kvcompat.caches.memory import reported_length
 from kvcompat.errors import CompatError
 from kvcompat.generation.reversal import checkpoint, copied, is_object
+from kvcompat.host import layers as host_layers
 from kvcompat.host.cache import given_cache, without_cache
+from kvcompat.host.generation import has_recurrent_state
 
 Inputs = dict[str, Any]
 
-_ALONG_TOKENS = {"input_ids": 1, "inputs_embeds": 1, "position_ids": -1, "token_type_ids": -1, "cache_position": 0}
+_TOKENS = ("decoder_input_ids", "input_ids", "inputs_embeds")
+_ALONG_TOKENS = dict.fromkeys(_TOKENS, 1) | dict.fromkeys(("position_ids", "token_type_ids", "cache_position"), -1)
 _WRONG_SHAPE = (RuntimeError, AssertionError, ValueError, IndexError)
 
 
 def tokens_of(inputs: Inputs) -> torch.Tensor:
-    return inputs["inputs_embeds"] if inputs.get("input_ids") is None else inputs["input_ids"]
+    return next(inputs[name] for name in _TOKENS if inputs.get(name) is not None)
 
 
 def keep_last(inputs: Inputs, count: int) -> None:
@@ -28,7 +31,10 @@ def keep_last(inputs: Inputs, count: int) -> None:
 
 def is_text(inputs: Inputs) -> bool:
     """An image, say, belongs to tokens that a piece may not have."""
-    return all(name in (*_ALONG_TOKENS, "attention_mask") or not torch.is_tensor(it) for name, it in inputs.items())
+    has_others = any(
+        torch.is_tensor(it) and name not in (*_ALONG_TOKENS, "attention_mask") for name, it in inputs.items()
+    )
+    return not has_others and "encoder_outputs" not in inputs
 
 
 def cache_after(fed: Any, outputs: Any) -> Any:
@@ -60,17 +66,22 @@ def _piece(inputs: Inputs, start: int, stop: int) -> Inputs:
 
 
 class Feeder:
-    def __init__(self, keyword: str, chunk: int | None) -> None:
+    def __init__(self, model: Any, keyword: str, chunk: int | None) -> None:
         self.keyword, self.chunk = keyword, chunk
-        #: Whether the model takes several tokens with a filled cache. None until it has been tried.
-        self.takes_many: bool | None = None
+        #: Whether the model takes several tokens with a filled cache. None until it has been tried. Recurrent
+        #: layers do not, and give no sign of it.
+        self.takes_many = False if has_recurrent_state(model) else None
         self.has_restored = False
 
     def feed(self, model: Callable[..., Any], inputs: Inputs, seen: int, logits: int) -> Any:
         """`logits` says for how many of the last tokens they are needed."""
-        count, cache = tokens_of(inputs).shape[1], given_cache(inputs)
-        if count == 1 or not inputs.get("use_cache", True) or not is_text(without_cache(inputs)):
+        if not (seen or self.chunk) or not is_text(without_cache(inputs)) or inputs.get("use_cache") is False:
             return model(**inputs)
+        count, cache = tokens_of(inputs).shape[1], given_cache(inputs)
+        if count == 1:
+            return model(**inputs)
+        if seen and is_object(cache) and not host_layers.takes_many(cache, seen + count):
+            self.takes_many = False
         if seen and self.takes_many is False:
             return self._in_pieces(model, inputs, 1, logits)
         if not seen or self.takes_many:
@@ -102,7 +113,8 @@ class Feeder:
         count = tokens_of(inputs).shape[1]
         if size >= count:
             return model(**inputs)
-        cache, scores, states, weights = given_cache(inputs), [], [], []
+        cache, states, weights = given_cache(inputs), [], []
+        scores: list[torch.Tensor] = []
         for start in range(0, count, size):
             outputs = model(**{**_piece(inputs, start, min(start + size, count)), self.keyword: cache})
             cache = cache_after(cache, outputs)

@@ -50,26 +50,26 @@ class RunLink(Link):
 class PreparationLink(RunLink):
     attribute = PREPARE
 
-    def inside(self, run: Run, input_ids: torch.Tensor, **kwargs: Any) -> Any:  # type: ignore[override]
+    def inside(self, run: Run, input_ids: torch.Tensor, **kwargs: Any) -> Any:
         return run.prepare(self.target, input_ids, kwargs)
 
 
 class UpdateLink(RunLink):
     attribute = UPDATE
 
-    def inside(self, run: Run, outputs: Any, model_kwargs: Any, **options: Any) -> Any:  # type: ignore[override]
+    def inside(self, run: Run, outputs: Any, model_kwargs: Any, **options: Any) -> Any:
         return run.update(self.target, outputs, model_kwargs, options)
 
 
 class ReorderLink(RunLink):
     attribute = REORDER
 
-    def outside(self, cache: Any, rows: torch.Tensor) -> Any:  # type: ignore[override]
+    def outside(self, cache: Any, rows: torch.Tensor) -> Any:
         if self.replaced or hasattr(type(self.module), REORDER):
             return self.target(cache, rows)
         return select_rows(self.module, cache, rows)
 
-    def inside(self, run: Run, cache: Any, rows: torch.Tensor) -> Any:  # type: ignore[override]
+    def inside(self, run: Run, cache: Any, rows: torch.Tensor) -> Any:
         run.cache = select_rows(self.module, cache, rows)
         return run.cache
 
@@ -77,7 +77,7 @@ class ReorderLink(RunLink):
 class DefaultCacheLink(RunLink):
     attribute = "_supports_default_dynamic_cache"
 
-    def inside(self, run: Run) -> bool:  # type: ignore[override]
+    def inside(self, run: Run) -> bool:
         return not run.makes_own_cache and self.target()
 
 
@@ -86,7 +86,7 @@ class ProcessorsLink(RunLink):
 
     attribute = "_get_logits_processor"
 
-    def inside(self, run: Run, **kwargs: Any) -> Any:  # type: ignore[override]
+    def inside(self, run: Run, **kwargs: Any) -> Any:
         run.max_length = kwargs["generation_config"].max_length
         if run.turn is None or run.turn.is_as_given:
             return self.target(**kwargs)
@@ -95,7 +95,7 @@ class ProcessorsLink(RunLink):
             kwargs["model_kwargs"] = {**kwargs["model_kwargs"], "attention_mask": mask}
 
         def over_history(processor: Any) -> Any:
-            return lambda input_ids, scores: processor(run.as_ids(run.conversation(input_ids)), scores)
+            return lambda input_ids, scores: processor(run.talk.ids(input_ids), scores)
 
         processors = self.target(**kwargs)
         return LogitsProcessorList(over_history(it) if isinstance(it, _READ_THE_HISTORY) else it for it in processors)

@@ -15,6 +15,7 @@ from kvcompat.host import generation as host
 from kvcompat.host.cache import find_keyword, given_cache, without_cache
 from kvcompat.host.generation import Era
 
+LOGIT_COUNTS = ("logits_to_keep", "num_logits_to_keep")
 _FOR_THE_HOOK_ONLY = ("next_sequence_length", "is_first_iteration")
 
 #: The columns that the step under way is to feed. An old hook that calls the stock one does not pass them on.
@@ -36,6 +37,8 @@ class Preparation:
         self.conventions, self.hook = conventions, hook
         self.is_own, self.is_old = conventions.prepare is not None, conventions.prepare_era < host.ERA
         self.keyword = "past_key_values" if self.is_old else host.CACHE_KEYWORD
+        #: What a stock hook passes on, and an old forward does not take.
+        self.unwanted = {*_FOR_THE_HOOK_ONLY, *(set(LOGIT_COUNTS) - conventions.parameters)}
         self.reads_cache_position = "cache_position" in conventions.prepare_words
 
     def inputs(self, ids: torch.Tensor, kwargs: Inputs, cache: Any, columns: range, is_ordinary: bool) -> Inputs:
@@ -76,4 +79,4 @@ class Preparation:
         finally:
             wanted_columns.reset(token)
         renamed = {self.conventions.keyword: given_cache(inputs)} if find_keyword(inputs) else {}
-        return {name: it for name, it in without_cache(inputs).items() if name not in _FOR_THE_HOOK_ONLY} | renamed
+        return {name: value for name, value in without_cache(inputs).items() if name not in self.unwanted} | renamed

@@ -1,7 +1,8 @@
 """Each call of a bridged model: note its tokens in the cache, or hand it to the `generate` that prepared it."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -23,6 +24,15 @@ from kvcompat.host.generation import has_no_key_value_cache
 _is_inside = ContextVar("is_inside", default=False)
 
 
+@contextmanager
+def paused() -> Iterator[None]:
+    token = _is_inside.set(True)
+    try:
+        yield
+    finally:
+        _is_inside.reset(token)
+
+
 def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
     def _call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or not state.is_bridged(self):
@@ -31,15 +41,11 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         step = run.next_call if run is not None and run.model is self and not args else None
         if step is None and _is_inside.get():
             return original(self, *args, **kwargs)
-        token = _is_inside.set(True)
-        try:
-            if step is None:
+        with paused():
+            if run is None or step is None:
                 return _recorded(partial(original, self), self, args, kwargs)
-            assert run is not None
             run.next_call = None
             return step(partial(original, self), kwargs)
-        finally:
-            _is_inside.reset(token)
 
     return _call_impl
 
@@ -47,7 +53,8 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
 def _recorded(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     names = inspect.signature(model.forward).parameters if len(args) > 1 else ("input_ids",)
     arguments = {**dict(zip(names, args, strict=False)), **kwargs}
-    ids, embeddings, mask = map(arguments.get, ("input_ids", "inputs_embeds", "attention_mask"))
+    ids, embeddings = arguments.get("input_ids"), arguments.get("inputs_embeds")
+    mask: Any = arguments.get("attention_mask")
     ids = ids if isinstance(ids, torch.Tensor) and ids.dim() == 2 and not ids.is_floating_point() else None
     if (ids is None and embeddings is None) or model.config.is_encoder_decoder or has_no_key_value_cache(model):
         return call(*args, **kwargs)

@@ -18,7 +18,6 @@ class Request:
         self.model, self.cache = model, given_cache(kwargs)
         #: What the host is to be given.
         self.arguments = {**dict(zip(names, args, strict=False)), **without_cache(kwargs)}
-        self.named = frozenset(name for name, value in kwargs.items() if value is not None)
         self.cache_input = self.arguments.pop("cache_input", None)
         if self.cache_input not in (None, "history", "new"):
             raise CompatError(f'cache_input is "history" or "new", not {self.cache_input!r}.')
@@ -30,6 +29,9 @@ class Request:
         if name in self.arguments:
             return self.arguments[name]
         return setting(self.model, self.arguments.get("generation_config"), name)
+
+    def has(self, name: str) -> bool:
+        return self.arguments.get(name) is not None
 
     def take(self, name: str) -> Any:
         """A setting that the host is not to act on."""

@@ -37,8 +37,8 @@ def is_reversible(cache: Any, seen: int) -> bool:
     """Whether tokens that are added to this cache can be taken off again."""
     if not is_object(cache):
         try:
-            cut(tuple(cache), seen - 1, seen, knows_layout=not getattr(cache, "evicted", 0))
-        except (CompatError, TypeError):
+            cut(copied(cache), seen - 1, seen)
+        except CompatError:
             return False
         return True
     if isinstance(cache, BoundedCache) or (users_method(cache, "get_max_length") and cache.get_max_length()):

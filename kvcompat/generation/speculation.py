@@ -5,6 +5,7 @@ that are already there. So sampling, stopping and streaming see one token at a t
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,14 +14,18 @@ from kvcompat.caches.bounded import BoundedCache
 from kvcompat.caches.crop import tensors_in
 from kvcompat.errors import CompatError
 from kvcompat.generation.conventions import Conventions
+from kvcompat.generation.conversation import Conversation
 from kvcompat.generation.drafters import Assistant, Drafter, PromptLookup
-from kvcompat.generation.feeding import rebuilt
+from kvcompat.generation.feeding import Feeder, Inputs, cache_after, rebuilt, tokens_of
 from kvcompat.generation.request import Request
-from kvcompat.generation.reversal import is_object, is_reversible, tracks_tokens
+from kvcompat.generation.reversal import copied, is_object, is_reversible, tracks_tokens
 from kvcompat.host import generation as host
 from kvcompat.host import layers as host_layers
 from kvcompat.host import rope
+from kvcompat.host.cache import given_cache
 from kvcompat.host.version import VERSION
+
+_PER_TOKEN = ("hidden_states", "attentions", "decoder_hidden_states", "decoder_attentions", "cross_attentions")
 
 
 def wants_drafts(request: Request) -> bool:
@@ -32,7 +37,7 @@ def wants_drafts(request: Request) -> bool:
 
 def host_assists_rightly(request: Request, conventions: Conventions) -> bool:
     """It takes one row and a cache of its own making, and looks for stops only after all the tokens of a step."""
-    is_ordinary = not (conventions.is_old or conventions.has_own_attention or request.has_other_stops)
+    is_ordinary = conventions.is_stock and not request.has_other_stops
     is_fresh = request.cache is None and (request.ids is None or len(request.ids) == 1)
     is_lookup = request.setting("prompt_lookup_num_tokens") is not None
     return not is_lookup and is_ordinary and is_fresh and (host.ASSISTS_WITH_A_CACHE or _is_exotic(request))
@@ -84,24 +89,22 @@ class Speculation:
         if hasattr(request.model.generation_config, "disable_compile"):
             request.arguments["disable_compile"] = True  # a compiled step takes one token
         self.model, self.drafter = request.model, drafter
-        self.is_stock = conventions.forward is None and not conventions.is_old and not conventions.has_own_attention
-        self.is_on, self.is_checked = request.beams == 1, False
+        self.is_stock = conventions.is_stock
+        self.is_on, self.is_checked, self.has_drafts = request.beams == 1, False, False
         #: Tokens that the cache holds ahead of the host, each with the outputs that follow from it.
         self.ahead: deque[tuple[torch.Tensor, Any]] = deque()
 
-    def draft(self, tokens: torch.Tensor, cache: Any, seen: int, most: int, is_running: torch.Tensor) -> torch.Tensor:
+    def draft(self, talk: Conversation, sequences: torch.Tensor, cache: Any, seen: int, most: int) -> torch.Tensor:
         """The user's code runs once without drafts, to show whether it can give tokens back."""
-        if seen and not self.is_checked:
+        if seen:
             self.check(cache, seen)
-        if not self.is_on or not (self.is_checked or self.is_stock):
-            return tokens[:, :0]
-        total = tokens.shape[1]
+        total = talk.length(sequences)
         most = min(most, self._steady_until(total) - total)
         if is_object(cache):
-            room = min((layer.room(seen) for layer in host_layers.layers_of(cache)), default=None)
-            is_plain = room is None and not hasattr(cache, "residual_length") and not hasattr(cache, "cache_processor")
-            most = most if is_plain else min(most, (room or 0) - (total - seen))
-        draft = self.drafter.draft(tokens, most, is_running) if most > 0 else tokens[:, :0]
+            most = min(most, host_layers.room(cache, seen) - (total - seen))
+        if most < 1 or not self.is_on or not (self.is_checked or self.is_stock):
+            return sequences[:, :0]
+        draft = self.drafter.draft(talk.tokens(sequences), most, talk.is_running(sequences))
         if type(cache) in (tuple, list):  # its token axis is told by its size, so no other axis may have that size
             sizes = {size for tensor in tensors_in(cache[0]) for size in tensor.shape}
             while draft.shape[1] and total + draft.shape[1] in sizes:
@@ -117,9 +120,26 @@ class Speculation:
         return switch if kind in ("longrope", "su") and total <= switch else host_layers.UNLIMITED
 
     def check(self, cache: Any, held: int) -> None:
-        if cache is None or not is_reversible(cache, held) or tracks_tokens(self.model, held):
+        if not self.is_checked and (cache is None or not is_reversible(cache, held) or tracks_tokens(self.model, held)):
             raise _irreversible()
         self.is_checked = True
+
+    def attempt(self, feeder: Feeder, model: Callable[..., Any], inputs: Inputs, seen: int, count: int) -> Any:
+        """The outputs of a step with `count` drafts, or None if it has to be taken again without them."""
+        cache, held = given_cache(inputs), seen + tokens_of(inputs).shape[1]
+        inputs = {**inputs, feeder.keyword: copied(cache)}
+        if inputs.get("return_last_logit"):
+            inputs["return_last_logit"] = False
+        with host_layers.keeping_past(host_layers.layers_of(cache) if is_object(cache) else []):
+            outputs = feeder.feed(model, inputs, seen, count + 1)
+        self.is_on = feeder.takes_many is not False
+        # Eviction may set in at any step, and some heads give the last logits only.
+        if outputs.logits.shape[1] > count and is_reversible(cache_after(cache, outputs), held):
+            return outputs
+        if is_object(cache) or not seen:
+            raise _irreversible()
+        self.is_on = False  # the pairs from before the step are still whole
+        return None
 
     def split(self, outputs: Any, draft: torch.Tensor) -> Any:
         """The outputs for the step's own tokens. Those for each drafted token are kept for later."""
@@ -128,14 +148,24 @@ class Speculation:
         def part(index: int) -> Any:
             start, stop = None if index == 0 else index - count - 1, index - count or None
             changes = {"logits": outputs.logits[:, index - count - 1 : stop]}
-            if outputs.get("hidden_states"):
-                changes["hidden_states"] = tuple(states[:, start:stop] for states in outputs.hidden_states)
-            if outputs.get("attentions") and outputs.attentions[0] is not None:
-                changes["attentions"] = tuple(weights[:, :, start:stop, :stop] for weights in outputs.attentions)
+            for name, layers in outputs.items():
+                if name in _PER_TOKEN and layers and layers[0] is not None:
+                    keys = stop if name != "cross_attentions" else None
+                    cut = (it[:, start:stop] if it.dim() == 3 else it[:, :, start:stop, :keys] for it in layers)
+                    changes[name] = tuple(cut)
             return rebuilt(outputs, **changes)
 
+        self.has_drafts = True
         self.ahead.extend((draft[:, index], part(index + 1)) for index in range(count))
         return part(0)
 
-    def foresaw(self, picked: torch.Tensor, is_running: torch.Tensor) -> bool:
-        return bool(self.ahead) and bool(((self.ahead[0][0] == picked) | ~is_running).all())
+    def foreseen(self, picked: torch.Tensor, is_running: torch.Tensor) -> Any:
+        """The outputs for the tokens that the host has picked, if they are the drafted ones."""
+        is_foreseen = self.ahead and ((self.ahead[0][0] == picked) | ~is_running).all()
+        return self.ahead.popleft()[1] if is_foreseen else None
+
+    def forget(self) -> bool:
+        """Returns whether the last step had drafts. Its cache then has to be trimmed, even if all were accepted."""
+        had_drafts, self.has_drafts = self.has_drafts, False
+        self.ahead.clear()
+        return had_drafts

@@ -59,7 +59,7 @@ def begin(request: Request, conventions: Conventions, cache: Any) -> Turn:
 def _rows_in(cache: Any, request: Request, rows: int) -> int:
     """With nothing on record. The caller may have repeated the rows for beams already."""
     slots = read_pairs(cache) if is_object(cache) and is_plain(cache) else () if is_object(cache) else cache
-    keys = first_keys(slots[0]) if len(slots) else None
+    keys = first_keys(next(iter(slots), None))
     return len(keys) if keys is not None and keys.ndim == 4 and len(keys) == rows * request.copies else rows
 
 

@@ -24,12 +24,20 @@ def era_of(release: Release) -> Era:
     return next((era for era, first in _FIRST.items() if release >= first), Era.PAST_LENGTH)
 
 
+def end_of(era: Era) -> Release:
+    """The first release after it."""
+    return _FIRST[Era(era + 1)]
+
+
 ERA = era_of(RELEASE)
 CACHE_KEYWORD = "cache" if ERA is Era.CACHE_KEYWORD else "past_key_values"
 
 PASSES_CACHE_POSITION = (4, 38) <= RELEASE < (5, 4)
 #: Whether a model works on a copy of the DynamicCache that it is given, and returns tuples.
 COPIES_GIVEN_CACHE = (4, 38) <= RELEASE < (4, 41)
+MAKES_A_CACHE_BY_DEFAULT = RELEASE != (5, 0)  # of the releases whose hooks expect one
+PREPARES_WITHOUT_MASK = RELEASE != (4, 38)
+TRIMS_MASK_UNTIL: Release = (4, 42)
 GIVES_EVERY_MODEL_A_CACHE = RELEASE >= (4, 54)
 REFUSES_TUPLES = RELEASE >= (5, 0)
 INHERITS_GENERATE = RELEASE < (4, 50)

@@ -69,7 +69,6 @@ class Layer:
         _set_count(self.owner, length)
 
     def room(self, seen: int) -> int:
-        """How many more tokens it can take and then give back, as if they had never been there."""
         return UNLIMITED
 
     def _slice(self, start: int, stop: int) -> None:
@@ -152,6 +151,7 @@ class OtherLayer(Layer):
 
 
 def layers_of(cache: Any) -> list[Layer]:
+    cache = vars(cache).get("self_attention_cache", cache)
     members = vars(cache)
     if isinstance(members.get("key_cache"), list):
         return [_listed(cache, index) for index in range(len(cache.key_cache))]
@@ -185,7 +185,13 @@ def _layered(layer: Any, index: int, processor: Any) -> Layer:
 def keep(cache: Any, layers: list[Layer], length: int, seen: int) -> None:
     for layer in reversed(layers):  # since a layer may drop its item from a list
         layer.keep(length, seen)
-    _set_count(cache, length)
+    _set_count(vars(cache).get("self_attention_cache", cache), length)
+
+
+def room(cache: Any, seen: int) -> int:
+    """How many more tokens the cache can take and then give back, as if they had never been there."""
+    is_quantized = hasattr(cache, "residual_length") or vars(cache).get("cache_processor") is not None
+    return 0 if is_quantized and not seen else min((it.room(seen) for it in layers_of(cache)), default=UNLIMITED)
 
 
 def takes_many(cache: Any, total: int) -> bool:

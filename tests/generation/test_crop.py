@@ -9,7 +9,7 @@ import transformers
 import kvcompat
 from kvcompat import CompatError
 from kvcompat.host.layers import layers_of
-from tests.bridge.models import RELEASE, close, generate, tiny, tokens
+from tests.bridge.models import RELEASE, close, generate, padded, tiny, tokens
 from tests.generation.talk import needs_cache_classes, turn, watched
 from tests.generation.test_lookup import EVERYTHING, LONG, LOOKUP
 
@@ -33,9 +33,23 @@ def test_it_needs_neither_patch_nor_install():
     close(model(ids[:, 5:], attention_mask=mask, past_key_values=cache).logits, model(ids).logits[:, 5:])
 
 
-def test_the_encoders_keys_are_kept():
+def t5():
+    torch.manual_seed(0)
     config = transformers.T5Config(vocab_size=61, d_model=16, d_kv=4, d_ff=16, num_layers=2, num_heads=2)
-    model, ids = transformers.T5ForConditionalGeneration(config).eval(), tokens(7)
+    config.decoder_start_token_id = 0
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
+def test_drafts_in_an_encoder_decoder():
+    model, lengths = kvcompat.patch(t5()), []
+    model.lm_head.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
+    wanted = generate(t5(), padded(), 16, use_cache=False)
+    assert torch.equal(generate(model, padded(), 16, **LOOKUP), wanted)
+    assert max(lengths) > 1
+
+
+def test_the_encoders_keys_are_kept():
+    model, ids = t5(), tokens(7)
     whole = model(input_ids=ids, decoder_input_ids=ids)
     cache = kvcompat.crop(whole.past_key_values, 6)
     close(model(input_ids=ids, decoder_input_ids=ids[:, 6:], past_key_values=cache).logits, whole.logits[:, 6:])

@@ -267,7 +267,7 @@ def test_evicting_attention_continues_a_history_longer_than_its_cache(heavy):
     assert last(second) == [picked[-4:]]
 
     edited = joined(history[:, :5], history[:, 5:6] % 50 + 4, history[:, 6:], second.sequences[:, 3:])
-    with pytest.raises(CompatError, match="evicted.*cache_input"):
+    with pytest.raises(CompatError, match=r"evicted.*cache_input"):
         turn(heavy, edited, cache=second.past_key_values)
 
 

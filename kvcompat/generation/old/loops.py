@@ -158,7 +158,9 @@ def _deferring(old_names: tuple[str, ...], original: Method) -> Method:
 
 def _as_it_was_called(input_ids: torch.Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
     if "generation_config" not in kwargs:  # 4.39 and 4.40 had only renamed them
-        return {name: value for name, value in kwargs.items() if name != "output_logits"}
+        ends = [it.eos_token_id for it in kwargs["stopping_criteria"] if hasattr(it, "eos_token_id")]
+        kwargs = {name: value for name, value in kwargs.items() if name != "output_logits"}
+        return {"eos_token_id": ends[0].tolist() if ends else None, **kwargs}
     cache = given_cache(kwargs)
     kwargs = {name: value for name, value in without_cache(kwargs).items() if name not in _MADE_BY_LATER_HOSTS}
     if "attention_mask" in kwargs and kwargs["attention_mask"] is None:

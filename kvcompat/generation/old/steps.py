@@ -13,7 +13,7 @@ from kvcompat.caches.memory import tokens_seen
 from kvcompat.generation.conventions import PREPARE, UPDATE
 from kvcompat.generation.feeding import keep_last
 from kvcompat.generation.old.caller import old_caller, outside_caller, takes_second_item
-from kvcompat.generation.preparation import accepted, positions_from, wanted_columns
+from kvcompat.generation.preparation import LOGIT_COUNTS, accepted, positions_from, wanted_columns
 from kvcompat.host import generation as host
 from kvcompat.host.cache import given_cache, without_cache
 from kvcompat.host.generation import Era
@@ -42,6 +42,8 @@ def _preparing(original: Method) -> Method:
     """Preparation once worked out by itself which tokens are new, and their positions. Now it waits to be told."""
 
     def prepare_inputs_for_generation(self: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not host.PREPARES_WITHOUT_MASK and kwargs.get("attention_mask") is None and len(args) < 2:
+            kwargs["attention_mask"] = torch.ones_like(input_ids)
         columns = wanted_columns.get()
         is_told = "next_sequence_length" in kwargs or (host.ERA < Era.NEXT_LENGTH and "cache_position" in kwargs)
         if columns is None and (is_told or any(type(it) is int for it in args) or not old_caller()):
@@ -61,10 +63,15 @@ def _preparing(original: Method) -> Method:
         if host.ERA >= Era.NEXT_LENGTH:
             kwargs["next_sequence_length"] = len(columns) if columns.start else None
             kwargs["is_first_iteration"] = not columns.start
-        makes_positions = mask is not None and kwargs.get("position_ids") is None
-        inputs = dict(original(self, input_ids, **kwargs))
+        makes_positions = kwargs.get("position_ids") is None
+        inputs = {
+            name: it
+            for name, it in original(self, input_ids, **kwargs).items()
+            if it is not None or name not in LOGIT_COUNTS
+        }
         if (
-            makes_positions
+            mask is not None
+            and makes_positions
             and "position_ids" not in inputs
             and "position_ids" in inspect.signature(self.forward).parameters
         ):
