@@ -62,26 +62,26 @@ def _describe(family: Family, decoder: Any) -> list[str]:
         first, *others = (index for index, _ in group)
         lines.append(f"layers {first}-{others[-1]}: {description}" if others else f"layer {first}: {description}")
     for outer in dict.fromkeys(filter(None, (*found.layers.values(), found.decoder))):
-        lines.append(f"around them: {_named(outer)}, called as on {spell(outer.release)}")
+        lines.append(f"around them: {outer.source}, called as on {spell(outer.release)}{_place(outer)}")
     if process.is_installed and (found.is_translated or state.is_bridged(decoder)):
         lines.append("caches given: tuples, lists, stacked tensors or a Cache")
         lines.append(f"caches returned: index as pairs; {_MEANINGS[meaning_of(family, decoder, found)]}")
     return lines
 
 
-def _named(dialect: Dialect) -> str:
-    return f"{dialect.source} ({dialect.place})" if dialect.place else dialect.source
+def _place(dialect: Dialect) -> str:
+    return f" ({dialect.place})" if dialect.place else ""
 
 
 def _attention(dialect: Dialect, found: Survey) -> str:
     if dialect.kind in OLD_KINDS:
         return (
-            f"{_named(dialect)}, {'tuple' if dialect.kind is Kind.TUPLE else 'Cache'} dialect as of "
-            f"{spell(dialect.release)}; its cache, mask, positions and results are translated"
+            f"{dialect.source}, {'tuple' if dialect.kind is Kind.TUPLE else 'Cache'} dialect as of "
+            f"{spell(dialect.release)}; its cache, mask, positions and results are translated{_place(dialect)}"
         )
     if found.is_translated:
-        return f"{_named(dialect)}, run as on {spell(dialect.release)}"
-    return f"{_named(dialect)}, in step with this release; not translated"
+        return f"{dialect.source}, run as on {spell(dialect.release)}{_place(dialect)}"
+    return f"{dialect.source}, in step with this release; not translated{_place(dialect)}"
 
 
 def _located(function: FunctionType) -> str:

@@ -90,7 +90,7 @@ class PairCache(DynamicCache):
 
     def fork(self) -> "PairCache":
         cache = PairCache(self.slots, self.evicted)
-        vars(cache).update(self.attached)
+        cache.__dict__.update(self.attached)
         return cache
 
     @property
