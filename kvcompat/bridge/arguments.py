@@ -7,7 +7,7 @@ import torch
 from kvcompat.bridge import conventions, parts, state
 from kvcompat.bridge.dialect import Dialect
 from kvcompat.bridge.families import Family
-from kvcompat.bridge.step import LayerCall, Step
+from kvcompat.bridge.step import LayerCall, Step, context_for
 from kvcompat.host.cache import CACHE_KEYWORDS
 from kvcompat.host.version import EXACT_MASK_FROM, PASSES_KEYWORDS_FROM, RELEASE
 from kvcompat.legacy import backends, causal_masks, masks
@@ -40,7 +40,7 @@ def prepare(
             arguments |= {**others, conventions.PAST: call.past}
             usual = usual.union(others) if dialect.release >= PASSES_KEYWORDS_FROM else usual
         accepted = dialect.accepted(arguments, usual, conventions.keyword(family, dialect.release))
-        step.prepared[key] = OldCall(dialect.release, hidden.device, {}), accepted
+        step.prepared[key] = context_for(step.decoder, dialect.release, hidden.device), accepted
     return step.prepared[key]
 
 

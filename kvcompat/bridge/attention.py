@@ -45,7 +45,7 @@ class AttentionLink(Link):
         takes_cache = dialect.release >= family.milestones.takes_cache
         try:
             if call.arguments is not None:
-                context, kwargs = OldCall(dialect.release, hidden.device, {}), call.arguments
+                context, kwargs = call.arguments
             else:
                 context, kwargs = arguments.prepare(step, call, hidden, from_host)
                 if not takes_cache:

@@ -30,18 +30,25 @@ def _takes_first(steps: Steps) -> bool:
     return is_zero and (steps[1].opname == "BINARY_SUBSCR" or steps[1].argrepr == "[]")
 
 
+def _takes_rest(steps: Steps) -> bool:
+    """`[1:]`, which later Pythons fold into one constant."""
+    values = [step.argval for step in steps if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT")]
+    return values == [1, None] or values[:1] == [slice(1, None)]
+
+
 def _uses(steps: Steps, variable: str) -> list[int]:
     return [index for index, step in enumerate(steps) if loaded(step) == variable]
 
 
 def keeps_first(steps: Steps, call: int) -> bool:
-    """Whether the result of the instruction at `call` is unpacked, or only ever read as `result[0]`."""
+    """Whether the result of the instruction at `call` is unpacked, or only ever read as `result[0]` and `result[1:]`."""
     following = steps[call + 1]
     if following.opname.startswith("UNPACK_") or _takes_first(steps[call + 1 : call + 3]):
         return True
     stored = following.argval[0] if isinstance(following.argval, tuple) else following.argval
     uses = _uses(steps, stored) if following.opname.startswith("STORE_") else []
-    return bool(uses) and all(_takes_first(steps[index + 1 : index + 3]) for index in uses)
+    reads = [steps[index + 1 : index + 3] for index in uses]
+    return any(map(_takes_first, reads)) and all(_takes_first(read) or _takes_rest(read) for read in reads)
 
 
 @lru_cache(maxsize=256)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kvcompat.bridge.families import Family
-from kvcompat.host.cache import CACHE_KEYWORDS, Cache
+from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache
 from kvcompat.host.version import NO_CACHE_POSITION_FROM, NO_HEAD_MASK_FROM, attention_cache_keyword
 from kvcompat.release import Release
 
@@ -81,9 +81,9 @@ def keyword(family: Family, release: Release) -> str:
 
 def fitting(family: Family, release: Release, past: Any) -> Release:
     """`release`, unless this cache is of the other era."""
-    if past is None or isinstance(past, Cache) == takes_cache(family, release):
+    if past is None or acts_as_cache(past) == takes_cache(family, release):
         return release
-    return family.milestones.takes_cache if isinstance(past, Cache) else family.plain_release
+    return family.milestones.takes_cache if acts_as_cache(past) else family.plain_release
 
 
 def attention_results(family: Family, release: Release, output: Any, weights: Any, present: Any) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from kvcompat.bridge.bytecode import indexes_output
 from kvcompat.bridge.conventions import PAST
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.usage import Usage, strings_in
-from kvcompat.host.cache import Cache
+from kvcompat.host.cache import acts_as_cache
 from kvcompat.host.version import (
     NEVER,
     NO_CACHE_POSITION_FROM,
@@ -22,6 +22,7 @@ from kvcompat.legacy.origin import users_function
 from kvcompat.release import OLDEST, Release
 
 _CONVERTERS = {"from_legacy_cache", "to_legacy_cache"}
+_CACHE_MEMBERS = {"key_cache", "value_cache", "seen_tokens", "update", "crop", "layers"}
 _KNOWS_CACHES = {"Cache", "DynamicCache", "get_seq_length", "get_usable_length", "cache_position", *_CONVERTERS}
 
 
@@ -98,6 +99,11 @@ def _layer(family: Family, usage: Usage, delegates: bool, span: Span) -> Span:
         return span.until(first.takes_cache)
     if delegates or not usage.cache_keywords:
         return span
+    if (
+        not (usage.names | usage.parameters) & {*_KNOWS_CACHES, *_CACHE_MEMBERS, "position_embeddings"}
+        and 2 not in sizes
+    ):
+        return span.until(first.takes_cache)  # it may have got a Cache as well, but then only passed it on
     if 2 in sizes and 3 not in sizes:
         return span.since(first.no_present)
     return span.until(first.no_present) if 3 in sizes or family.present_comes_second else span
@@ -165,7 +171,7 @@ def of_call(
     first, values = family.milestones, (*args[1:], *kwargs.values())
     span = by_names(family, set(kwargs), set(kwargs))
     has_angles = isinstance(given.get("position_embeddings"), tuple | list)
-    if any(isinstance(value, Cache) for value in values):
+    if any(acts_as_cache(value) for value in values):
         span = span.since(first.takes_cache)
     elif isinstance(given[PAST], tuple | list) or (
         not has_angles and any(isinstance(it, tuple | list) for it in values)

@@ -47,6 +47,7 @@ class Dialect(NamedTuple):
     delegates: bool = True
     #: The backends whose form of the mask it can use, None included. Under others it gets a whole, additive one.
     backends: frozenset[str] = _ANY_BACKEND
+    reads_pair: bool = False
     slices_mask: bool = False
     picks_mask_rows: bool = False
     #: "file:line" of the user's function.
@@ -164,13 +165,14 @@ def _attention_kind(family: Family, usage: Usage, written_for: Release | None, d
         return Kind.HOST
     said_tuple = tuple_release(family, written_for) is not None
     said_cache = written_for is not None and not said_tuple
-    later_signature = bool(usage.parameters & _LATER_PARAMETERS)
+    named = usage.parameters | usage.read_keywords
+    later_signature = bool(named & _LATER_PARAMETERS)
 
     if not usage.cache_keywords:
         if said_tuple and not later_signature:
             return Kind.TUPLE
         expects_three = usage.unpacks_three and family.milestones.two_results <= RELEASE
-        is_dated = "cache_position" in usage.parameters or 3 in usage.returned_sizes
+        is_dated = "cache_position" in named or 3 in usage.returned_sizes
         if (written_for is not None and said_cache and written_for < RELEASE) or (later_signature and is_dated):
             return Kind.CACHE
         if later_signature and not delegates:
@@ -224,7 +226,9 @@ def _outer(family: Family, usage: Usage, written_for: Release | None, level: Lev
     else:
         kind = kind_in(family, min(release, RELEASE))
     found = _described(family, usage, kind, min(release, RELEASE), earliest=span.first, delegates=delegates)
-    return found if is_layer else found._replace(keyword=find_keyword(usage.cache_keywords))
+    return (
+        found if is_layer else found._replace(keyword=find_keyword(usage.cache_keywords), reads_pair=usage.reads_pair)
+    )
 
 
 def warn_of_other_base(module: Any, config: Any) -> bool:

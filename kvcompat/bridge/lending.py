@@ -9,7 +9,9 @@ from kvcompat.bridge.layout import check_depth
 from kvcompat.bridge.ownership import Loan, meaning_for
 from kvcompat.bridge.survey import Survey
 from kvcompat.caches.pairs import Meaning, PairCache
-from kvcompat.host.cache import Cache, is_plain
+from kvcompat.host.cache import DynamicCache, acts_as_cache, is_plain, is_sliding, plain_layer, read_pairs
+from kvcompat.host.version import PREFILLED_LAYERS_FROM
+from kvcompat.legacy.cache import lists
 
 
 def meaning_of(family: Family, decoder: Any, found: Survey) -> Meaning | None:
@@ -20,14 +22,32 @@ def meaning_of(family: Family, decoder: Any, found: Survey) -> Meaning | None:
     return Meaning.VALUE if found.release < change else Meaning.IN_PLACE if found.earliest >= change else None
 
 
+def _slides(cache: Any) -> bool:
+    layers = getattr(cache, "layers", None)
+    return isinstance(layers, list) and any(map(is_sliding, layers))
+
+
+def _keep_all_tokens(cache: Any) -> None:
+    """Code from before sliding layers reads whole ones, and leaves the window to the mask."""
+    lists.check_whole(cache)
+    pairs = zip(cache.layers, read_pairs(cache), strict=True)
+    cache.layers[:] = [plain_layer(*(pair or ())) if is_sliding(layer) else layer for layer, pair in pairs]
+
+
 class Lending:
     def __init__(self, call: Call, found: Survey, given: Any) -> None:
+        if found.release is not None and found.release >= PREFILLED_LAYERS_FROM and call.use_cache and given is None:
+            made = DynamicCache(config=call.decoder.config)
+            given = made if _slides(made) else None
         self.given = given
-        #: None for a cache of another class, which is simply handed over.
+        #: None for a cache of another class, or with sliding layers, which is simply handed over.
         self.loan: Loan | None = None
         self.seen = 0
         self._fork: PairCache | None = None
-        if not isinstance(given, Cache) or isinstance(given, PairCache) or is_plain(given):
+        is_foreign = acts_as_cache(given) and not isinstance(given, PairCache)
+        if is_foreign and _slides(given) and found.release is not None and found.release < PREFILLED_LAYERS_FROM:
+            _keep_all_tokens(given)
+        if not is_foreign or (is_plain(given) and not _slides(given)):
             self.loan = Loan(given, meaning_of(call.family, call.decoder, found), call.family, call.fits)
             self.seen = self.loan.start.seen
             check_depth(len(self.loan.start), len(found.attentions))

@@ -13,13 +13,12 @@ from kvcompat.bridge.layout import check_depth
 from kvcompat.bridge.lending import Lending
 from kvcompat.bridge.links import CheckpointLink
 from kvcompat.bridge.ownership import is_pairs, slots_of
-from kvcompat.bridge.step import speak
+from kvcompat.bridge.step import context_for, speak
 from kvcompat.bridge.survey import Survey
 from kvcompat.caches.pairs import Meaning
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import Cache, find_keyword, given_cache, is_plain, without_cache
 from kvcompat.host.version import PASSES_KEYWORDS_FROM
-from kvcompat.legacy.caller import OldCall
 
 _OPTIONS = {"use_cache", "output_attentions", "output_hidden_states", "return_dict", "cache_position"}
 
@@ -59,7 +58,9 @@ def run(
         given["cache_position"] = counted
     if call.checkpoints:
         CheckpointLink.attach_within(decoder, family.layers(decoder))
-    outputs = speak(OldCall(dialect.release, call.tokens.device, {}), forward, **_accepted(host, dialect, given))
+    outputs = speak(
+        context_for(decoder, dialect.release, call.tokens.device), forward, **_accepted(host, dialect, given)
+    )
     if not isinstance(outputs, ModelOutput):
         return outputs
     returned = given_cache(outputs)

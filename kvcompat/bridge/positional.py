@@ -40,6 +40,8 @@ def _release(family: Family, parameters: tuple[str, ...], model: Any, decoder: A
     if context := old_call.get():
         return context.release
     if forward := users_function(model.forward):  # which is passing its own arguments on
-        return span_of(family, Usage(forward, model), Level.DECODER, delegates=True).last
+        usage = Usage(forward, model)
+        span = span_of(family, usage, Level.DECODER, delegates=True)
+        return (span.until(family.milestones.bare_layer) if "output_attentions" in usage.parameters else span).last
     has_mask_there = parameters[2] == "cache_position" and getattr(args[2], "ndim", 1) > 1
     return family.plain_release if has_mask_there or len(args) > len(parameters) else RELEASE

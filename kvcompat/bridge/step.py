@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from kvcompat.legacy.caller import OldCall, old_call
+from kvcompat.release import Release
 
 if TYPE_CHECKING:
     from kvcompat.bridge.dialect import Dialect
@@ -28,8 +29,8 @@ class LayerCall:
     #: 2-D, fitted to `stored` if that was possible, or the caller's own 4-D mask.
     mask: torch.Tensor | None = None
     window: int | None = None
-    #: Set where old code has called the layer, and so has chosen the attention's arguments.
-    arguments: dict[str, Any] | None = None
+    #: Set where old code has called the layer, and so has chosen what the attention gets.
+    arguments: tuple[OldCall, dict[str, Any]] | None = None
     present: Any = None
     weights: torch.Tensor | None = None
 
@@ -73,6 +74,12 @@ def as_host(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     finally:
         hosting.reset(tokens[0])
         old_call.reset(tokens[1])
+
+
+def context_for(decoder: Any, release: Release, device: torch.device) -> OldCall:
+    rotary = decoder._modules.get("rotary_emb")
+    frequencies = None if rotary is None else rotary._buffers.get("inv_freq")
+    return OldCall(release, device, {}, torch.float32 if frequencies is None else frequencies.dtype)
 
 
 def speak(context: OldCall, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

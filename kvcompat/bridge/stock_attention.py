@@ -11,7 +11,7 @@ from kvcompat.bridge import arguments, conventions, dating, parts
 from kvcompat.bridge.conventions import PAST
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.step import as_host, hosting, speak, takeover
-from kvcompat.host.cache import CACHE_KEYWORDS, Cache, find_keyword
+from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache, find_keyword
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE
 from kvcompat.legacy import backends, causal_masks, masks
@@ -39,7 +39,7 @@ def wrap(family: Family, cls: type, original: Callable[..., Any]) -> Callable[..
         if cls is not family.attention_class and users_method(family.attention_class, "forward"):
             return family.attention_class.forward(module, *args, **kwargs)  # written before there were subclasses
         release, values = context.release, (*args, *kwargs.values())
-        is_pair = not conventions.takes_cache(family, release) and not any(isinstance(it, Cache) for it in values)
+        is_pair = not conventions.takes_cache(family, release) and not any(acts_as_cache(it) for it in values)
         if is_pair and release < backends.FIRST:
             return family.forward(module, *args, **kwargs)
         release = release if is_pair else max(release, family.milestones.takes_cache)
@@ -72,7 +72,7 @@ def new_positions(hidden: torch.Tensor, stored: int) -> torch.Tensor:
 
 def stored_in(family: Family, past: Any, module: Any, release: Release, hidden: torch.Tensor) -> int:
     """How many keys precede the new ones in this attention's layer."""
-    if not isinstance(past, Cache):
+    if not acts_as_cache(past):
         return 0 if past is None else past[0].shape[-2]
     is_early = release < family.milestones.cache_position
     return causal_masks.stored(past, getattr(module, "layer_idx", None) or 0, hidden.shape[1], is_early)

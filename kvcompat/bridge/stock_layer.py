@@ -17,11 +17,11 @@ from kvcompat.bridge.step import LayerCall, Step, hosting
 from kvcompat.bridge.stock_attention import new_positions, stored_in, with_angles
 from kvcompat.bridge.survey import users_forwards
 from kvcompat.errors import CompatError
-from kvcompat.host.cache import Cache
+from kvcompat.host.cache import acts_as_cache
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import PASSES_KEYWORDS_FROM, RELEASE
 from kvcompat.legacy import backends
-from kvcompat.legacy.caller import module_caller, old_call
+from kvcompat.legacy.caller import OldCall, module_caller, old_call
 from kvcompat.legacy.journal import journal
 from kvcompat.process import process
 from kvcompat.release import Release
@@ -111,7 +111,7 @@ def _relay(
     if dialect.kind is Kind.STOCK:
         dialect = dialect._replace(release=conventions.fitting(family, release, past))
     takes_cache = conventions.takes_cache(family, dialect.release)
-    if past is not None and isinstance(past, Cache) != takes_cache:
+    if past is not None and acts_as_cache(past) != takes_cache:
         raise CompatError(
             f"{dialect.source} takes {'a Cache' if takes_cache else 'its own (key, value) pair'}, but its layer was "
             f"given a {type(past).__name__}. Call the model rather than its layers, and call kvcompat.install() "
@@ -123,8 +123,11 @@ def _relay(
     usual = conventions.attention_keywords(family, dialect.release)
     if dialect.release >= PASSES_KEYWORDS_FROM:
         usual = usual.union(given.keys() - set(family.layer_order.split()))
-    call = LayerCall(0, dialect, past)
-    call.arguments = dialect.accepted(given, usual, conventions.keyword(family, dialect.release))
+    context = (old_call.get() or OldCall(release, hidden.device, {}))._replace(
+        release=dialect.release, device=hidden.device
+    )
+    accepted = dialect.accepted(given, usual, conventions.keyword(family, dialect.release))
+    call = LayerCall(0, dialect, past, arguments=(context, accepted))
     AttentionLink.attach(attention)
     links.refresh(attention)
     step = Step(family, None, None, {attention: [call]}, None, None, use_cache, wants_weights)

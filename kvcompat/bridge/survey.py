@@ -64,12 +64,14 @@ def survey(family: Family, decoder: Any, written_for: Release | None = None, is_
     def read(module: Any, forward: FunctionType | None, level: Level) -> Dialect:
         return dialect_of(family, module, forward, written_for, is_bridged, level) if forward else STOCK
 
+    own = read(decoder, forward, Level.DECODER) if (forward := users_function(decoder.forward)) else None
+    if own and own.kind is Kind.TUPLE and own.reads_pair and not own.delegates:
+        # Some projects put the tuple era's model back on a later release. What it calls then gets tuples too.
+        written_for = own.release
     forwards = users_forwards(family, attentions, decoder.config)
     dialects = [read(*pair, Level.ATTENTION) for pair in zip(attentions, forwards, strict=True)]
     pairs = zip(layers, users_methods(layers, "forward"), strict=True)
     outer = {layer: read(layer, forward, Level.LAYER) for layer, forward in pairs if forward}
-    forward = users_function(decoder.forward)
-    own = read(decoder, forward, Level.DECODER) if forward else None
 
     # The innermost old code has the most to say about its release.
     spoken = (*dialects, *([own] if own and not own.delegates else []), *outer.values())

@@ -135,3 +135,8 @@ def is_plain(cache: Any) -> bool:
     # A sliding layer that has overflowed counts more tokens than it holds.
     pairs = enumerate(read_pairs(cache))
     return all(pair is None or pair[0].shape[-2] == cache.get_seq_length(index) for index, pair in pairs)
+
+
+def acts_as_cache(value: Any) -> bool:
+    """Projects that carry a copy of the cache classes have some that do not derive from transformers' own."""
+    return isinstance(value, Cache) or (hasattr(value, "update") and hasattr(value, "get_seq_length"))

@@ -32,6 +32,8 @@ class OldCall(NamedTuple):
     device: torch.device
     #: For results that the layers of one step can share.
     memo: dict[Any, Any]
+    #: What `model.to(dtype)` has rounded the rotary frequencies to. Loading in that dtype leaves them float32.
+    frequency_dtype: torch.dtype = torch.float32
 
 
 old_call: ContextVar[OldCall | None] = ContextVar("old_call", default=None)

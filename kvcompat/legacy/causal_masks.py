@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kvcompat.host.cache import Cache, cache_utils
+from kvcompat.host.cache import acts_as_cache, cache_utils, has_slid
 from kvcompat.host.compiler import is_compiling
 from kvcompat.legacy import backends, masks
 from kvcompat.legacy.cache.lengths import limit
@@ -21,10 +21,17 @@ _OLD_ORDER = "config", "input_embeds", "attention_mask", "cache_position", "past
 _RENAMED = {"input_embeds": "inputs_embeds", "past_key_values": "cache"}
 
 
+def has_slid_at(cache: Any, layer_idx: int) -> bool:
+    layers = getattr(cache, "layers", None)
+    return isinstance(layers, list) and layer_idx < len(layers) and has_slid(layers[layer_idx])
+
+
 def stored(cache: Any, layer_idx: int, queries: int, is_early: bool = False) -> int:
     """How many keys precede the new ones. Early on, a cache was asked how many it would still have by then."""
     if cache is None:
         return 0
+    if has_slid_at(cache, layer_idx):
+        return cache.layers[layer_idx].keys.shape[-2]
     layer = (layer_idx,) if layer_idx else ()  # a subclass need not take one
     return int(cache.get_usable_length(queries, *layer) if is_early else cache.get_seq_length(*layer))
 
@@ -49,7 +56,7 @@ def update_causal_mask(decoder: Any, attention_mask: Any, input_tensor: torch.Te
         size = max(config.max_position_embeddings, queries, 0 if attention_mask is None else attention_mask.shape[1])
         return masks.by_slots(attention_mask, torch.arange(size, device=input_tensor.device), batch, size, dtype, None)
     slots = kwargs.get("cache_position", rest[0])
-    cache = next((value for value in rest if isinstance(value, Cache)), None)
+    cache = next((value for value in rest if acts_as_cache(value)), None)
     past, width = int(slots[0]) if cache is None else stored(cache, 0, queries), static_width(cache)
     flags = [value for value in args if isinstance(value, bool)]
     wants_weights = kwargs.get("output_attentions", flags[-1] if flags else False)
@@ -102,7 +109,7 @@ def _with_old_keywords(original: Callable[..., Any]) -> Callable[..., Any]:
     known = inspect.signature(original).parameters
 
     def create_mask(*args: Any, **kwargs: Any) -> Any:
-        if len(args) > 3 and (isinstance(args[3], torch.Tensor) or any(isinstance(value, Cache) for value in args[4:])):
+        if len(args) > 3 and (isinstance(args[3], torch.Tensor) or any(acts_as_cache(value) for value in args[4:])):
             args, kwargs = (), {**dict(zip(_OLD_ORDER, args, strict=False)), **kwargs}
         if "cache_position" not in known:
             kwargs.pop("cache_position", None)

@@ -158,6 +158,11 @@ def _rows(rotary: Any, x: torch.Tensor, positions: torch.Tensor) -> Tables:
         starts_over = length < rope.max_positions and _release(rotary) >= _DYNAMIC_RESETS_FROM
         length = vars(rotary)["max_seq_len_cached"] = max(length, 0 if starts_over else rotary.max_seq_len_cached)
     frequencies = None if rope.depends_on_length else own(rotary, "inv_freq")
+    call = old_call.get()
+    if call and call.frequency_dtype != torch.float32 and frequencies is None and own(rotary, "config") is not None:
+        rates, amplitude = rope.frequencies(length)
+        cos, sin = (rope.rows(positions, length, rates.to(call.frequency_dtype)) * amplitude).to(x.dtype)
+        return cos, sin
     cos, sin = rope.rows(positions, length, frequencies).to(x.dtype)
     return cos, sin
 

@@ -111,6 +111,10 @@ class Family:
         """Whether the installed attention computes what that release's did, given the same arguments."""
         return release >= self.milestones.takes_cache
 
+    def counts_stored(self, release: Release) -> bool:
+        """Whether `cache_position` followed the stored tokens under `generate` too."""
+        return False
+
     def with_bias(self, mask: Any, arguments: dict[str, Any], config: Any) -> Any:
         """A Cache-era mask, with whatever else the model added to the scores through it."""
         return mask

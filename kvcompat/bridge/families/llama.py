@@ -110,6 +110,9 @@ class Qwen2(Llama):
 class Phi3(Llama):
     name, prefix = "phi3", "Phi3"
 
+    def counts_stored(self, release: Release) -> bool:
+        return release < self.milestones.no_present  # its head did not pass the argument on
+
     def attributes(self) -> dict[str, Any]:
         return {
             **super().attributes(),
