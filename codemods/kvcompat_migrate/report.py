@@ -13,6 +13,7 @@ from kvcompat_migrate.runner import Note, Place, Result, shown
 
 _COLOURS = {"+++": "1", "---": "1", "@@": "36", "+": "32", "-": "31"}
 _QUIET_SECONDS = 2
+_MOST_NAMED = 20
 # What would end or alter one of GitHub's workflow commands.
 _IN_MESSAGES = "%\r\n"
 _IN_PROPERTIES = _IN_MESSAGES + ":,"
@@ -69,8 +70,11 @@ def notices(results: list[Result]) -> Iterator[str]:
             yield _printable(f"{_where(result, note)}: note: {note.text}")
         if result.error:
             yield _printable(f"{shown(result.path)}: error: {result.error}")
-        elif result.unrelated:
-            yield _printable(f"{shown(result.path)}: note: left alone, since nothing ties its cache to transformers")
+    unrelated = [shown(result.path) for result in results if result.unrelated]
+    if len(unrelated) > _MOST_NAMED:
+        unrelated[_MOST_NAMED - 1 :] = [f"{len(unrelated) - _MOST_NAMED + 1} more files"]
+    for name in unrelated:
+        yield _printable(f"{name}: note: left alone, since nothing ties its cache to transformers")
 
 
 def as_github(results: list[Result], writes: bool) -> Iterator[str]:
