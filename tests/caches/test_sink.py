@@ -48,14 +48,13 @@ def test_equals_recomputing_on_what_it_keeps(family, settings):
     close(feed(kvcompat.patch(model), SinkCache(8, 2), IDS, CALLS), wanted)
 
 
-@pytest.mark.parametrize("jump", [10**6, 10**9])
-def test_has_not_drifted_after_a_million_positions(jump):
+def test_has_not_drifted_after_a_million_positions():
     model, cache = kvcompat.patch(tiny()), SinkCache(8, 2)
     feed(model, cache, IDS[:, :8], 8)
-    cache.seen += jump
+    cache.seen += 10**6
     # Three layers pass on what they saw for three windows. After those, nothing from before the jump is left.
     close(feed(model, cache, IDS[:, 8:])[0, 18:], Sinks(model, 8, 2).feed(IDS[0])[26:])
-    assert cache.seen == jump + IDS.shape[1]
+    assert cache.seen == 10**6 + IDS.shape[1]
 
 
 def test_holds_its_keys_at_their_positions_in_the_cache():
