@@ -29,8 +29,17 @@ TRACKED = re.compile(
     rf"|models/({FAMILIES})/(__init__|(modeling|configuration|tokenization)_\w+))\.py"
 )
 UNTRACKED = re.compile(r"dummy_|_pb2|testing_utils|convert_(?!slow)|(models|generation)/.*(?<![a-z])(tf|flax)_")
-# Any other package was optional, so its names were not always there.
-ALWAYS_THERE = {"transformers", "torch", "numpy", "packaging", "huggingface_hub", "safetensors", "tokenizers"}
+# Names from any other package were there only if it happened to be installed.
+ALWAYS_THERE = {
+    "transformers",
+    "accelerate",
+    "torch",
+    "numpy",
+    "packaging",
+    "huggingface_hub",
+    "safetensors",
+    "tokenizers",
+}
 LLAMA = "models.llama.modeling_llama"
 
 
@@ -102,6 +111,23 @@ def read(path: Path) -> Modules:
     return modules
 
 
+def family_of(binding: Binding) -> str | None:
+    found = re.match(r"transformers\.models\.(?:deprecated\.)?(\w+)", binding.source or "")
+    return found and found[1]
+
+
+def carry_on(before: Modules, after: Modules, path: Path) -> None:
+    """Later roots no longer list each model's classes, which last as long as their folder and their framework."""
+    with zipfile.ZipFile(path) as archive:
+        folders = {Path(file).parent.name for file in archive.namelist()}
+    unlisted = folders - set(map(family_of, after["transformers"].values()))
+    has_other_frameworks = "transformers.modeling_tf_utils" in after
+    for name, binding in before["transformers"].items():
+        is_other = re.match(r"TF[A-Z_]|Flax|FLAX_", name)
+        if (family_of(binding) in folders and has_other_frameworks) if is_other else family_of(binding) in unlisted:
+            after["transformers"].setdefault(name, binding)
+
+
 def origin(modules: Modules, module: str, name: str) -> tuple[str, str]:
     """Where a name was defined, and what it is called there."""
     seen = set()
@@ -119,8 +145,8 @@ def entry(history: list[Modules], last: int, module: str, name: str) -> tuple[st
     if package not in ALWAYS_THERE | sys.stdlib_module_names or package == "__future__":
         return None
     if home not in modules:
-        if re.match(r"transformers\.(models\.|utils\.dummy)", f"{home}.") and module == "transformers":
-            return None  # the root's thousands of names for other models
+        if module == "transformers" and home.startswith(("transformers.models.", "transformers.utils.dummy")):
+            return "-", name
         if re.search(r"[._](tf|flax)_", home) and module.startswith("transformers.models"):
             return None
         return home or "import", name if called == name else f"{name}={called}"
@@ -160,4 +186,8 @@ def table(history: list[Modules]) -> str:
 
 
 if __name__ == "__main__":
-    PATH.write_text(table([read(wheel(release, Path(sys.argv[1]))) for release in releases()]), encoding="utf-8")
+    wheels = [wheel(release, Path(sys.argv[1])) for release in releases()]
+    history = [read(path) for path in wheels]
+    for pair, path in zip(pairwise(history), wheels[1:], strict=True):
+        carry_on(*pair, path)
+    PATH.write_text(table(history), encoding="utf-8")

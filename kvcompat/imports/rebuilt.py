@@ -11,7 +11,6 @@ import transformers
 from packaging.version import Version
 from transformers import activations, utils
 
-from kvcompat.legacy import masks
 from kvcompat.legacy.rope_functions import default_frequencies
 
 _TORCH = Version(Version(torch.__version__).base_version)
@@ -34,10 +33,6 @@ def get_embed_positions(embed_positions: torch.Tensor, position_ids: torch.Tenso
     return embed_positions.to(position_ids.device).repeat(len(position_ids), 1, 1)
 
 
-def _hidden_padding(mask: torch.Tensor, tgt_length: int | None) -> torch.Tensor:
-    return masks.expand_mask(mask, torch.float32, tgt_length) < 0
-
-
 def _constant(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
@@ -48,12 +43,15 @@ _MAKERS: dict[str, Callable[[re.Match[str]], Any]] = {
     r".*:\w+_ARCHIVE_LIST": lambda _: [],
     r".*:\w+_ARCHIVE_MAP": lambda _: {},
     r"(.*):logger": lambda match: utils.logging.get_logger(match[1]),
-    r".*:is_(torch_fx|torch_sdpa|safetensors)_available": lambda _: _constant(True),
+    r".*:is_(torch_fx|torch_sdpa|torch_compile|torchdynamo|torch_bf16_cpu|safetensors)_available": lambda _: _constant(
+        True
+    ),
     r".*:is_(tf|flax|tf2onnx|keras_nlp|tensorflow_\w+)_available": lambda _: _constant(False),
     r".*:is_(tf|jax|tf_symbolic)_tensor": lambda _: _constant(False),
     r".*:is_(auto_gptq|decord|eetq|ftfy|jieba|natten|quanto|torchdistx)_available": (
         lambda match: _constant(importlib.util.find_spec(match[1]) is not None)
     ),
+    r".*:is_torch_bf16_available": lambda _: utils.is_torch_bf16_gpu_available,
     r".*:is_flash_attn_available": lambda _: utils.is_flash_attn_2_available,
     r".*:is_flash_attn_greater_or_equal_2_10": lambda _: functools.partial(utils.is_flash_attn_greater_or_equal, "2.1"),
     r".*:is_torch_tpu_available": lambda _: lambda check_device=True: utils.is_torch_xla_available(check_device),
@@ -64,6 +62,8 @@ _MAKERS: dict[str, Callable[[re.Match[str]], Any]] = {
         utils.hub.constants.HF_HUB_CACHE
     ),
     r".*:send_example_telemetry": lambda _: _constant(None),
+    r".*:sanitize_code_revision": lambda _: lambda name, revision, trust_remote_code: revision,
+    r".*:use_kernel_func_from_hub": lambda _: transformers.integrations.use_kernel_forward_from_hub,
     r".*:cached_property": lambda _: functools.cached_property,
     r".*:LossKwargs|.*:KwargsForCausalLM": lambda _: LossKwargs,
     r".*:check_model_inputs": lambda _: check_model_inputs,
@@ -74,8 +74,6 @@ _MAKERS: dict[str, Callable[[re.Match[str]], Any]] = {
     r".*:AutoModelForVision2Seq": lambda _: transformers.AutoModelForImageTextToText,
     r".*:_compute_default_rope_parameters": lambda _: default_frequencies,
     r".*:get_embed_positions": lambda _: get_embed_positions,
-    r".*_(bloom|mpt):_make_causal_mask": lambda _: masks.make_boolean_causal_mask,
-    r".*_(bloom|mpt):_expand_mask": lambda _: _hidden_padding,
 }
 
 

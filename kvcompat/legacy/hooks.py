@@ -2,10 +2,10 @@
 
 from kvcompat.imports import hooks as imports
 from kvcompat.legacy import dtype, rope_functions
-from kvcompat.models import checkpoints, configs, methods, tying
+from kvcompat.models import backend, checkpoints, classes, configs, docstrings, methods, tokenizers, tying
 
 
 def apply() -> None:
-    for part in (dtype, rope_functions, configs, methods, tying, checkpoints):
+    for part in (dtype, rope_functions, backend, checkpoints, classes, configs, docstrings, methods, tokenizers, tying):
         part.restore()
     imports.apply()

@@ -3,9 +3,12 @@
 import linecache
 import re
 import sys
+from collections.abc import Callable, Iterator
 from functools import lru_cache
+from typing import Any
 
 from kvcompat.legacy.caller import is_library
+from kvcompat.legacy.journal import journal
 from kvcompat.process import process
 
 #: A file that says one of these knows 5.x.
@@ -35,6 +38,25 @@ def is_old(cls: type) -> bool:
 def defines(cls: type, name: str) -> bool:
     """Whether it is the user's code that gives the class this member."""
     return next((is_own(base) for base in cls.__mro__ if name in vars(base)), False)
+
+
+def descendants(cls: Any) -> Iterator[type]:
+    for subclass in cls.__subclasses__():
+        yield subclass
+        yield from descendants(subclass)
+
+
+def for_each_subclass(base: Any, visit: Callable[[Any], None]) -> None:
+    """Those that there are, and each new one until `uninstall`."""
+    own = vars(base).get("__init_subclass__")
+
+    def __init_subclass__(cls: Any, **kwargs: Any) -> None:
+        (own.__get__(None, cls) if own else super(base, cls).__init_subclass__)(**kwargs)
+        visit(cls)
+
+    journal.set(base, "__init_subclass__", classmethod(__init_subclass__))
+    for cls in dict.fromkeys(descendants(base)):
+        visit(cls)
 
 
 @lru_cache(maxsize=256)

@@ -106,7 +106,6 @@ def _noting_model(original: Any) -> Any:
     def __init__(model: Any, *args: Any, **kwargs: Any) -> None:
         if build := _build.get():
             build.models.append(model)
-        tying.adapt(type(model))
         original(model, *args, **kwargs)
 
     return __init__

@@ -11,9 +11,9 @@ from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import HAS_ROPE_PARAMETERS
 from kvcompat.imports.probes import is_probe
 from kvcompat.legacy import config as stock_config
-from kvcompat.legacy.caller import _caller, called_by_host, is_outside
+from kvcompat.legacy.caller import _caller, called_by_host, is_library, is_outside
 from kvcompat.legacy.journal import journal
-from kvcompat.models.authorship import is_old
+from kvcompat.models.authorship import for_each_subclass, is_old, is_own
 
 _MOVED = ("rope_theta", "partial_rotary_factor")
 _MODEL_DEFAULTS: dict[str, Any] = {
@@ -49,10 +49,7 @@ def restore() -> None:
     initialiser = "__post_init__" if hasattr(PretrainedConfig, "__post_init__") else "__init__"
     journal.wrap(PretrainedConfig, initialiser, _keeping_settings)
     journal.wrap(PretrainedConfig, "_get_generation_parameters", _unless_old)
-    if "__init_subclass__" not in vars(PretrainedConfig):
-        journal.set(PretrainedConfig, "__init_subclass__", classmethod(_init_subclass))
-    journal.wrap(PretrainedConfig, "__init_subclass__", _adapting_subclasses)
-    _adapt_descendants(PretrainedConfig)
+    for_each_subclass(PretrainedConfig, _adapt)
 
 
 class _Default:
@@ -76,30 +73,22 @@ def _unless_old(original: Any) -> Any:
     return lambda config: {} if is_old(type(config)) else original(config)
 
 
-def _init_subclass(cls: Any, **kwargs: Any) -> None:
-    super(PretrainedConfig, cls).__init_subclass__(**kwargs)
-
-
-def _adapting_subclasses(original: Any) -> Any:
-    def __init_subclass__(cls: type, *args: Any, **kwargs: Any) -> None:
-        original(cls, *args, **kwargs)
-        _adapt(cls)
-
-    return __init_subclass__
-
-
-def _adapt_descendants(cls: Any) -> None:
-    for subclass in cls.__subclasses__():
-        _adapt(subclass)
-        _adapt_descendants(subclass)
-
-
 def _adapt(cls: Any) -> None:
-    """A class that builds on a stock config leaves the rotary settings to it."""
-    if is_old(cls) and PretrainedConfig in cls.__bases__:
+    if not is_old(cls):
+        return
+    # From 5.4, a class without a constructor is given one that skips its parent's.
+    written = (vars(base)["__init__"] for base in cls.__mro__ if is_own(base) and "__init__" in vars(base))
+    inherited = next((init for init in written if _is_users(init)), None)
+    if inherited is not None and inherited is not cls.__init__ and not inspect.get_annotations(cls):
+        journal.set(cls, "__init__", inherited)
+    if PretrainedConfig in cls.__bases__:  # a stock config keeps the rotary settings its own way
         for name in {"rope_scaling", *_MOVED} - vars(cls).keys():
             journal.set(cls, name, _Plain())
         journal.set(cls, "rope_parameters", _RopeParameters())
+
+
+def _is_users(constructor: Any) -> bool:
+    return inspect.isfunction(constructor) and not is_library(constructor.__globals__["__name__"])
 
 
 class _Plain:

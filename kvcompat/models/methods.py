@@ -8,7 +8,6 @@ from transformers import PreTrainedModel
 from transformers.models.auto.auto_factory import _LazyAutoMapping
 from transformers.models.auto.configuration_auto import _LazyConfigMapping
 
-from kvcompat.host.loading import CHECKS_BACKEND_IN_CONSTRUCTOR
 from kvcompat.legacy.journal import journal
 from kvcompat.models.authorship import is_own
 
@@ -21,8 +20,6 @@ def restore() -> None:
     journal.add(PreTrainedModel, "get_extended_attention_mask", get_extended_attention_mask)
     if "device" not in inspect.signature(PreTrainedModel.get_extended_attention_mask).parameters:
         journal.wrap(PreTrainedModel, "get_extended_attention_mask", _taking_device)
-    if CHECKS_BACKEND_IN_CONSTRUCTOR:
-        journal.wrap(PreTrainedModel, "_sdpa_can_dispatch", _reading_flag_from_class)
     for mapping in (_LazyConfigMapping, _LazyAutoMapping):
         journal.wrap(mapping, "register", _overriding_stock)
 
@@ -72,15 +69,6 @@ def _taking_device(original: Any) -> Any:
         return (get_extended_attention_mask if has_device else original)(model, *args, **kwargs)
 
     return extend
-
-
-def _reading_flag_from_class(original: Any) -> Any:
-    """Wrappers made `_supports_sdpa` a property of a part that is not built yet, and the class's truth counted."""
-
-    def _sdpa_can_dispatch(model: Any, *args: Any, **kwargs: Any) -> bool:
-        return not hasattr(model, "_supports_sdpa") or original(model, *args, **kwargs)
-
-    return _sdpa_can_dispatch
 
 
 def _overriding_stock(original: Any) -> Any:

@@ -1,0 +1,47 @@
+"""The attention backend that a model is built with when none is named."""
+
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from kvcompat.host.families import RUNS_SDPA
+from kvcompat.host.loading import CHECKS_BACKEND_IN_CONSTRUCTOR
+from kvcompat.legacy.journal import journal
+from kvcompat.process import process
+
+
+def restore() -> None:
+    if CHECKS_BACKEND_IN_CONSTRUCTOR:
+        journal.wrap(PreTrainedModel, "_sdpa_can_dispatch", _reading_flag_from_class)
+        journal.wrap(PreTrainedModel, "_check_and_adjust_attn_implementation", _defaulting_to_eager)
+    elif hasattr(PreTrainedModel, "_check_and_enable_sdpa"):
+        journal.wrap(PreTrainedModel, "_check_and_enable_sdpa", _staying_eager)
+
+
+def _ran_eager(config: Any) -> bool:
+    """In half precision, the two backends differ by enough to change tokens."""
+    first = RUNS_SDPA.get(config.model_type)
+    return bool(first and process.written_for and process.written_for < first)
+
+
+def _defaulting_to_eager(original: Any) -> Any:
+    def choose(model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> Any:
+        return original(model, attn_implementation or ("eager" if _ran_eager(model.config) else None), *args, **kwargs)
+
+    return choose
+
+
+def _staying_eager(original: Any) -> Any:
+    def _check_and_enable_sdpa(cls: type, config: Any, hard_check_only: bool = False) -> Any:
+        return config if _ran_eager(config) and not hard_check_only else original(cls, config, hard_check_only)
+
+    return _check_and_enable_sdpa
+
+
+def _reading_flag_from_class(original: Any) -> Any:
+    """Wrappers made `_supports_sdpa` a property of a part that is not built yet, and the class's truth counted."""
+
+    def _sdpa_can_dispatch(model: Any, *args: Any, **kwargs: Any) -> bool:
+        return not hasattr(model, "_supports_sdpa") or original(model, *args, **kwargs)
+
+    return _sdpa_can_dispatch

@@ -1,0 +1,168 @@
+"""Tuple caches for the stock families outside the bridge. Their attention is not translated."""
+
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from kvcompat.bridge import state
+from kvcompat.bridge.families import KNOWN
+from kvcompat.bridge.ownership import Loan, is_pairs, slots_of
+from kvcompat.bridge.usage import Usage
+from kvcompat.caches.pairs import Meaning, PairCache, Slot, length_of
+from kvcompat.errors import CompatError
+from kvcompat.generation.run import current_run
+from kvcompat.host.cache import CACHE_KEYWORDS, Cache, find_keyword, given_cache, without_cache
+from kvcompat.host.compiler import is_compiling
+from kvcompat.host.families import BLOOM_UNFOLDS_FROM, RETURNS_CACHE
+from kvcompat.host.version import RELEASE, VERSION
+from kvcompat.legacy.journal import journal
+from kvcompat.legacy.origin import users_function, users_methods
+from kvcompat.models import layouts
+from kvcompat.release import OLDEST
+
+_BRIDGED = {family.name for family in KNOWN}
+
+
+def adapt(cls: type) -> None:
+    home = cls.__module__.split(".")
+    if home[:2] != ["transformers", "models"] or home[2] in _BRIDGED or "forward" not in vars(cls):
+        return
+    forward = vars(cls)["forward"]
+    takes_cache_objects = "DynamicCache" in vars(sys.modules[cls.__module__])
+    if takes_cache_objects and not users_function(forward) and find_keyword(inspect.signature(forward).parameters):
+        journal.wrap(cls, "forward", partial(_wrap, home[2], cls.__module__))
+
+
+def _wrap(family: str, module: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    names = tuple(inspect.signature(original).parameters)[1:]
+    keyword = find_keyword(names) or ""
+    place = names.index(keyword)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = args[place] if len(args) > place else given_cache(kwargs)
+        if is_compiling() or (isinstance(given, Cache) and not is_pairs(given) and _is_under_way(given)):
+            return original(self, *args, **kwargs)
+        if _is_wrapper(self):
+            return original(self, *args, **kwargs)
+        _refuse_old_attention(self, module)
+        if not (is_pairs(given) or (given is None and _returns_pairs(self, family))):
+            return original(self, *args, **kwargs)
+        arguments = without_cache({**dict(zip(names, args, strict=False)), **kwargs})
+        return _run(self, family, given, arguments, lambda **passed: original(self, **passed), keyword)
+
+    return forward
+
+
+def _is_under_way(cache: Any) -> bool:
+    try:
+        return bool(cache.get_seq_length())
+    except (ValueError, NotImplementedError):  # it holds recurrent states only
+        return True
+
+
+def _is_wrapper(model: Any) -> bool:
+    """Whether it hands the cache on to a model within it, which knows better what to do with it."""
+    inner = (part for part in model.modules() if part is not model and isinstance(part, PreTrainedModel))
+    return any(_takes_cache(type(part).forward) for part in inner)
+
+
+@cache
+def _takes_cache(forward: Any) -> bool:
+    return find_keyword(inspect.signature(forward).parameters) is not None
+
+
+def _returns_pairs(model: Any, family: str) -> bool:
+    changed_in = RETURNS_CACHE.get(family, OLDEST)
+    if not state.is_bridged(model) or not getattr(model, "is_decoder", True):
+        return False
+    written_for = state.written_for(model) or OLDEST
+    return written_for < changed_in <= RELEASE or (family == "bloom" and _expects_folded(model))
+
+
+def _expects_folded(model: Any) -> bool:
+    return (state.written_for(model) or RELEASE) < BLOOM_UNFOLDS_FROM <= RELEASE
+
+
+def _run(model: Any, family: str, given: Any, arguments: dict[str, Any], host: Callable[..., Any], keyword: str) -> Any:
+    slots = slots_of(given)
+    # `generate` reorders a cache by its first axis, so it is spared the old layout.
+    wants_folded = _expects_folded(model) and current_run.get() is None
+    is_folded = family == "bloom" and (layouts.is_folded(slots) if slots else wants_folded)
+    if is_folded:
+        given = layouts.unfold(slots, model.config.n_head)
+    meaning = Meaning.VALUE if state.written_for(model) else None
+    loan = Loan(given, meaning, None, partial(_fits, arguments))
+    slots = loan.start.slots
+
+    use_cache = arguments.get("use_cache")
+    use_cache = getattr(model.config, "use_cache", False) if use_cache is None else use_cache
+    if not (slots or use_cache):
+        return host(**arguments)
+    as_tuple = arguments.get("return_dict") is False or (
+        arguments.get("return_dict") is None and not model.config.return_dict
+    )
+    working = layouts.to_host(model, slots, arguments.get("encoder_hidden_states")) if slots else None
+    outputs = host(**{**arguments, keyword: working, "use_cache": True, "return_dict": True})
+    returned = outputs.get(keyword)
+    if returned is None and not slots:  # an encoder, or a model that is being trained with checkpoints
+        return outputs.to_tuple() if as_tuple else outputs
+
+    after = layouts.from_host(returned) if isinstance(returned, Cache) else list(returned or ())
+    _check_growth(model, slots, after)
+    result = None
+    if use_cache:
+        result = layouts.fold(after) if is_folded else loan.settle(PairCache(after, 0))
+    outputs = type(outputs)(**{**outputs, keyword: result})
+    return outputs.to_tuple() if as_tuple else outputs
+
+
+def _fits(arguments: dict[str, Any], cache: PairCache) -> bool:
+    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+    tokens = arguments["inputs_embeds"] if arguments.get("input_ids") is None else arguments["input_ids"]
+    if mask is not None:
+        return mask.shape[-1] == cache.seen + tokens.shape[1]
+    return positions is None or int(positions[..., 0].max()) == cache.seen
+
+
+def _check_growth(model: Any, before: list[Slot], after: list[Slot]) -> None:
+    if before and len(before) != len(after) and after:
+        raise CompatError(f"This cache has {len(before)} layers, but {type(model).__name__} has {len(after)}.")
+    lengths = zip(map(length_of, before or [None] * len(after)), map(length_of, after), strict=False)
+    may_skip_layers = model.training and getattr(model, "layerdrop", 0)
+    if not may_skip_layers and (not after or any(now <= then for then, now in lengths)):
+        raise CompatError(
+            f"A layer of {type(model).__name__} did not use the cache, so the result would ignore it. Turn gradient "
+            "checkpointing off, and check that the cache has one entry for each layer."
+        )
+
+
+def _refuse_old_attention(model: Any, module: str) -> None:
+    """Such code would get no cache, or a mask that it cannot read, and often no error."""
+    parts = [part for part in model.modules() if part is not model]
+    checked = set()
+    for part, forward in zip(parts, users_methods(parts, "forward"), strict=True):
+        if forward is None or forward in checked:
+            continue
+        checked.add(forward)
+        usage = Usage(forward, part)
+        if usage.is_migrated or not (usage.cache_keywords and (usage.uses_cache_methods or usage.reads_pair)):
+            continue
+        if not (usage.uses_cache_methods and usage.cache_keywords & _layer_keywords(module)):
+            raise CompatError(
+                f"{forward.__qualname__} takes the cache in a way that {type(model).__name__} of transformers "
+                f"{VERSION} does not pass it. kvcompat translates attention only for "
+                f"{', '.join(family.prefix for family in KNOWN)}. Rewrite it with kvcompat-migrate, or run it on "
+                "its own release."
+            )
+
+
+@cache
+def _layer_keywords(module: str) -> set[str]:
+    """The names under which a modeling file's layers take the cache. Its classes may have been patched since."""
+    source = inspect.getsource(sys.modules[module])
+    return {keyword for keyword in CACHE_KEYWORDS if re.search(rf"\b{keyword}\.update\(|\b{keyword}: ", source)}
