@@ -52,7 +52,7 @@ def _of_best_beams(run: Run, cache: Any, tokens: torch.Tensor) -> Any:
         length, row = max((leading(agree(running[row], result)), row) for row in range(first, first + beams))
         rows.append(row)
         common = min(common, length) if (result[length : memory.seen] != PAD).any() else common
-    cache = select_rows(run.model, cache, torch.tensor(rows))
+    cache = select_rows(run.model, cache, torch.tensor(rows), memory.rows)
     try:
         cache = cut(cache, common, memory.seen) if common < memory.seen else cache
     except CompatError:
@@ -84,7 +84,7 @@ def abandon(run: Run, remembered: Memory | None, error: BaseException) -> None:
         if not is_unchanged:
             cut(cache, start, max(run.held, start))
         if memory and start and len(run.sequences) > memory.rows:
-            select_rows(run.model, cache, torch.arange(memory.rows) * run.request.copies)
+            select_rows(run.model, cache, torch.arange(memory.rows) * run.request.copies, len(run.sequences))
     except CompatError:
         if run.is_in_model or run.request.copies > 1:
             _spoil(cache)

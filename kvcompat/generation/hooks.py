@@ -3,12 +3,12 @@
 from transformers import GenerationMixin, PreTrainedModel
 
 from kvcompat.generation import entry, recording
-from kvcompat.generation.old import inheritance, loops, names, processors, steps
+from kvcompat.generation.old import encoder, inheritance, loops, names, processors, steps
 from kvcompat.legacy.journal import journal
 
 
 def apply() -> None:
     journal.wrap(GenerationMixin, "generate", entry.wrap)
     journal.wrap(PreTrainedModel, "_call_impl", recording.wrap)
-    for part in (inheritance, names, steps, processors, loops):
+    for part in (encoder, inheritance, names, steps, processors, loops):
         part.restore()

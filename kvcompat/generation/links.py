@@ -67,10 +67,10 @@ class ReorderLink(RunLink):
     def outside(self, cache: Any, rows: torch.Tensor) -> Any:
         if self.replaced or hasattr(type(self.module), REORDER):
             return self.target(cache, rows)
-        return select_rows(self.module, cache, rows)
+        return select_rows(self.module, cache, rows, len(rows))
 
     def inside(self, run: Run, cache: Any, rows: torch.Tensor) -> Any:
-        run.cache = select_rows(self.module, cache, rows)
+        run.cache = select_rows(self.module, cache, rows, len(rows))
         return run.cache
 
 

@@ -1,31 +1,44 @@
 """Choosing and repeating the rows of a cache, as beams do."""
 
+import contextlib
 from typing import Any
 
 import torch
 
 from kvcompat.bridge.links import Link
+from kvcompat.caches.crop import tensors_in
 from kvcompat.caches.memory import recall, remember
 from kvcompat.caches.pairs import PairCache
 from kvcompat.generation.conventions import REORDER, own_hook
 
 
-def select_rows(model: Any, cache: Any, rows: torch.Tensor) -> Any:
-    """A model's own `_reorder_cache` was given tuples only, and knows their layout."""
-    memory, is_own = recall(cache), own_hook(model, REORDER) is not None
-    if is_own and (isinstance(cache, PairCache) or not hasattr(cache, "reorder_cache")):
-        hook = getattr(model, REORDER)
-        reorder = hook.target if isinstance(hook, Link) else hook
-        if isinstance(cache, PairCache):
-            cache.fill(reorder(tuple(cache), rows), cache.evicted)
-        else:
-            cache = reorder(cache, rows)
+def select_rows(model: Any, cache: Any, rows: torch.Tensor, of: int) -> Any:
+    """`of` is how many rows the cache has."""
+    memory = recall(cache)
+    if isinstance(cache, PairCache) and own_hook(model, REORDER):
+        cache.fill(_of_tuples(model, tuple(cache), rows, of), cache.evicted)
     elif hasattr(cache, "reorder_cache"):
         cache.reorder_cache(rows)
-    else:
-        pairs = PairCache(list(cache))
-        pairs.reorder_cache(rows)
-        cache = tuple(pairs)
+    elif cache is not None:
+        cache = _of_tuples(model, cache, rows, of)
     if memory:
         remember(cache, memory.with_rows(rows))
     return cache
+
+
+def _of_tuples(model: Any, cache: Any, rows: torch.Tensor, of: int) -> Any:
+    """A model's `_reorder_cache` was given tuples only, and knows their layout."""
+    if len(rows) != of and all(tensor.dim() == 3 and len(tensor) % of == 0 for tensor in tensors_in(cache)):
+        # Heads are folded into the rows, and such a hook takes the number of rows from the indices.
+        heads = len(tensors_in(cache)[0]) // of
+        rows = (rows[:, None] * heads + torch.arange(heads, device=rows.device)).flatten()
+    else:
+        hook = getattr(model, REORDER, None)
+        if isinstance(hook, Link):
+            hook = hook.target if hook.replaced or hasattr(type(model), REORDER) else None
+        with contextlib.suppress(NotImplementedError):  # the placeholder that models once inherited
+            if hook is not None:
+                return hook(cache, rows)
+    pairs = PairCache(list(cache))
+    pairs.reorder_cache(rows)
+    return tuple(pairs)

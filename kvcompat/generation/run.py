@@ -68,7 +68,7 @@ class Run:
             memory = turn.memory.with_rows(rows)
             prompt, offset = memory.tokens, memory.offset
             if self.seen and len(rows) > turn.memory.rows:
-                self.cache = select_rows(self.model, self.cache, rows)
+                self.cache = select_rows(self.model, self.cache, rows, turn.memory.rows)
         is_as_given, pad = turn is None or turn.is_as_given, max(request.pad or 0, 0)
         self.talk = Conversation(
             prompt.to(sequences.device), sequences.shape[1], is_as_given, offset, pad, request.ends

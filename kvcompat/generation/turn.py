@@ -33,7 +33,7 @@ def begin(request: Request, conventions: Conventions, cache: Any) -> Turn:
     """Everything that can be refused is refused before the cache changes."""
     tokens, mask, recalled = request.tokens(), request.mask, recall(cache)
     memory = recalled or Memory.blank(_rows_in(cache, request, len(tokens)), reported_length(cache), tokens.device)
-    rows = _rows_for(memory, request, len(tokens))
+    rows, rows_before = _rows_for(memory, request, len(tokens)), memory.rows
     memory = memory if rows is None else memory.with_rows(rows)
 
     if mask is not None and mask.shape[1] > tokens.shape[1]:
@@ -50,7 +50,7 @@ def begin(request: Request, conventions: Conventions, cache: Any) -> Turn:
         raise CompatError("A row of the input has no tokens.")
 
     if rows is not None:
-        cache = select_rows(request.model, cache, rows)
+        cache = select_rows(request.model, cache, rows, rows_before)
     turn = _Alignment(request, conventions, cache, memory, history).result()
     turn.is_as_given = history is tokens and turn.is_as_given
     return turn
