@@ -71,10 +71,8 @@ def _has_work(request: Request, conventions: Conventions, is_drafting: bool) -> 
 
 def _generate(original: Callable[..., Any], request: Request, conventions: Conventions, is_drafting: bool) -> Any:
     given, drafts = request.cache, None
-    if given is not None:
-        if request.has("cache_implementation"):
-            raise CompatError("generate was given both a cache and cache_implementation. Leave out one of the two.")
-        request.take("cache_implementation")  # the model's default
+    if given is not None and request.has("cache_implementation"):
+        raise CompatError("generate was given both a cache and cache_implementation. Leave out one of the two.")
     if is_drafting:
         drafts = speculation.Speculation(request, conventions, speculation.drafter_for(request))
     loan = _loan(request, conventions)
@@ -84,6 +82,8 @@ def _generate(original: Callable[..., Any], request: Request, conventions: Conve
     cache = begun.cache if begun else cache
     if not (begun and begun.memory.seen) and not (is_object(cache) and conventions.knows_cache_objects):
         cache = None
+    if cache is not None:
+        request.take("cache_implementation")  # the model's default
     if getattr(cache, "is_compileable", False):
         request.arguments[host.CACHE_KEYWORD] = cache  # the host compiles the steps if it sees one
 

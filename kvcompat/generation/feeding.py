@@ -10,7 +10,6 @@ from kvcompat.errors import CompatError
 from kvcompat.generation.reversal import checkpoint, copied, is_object
 from kvcompat.host import layers as host_layers
 from kvcompat.host.cache import given_cache, without_cache
-from kvcompat.host.generation import has_recurrent_state
 
 Inputs = dict[str, Any]
 
@@ -66,11 +65,10 @@ def _piece(inputs: Inputs, start: int, stop: int) -> Inputs:
 
 
 class Feeder:
-    def __init__(self, model: Any, keyword: str, chunk: int | None) -> None:
+    def __init__(self, keyword: str, chunk: int | None) -> None:
         self.keyword, self.chunk = keyword, chunk
-        #: Whether the model takes several tokens with a filled cache. None until it has been tried. Recurrent
-        #: layers do not, and give no sign of it.
-        self.takes_many = False if has_recurrent_state(model) else None
+        #: Whether the model takes several tokens with a filled cache. None until it has been tried.
+        self.takes_many: bool | None = None
         self.has_restored = False
 
     def feed(self, model: Callable[..., Any], inputs: Inputs, seen: int, logits: int) -> Any:

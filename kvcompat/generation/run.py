@@ -39,7 +39,7 @@ class Run:
     ) -> None:
         self.request, self.conventions, self.model = request, conventions, request.model
         self.cache, self.turn, self.speculation = cache, turn, speculation
-        self.feeder = Feeder(self.model, conventions.keyword, request.take("prefill_chunk_size"))
+        self.feeder = Feeder(conventions.keyword, request.take("prefill_chunk_size"))
         #: The columns that the host knows to have been fed, and those that the cache holds, drafts included.
         self.seen = self.held = turn.memory.seen if turn else 0
         self.max_length = 0

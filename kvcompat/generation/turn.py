@@ -15,6 +15,7 @@ from kvcompat.generation.reading import agree, leading, read, rows_of
 from kvcompat.generation.request import Request
 from kvcompat.generation.reversal import is_object, is_reversible, tracks_tokens
 from kvcompat.generation.rows import select_rows
+from kvcompat.host import layers as host_layers
 from kvcompat.host.cache import is_plain, read_pairs, write_pairs
 
 
@@ -49,6 +50,16 @@ def begin(request: Request, conventions: Conventions, cache: Any) -> Turn:
     if (history == PAD).all(1).any():
         raise CompatError("A row of the input has no tokens.")
 
+    if (
+        is_object(cache)
+        and host_layers.capacity(cache) < history.shape[1] + (request.setting("max_new_tokens") or 1) - 1
+    ):
+        if cache is not getattr(request.model, "_cache", None) or (history == UNKNOWN).any():
+            raise CompatError(
+                f"This {type(cache).__name__} has room for {host_layers.capacity(cache)} tokens, too few for the "
+                f"conversation's {history.shape[1]} and the new ones. Start with a larger cache, or a DynamicCache."
+            )
+        return Turn(None, Memory((history,), 0), history is tokens, False)  # `generate` sized it for one call
     if rows is not None:
         cache = select_rows(request.model, cache, rows, rows_before)
     turn = _Alignment(request, conventions, cache, memory, history).result()
@@ -134,10 +145,11 @@ class _Alignment:
                         return self._turn(self._cut(length), length)
                     except CompatError:
                         continue
+        again = "" if self.request.cache_input == "history" or not is_stateless else ', or cache_input="history",'
         raise CompatError(
             f"The input parts from the cached tokens at token {min(self.shared)}, and this cache cannot go back that "
-            "far: tokens have been evicted since, or its attention keeps scores of them. Pass only the new turn, with "
-            'cache_input="new"; or use a new cache, or cache_input="history", to compute the whole history again.'
+            "far: it has evicted tokens since, or keeps a state that depends on them. Pass only the new turn, with "
+            f'cache_input="new". Or pass a new cache{again} to compute the whole history again.'
         )
 
     def _turn(self, cache: Any, seen: int) -> Turn:

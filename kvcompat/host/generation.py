@@ -62,7 +62,9 @@ def has_no_key_value_cache(model: Any) -> bool:
 
 def has_recurrent_state(model: Any) -> bool:
     """Also true of models that mix such layers with attention."""
-    return has_no_key_value_cache(model) or getattr(model, "_is_stateful", False)
+    kinds = getattr(model.config, "layer_types", None) or ()
+    is_mixed = getattr(model, "_is_stateful", False) or not {"conv", "linear_attention", "mamba"}.isdisjoint(kinds)
+    return is_mixed or has_no_key_value_cache(model)
 
 
 def setting(model: Any, config: Any, name: str) -> Any:

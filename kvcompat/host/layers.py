@@ -12,6 +12,7 @@ from kvcompat.host.version import RELEASE
 UNLIMITED = 1 << 62
 # Before this, a static layer with a window took one token at a time once it was full.
 _SLIDES_BY_MANY_FROM = (4, 56)
+_RECURRENT_STATES = ("conv_states", "conv_cache", "recurrent_states", "linear_cache")
 _COUNTERS = ("seen_tokens", "_seen_tokens", "cumulative_length", "cumulative_length_int")
 
 
@@ -165,7 +166,7 @@ def _listed(cache: Any, index: int) -> Layer:
     if "_quantized_key_cache" in vars(cache):
         blocks = [_Entry(cache, name, index) for name in ("_quantized_key_cache", "_quantized_value_cache")]
         return QuantizedLayer(cache, entries, cache, blocks)
-    if "conv_states" in vars(cache):
+    if is_recurrent(cache):
         return OtherLayer(cache, entries)
     return (StaticLayer if vars(cache).get("max_cache_len") else Layer)(cache, entries)
 
@@ -194,8 +195,22 @@ def room(cache: Any, seen: int) -> int:
     return 0 if is_quantized and not seen else min((it.room(seen) for it in layers_of(cache)), default=UNLIMITED)
 
 
+def is_recurrent(cache: Any) -> bool:
+    owners = (cache, *vars(cache).get("layers", ()))
+    return any(name in vars(owner) for owner in owners for name in _RECURRENT_STATES)
+
+
+def capacity(cache: Any) -> int:
+    """How many tokens it can see in all. Layers that are all windows see any number."""
+    layers = [layer for layer in layers_of(cache) if isinstance(layer, StaticLayer)]
+    is_window = "Sliding" in type(cache).__name__ or all("Sliding" in type(layer.owner).__name__ for layer in layers)
+    return UNLIMITED if is_window else max(layer.stored for layer in layers)
+
+
 def takes_many(cache: Any, total: int) -> bool:
     """Whether the cache can be given several tokens at once, to reach `total`."""
+    if is_recurrent(cache):  # many such layers then start from no state, without a sign
+        return False
     if RELEASE >= _SLIDES_BY_MANY_FROM:
         return True
     return not any(isinstance(layer, StaticLayer) and 0 < layer.stored <= total for layer in layers_of(cache))

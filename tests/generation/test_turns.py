@@ -354,3 +354,29 @@ def test_any_sequence_of_turns(turns, rows):
         if cache is not None and lookup is None:
             assert model.lengths[0] == max(map(len, news)) + (4 if way == "edited" else 1)
         cache, histories = out.past_key_values, [a + b for a, b in zip(histories, last(out, count), strict=True)]
+
+
+@pytest.mark.skipif(RELEASE < (4, 44), reason="generate returns no static cache")
+def test_a_static_cache_that_is_too_small(model):
+    first = turn(model, tokens(8), cache_implementation="static")
+    if getattr(model, "_cache", None) is first.past_key_values:  # generate's own, sized for that one call
+        second = turn(model, tokens(3, 2), cache=first.past_key_values)
+        assert last(second) == wanted(joined(first.sequences, tokens(3, 2)))
+        del model._cache
+    with pytest.raises(CompatError, match="too few"):
+        turn(model, tokens(3, 2), cache=first.past_key_values)
+
+
+@pytest.mark.skipif("lfm2" not in transformers.CONFIG_MAPPING, reason="this release lacks the family")
+def test_recurrent_layers_among_attention_are_fed_one_token_at_a_time():
+    sizes = {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 48}
+    layers = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "initializer_range": 0.4}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("lfm2", vocab_size=61, eos_token_id=None, **sizes, **layers)
+    oracle = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model = watched(copy.deepcopy(oracle))
+    first = turn(model, tokens(9))
+    second = turn(model, tokens(3, 2), cache=first.past_key_values)
+    assert (last(second), model.lengths) == (uncached(joined(first.sequences, tokens(3, 2)), 4, oracle), [1] * 7)
+    with pytest.raises(CompatError, match="recurrent state"):
+        turn(model, tokens(9), prompt_lookup_num_tokens=2)

@@ -22,7 +22,9 @@ def _with_optional_config(original: Callable[..., Any]) -> Callable[..., Any]:
     def _prepare_encoder_decoder_kwargs_for_generation(
         self: Any, inputs_tensor: Any, model_kwargs: Any, model_input_name: Any = None, generation_config: Any = None
     ) -> Any:
-        return original(self, inputs_tensor, model_kwargs, model_input_name, generation_config or self.generation_config)
+        return original(
+            self, inputs_tensor, model_kwargs, model_input_name, generation_config or self.generation_config
+        )
 
     return _prepare_encoder_decoder_kwargs_for_generation
 
