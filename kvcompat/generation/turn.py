@@ -50,21 +50,27 @@ def begin(request: Request, conventions: Conventions, cache: Any) -> Turn:
     if (history == PAD).all(1).any():
         raise CompatError("A row of the input has no tokens.")
 
-    if (
-        is_object(cache)
-        and host_layers.capacity(cache) < history.shape[1] + (request.setting("max_new_tokens") or 1) - 1
-    ):
-        if cache is not getattr(request.model, "_cache", None) or (history == UNKNOWN).any():
-            raise CompatError(
-                f"This {type(cache).__name__} has room for {host_layers.capacity(cache)} tokens, too few for the "
-                f"conversation's {history.shape[1]} and the new ones. Start with a larger cache, or a DynamicCache."
-            )
-        return Turn(None, Memory((history,), 0), history is tokens, False)  # `generate` sized it for one call
+    if not _has_room(request, cache, history, is_as_given=history is tokens):
+        return Turn(None, Memory((history,), 0), history is tokens, is_untouched=False)
     if rows is not None:
         cache = select_rows(request.model, cache, rows, rows_before)
     turn = _Alignment(request, conventions, cache, memory, history).result()
     turn.is_as_given = history is tokens and turn.is_as_given
     return turn
+
+
+def _has_room(request: Request, cache: Any, history: torch.Tensor, is_as_given: bool) -> bool:
+    """False for a static cache that `generate` sized for one call, and that can be replaced."""
+    room = host_layers.capacity(cache) if is_object(cache) else host_layers.UNLIMITED
+    if room >= history.shape[1] + (request.setting("max_new_tokens") or 1) - 1:
+        return True
+    can_replace = is_as_given or not (request.setting("cache_implementation") or (history == UNKNOWN).any())
+    if can_replace and cache is getattr(request.model, "_cache", None):
+        return False
+    raise CompatError(
+        f"This {type(cache).__name__} has room for {room} tokens, too few for the conversation's {history.shape[1]} "
+        "and the new ones. Start with a larger cache, or pass the whole history and none."
+    )
 
 
 def _rows_in(cache: Any, request: Request, rows: int) -> int:
