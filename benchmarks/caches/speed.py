@@ -1,4 +1,4 @@
-"""SinkCache and H2OCache beside other ways to decode, on SmolLM2-135M. `scripts/tox run -e benchmark-caches` runs it.
+"""SinkCache and H2OCache beside other ways to decode, on SmolLM2-135M. docs/caches.md has the command.
 
 The contenders take short turns, so that all meet the same machine load.
 """
@@ -69,12 +69,17 @@ def compare(timers: dict[str, Timer], ours: tuple[str, ...], budget: int, rounds
         print(f"{name:16}{statistics.median(own) * 1000:8.1f}", *ratios, flush=True)
 
 
-def held_bytes(cache: Any) -> int:
-    return sum(tensor.untyped_storage().nbytes() for slots in cache._slots for tensor in vars(slots).values())
+def held_bytes(item: Any) -> int:
+    """Of every tensor that can be reached from it."""
+    if isinstance(item, torch.Tensor):
+        return item.untyped_storage().nbytes()
+    if isinstance(item, list | tuple):
+        return sum(map(held_bytes, item))
+    return sum(map(held_bytes, (item if isinstance(item, dict) else getattr(item, "__dict__", {})).values()))
 
 
 def stays_flat(model: Any, make: Callable[[], Any], rounds: int) -> None:
-    """Two caches read the same real tokens, one to the budget and one to ten times that."""
+    """Two caches are fed the same tokens by the model, one to the budget and one to ten times that."""
     young, old, process = make(), make(), psutil.Process()
     ids = torch.randint(model.config.vocab_size, (1, 10 * old.budget), generator=torch.Generator().manual_seed(0))
     parts, resident = ids.split(old.budget, 1), []
