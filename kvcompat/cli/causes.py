@@ -31,10 +31,8 @@ def blame(difference: Difference, cause: str) -> Difference:
 
 
 def of_length(old: Call | None, new: Call | None) -> Difference:
-    def next_step(call: Call | None) -> str:
-        return "no further call" if call is None else "another call" if call.generated is None else "generate returns"
-
-    return blame(Difference("whether it is made", next_step(old), next_step(new)), "number of calls")
+    first, second = ("another call" if call else "no further call" for call in (old, new))
+    return blame(Difference("whether it is made", first, second), "number of calls")
 
 
 def of_tokens(found: Difference, old: Call, new: Call, tie: Difference | None) -> Difference:

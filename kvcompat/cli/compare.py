@@ -51,7 +51,7 @@ class Comparison:
         assert either is not None
         if self.tie and not (old and new and old.continues):
             return self.tie  # no later call shows whether the program took that token
-        if old is None or new is None or (old.generated is None) != (new.generated is None):
+        if old is None or new is None:
             found: Difference | None = causes.of_length(old, new)
         else:
             found = self._inputs(old, new) or self._results(old, new, number)

@@ -7,21 +7,30 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 
+from kvcompat.cli.inside.settings import Setting
 from kvcompat.cli.processes import execute, say
 from kvcompat.errors import CompatError
+from kvcompat.release import parse
 
 # These go with transformers, and share its dependencies. pip keeps the installed ones where they fit the old release.
 _COMPANIONS = ("accelerate", "datasets", "peft")
+# 4.34 holds huggingface_hub below 0.18, and accelerate began to need a later one before it said so.
+_UNDECLARED = {((4, 34), "accelerate"): "<0.31"}
+
+
+def _find(name: str, path: list[str]) -> metadata.Distribution | None:
+    return next(iter(metadata.distributions(name=name, path=path)), None)
 
 
 def installed(name: str, path: list[str] | None = None) -> str | None:
-    found = metadata.distributions(name=name, path=path or sys.path)
-    return next((distribution.version for distribution in found), None)
+    package = _find(name, path or sys.path)
+    return package.version if package else None
 
 
 def release_of(python: str) -> str:
@@ -32,18 +41,33 @@ def release_of(python: str) -> str:
     return answer.stdout.split()[-1]
 
 
-def packages_for(release: str) -> Path:
-    companions = {name: version for name in _COMPANIONS if (version := installed(name))}
-    identity = repr((sys.prefix, sys.implementation.cache_tag, sysconfig.get_platform(), companions))
+def settings_for(release: str, extras: Sequence[str] = ()) -> dict[Setting, str]:
+    """What makes this Python run the old release."""
+    folder = packages_for(release, extras)
+    transformers = _find("transformers", [str(folder), *sys.path])
+    assert transformers is not None
+    # New releases bring `kernels` along. Older ones use it only if it is there, and fail on a later one than they knew.
+    is_needed = any(need.name == "kernels" for need in (*_needs(transformers), *map(_requirement, extras)))
+    return {
+        Setting.PACKAGES: str(folder),
+        Setting.PACKAGES_FOR: sys.implementation.cache_tag,
+        Setting.HIDDEN: "" if is_needed else "kernels",
+    }
+
+
+def packages_for(release: str, extras: Sequence[str] = ()) -> Path:
+    companions = [name for name in _COMPANIONS if installed(name)]
+    wanted = [Requirement(f"transformers=={release}"), *map(_requirement, extras)]
+    wanted += [Requirement(name + _UNDECLARED.get((parse(release), name), "")) for name in companions]
+    identity = repr((sys.prefix, sys.implementation.cache_tag, sysconfig.get_platform(), list(map(str, wanted))))
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvcompat").absolute()
     folder = home / f"transformers-{release}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
-    wanted = f"transformers=={release}"
     if not _is_whole(folder, wanted):
         say(f"building transformers {release} in {folder}, once")
         home.mkdir(parents=True, exist_ok=True)
         # Built aside and then renamed, so that an interrupted build is never taken for a whole one.
         with tempfile.TemporaryDirectory(dir=home, prefix=".draft-") as scratch:
-            draft = _build(Path(scratch), [wanted, *companions])
+            draft = _build(Path(scratch), list(map(str, wanted)))
             if not _is_whole(folder, wanted):  # another run may have got there first
                 if folder.exists():
                     folder.rename(Path(scratch, "stale"))
@@ -51,15 +75,26 @@ def packages_for(release: str) -> Path:
     return folder
 
 
-def _is_whole(folder: Path, wanted: str) -> bool:
+def _requirement(text: str) -> Requirement:
+    try:
+        return Requirement(text)
+    except InvalidRequirement:
+        raise CompatError(f"{text!r} is not a requirement, such as peft==0.5.0.") from None
+
+
+def _needs(package: metadata.Distribution) -> list[Requirement]:
+    needs = (Requirement(need) for need in package.requires or () if "extra" not in need.partition(";")[2])
+    return [need for need in needs if need.marker is None or need.marker.evaluate()]
+
+
+def _is_whole(folder: Path, wanted: list[Requirement]) -> bool:
     """It leans on installed packages, which may have changed since it was built."""
     path = [str(folder), *sys.path]
-    needs = [need for package in metadata.distributions(path=path[:1]) for need in package.requires or ()]
-    for need in map(Requirement, [wanted, *(need for need in needs if "extra" not in need.partition(";")[2])]):
-        if need.marker is None or need.marker.evaluate():
-            version = installed(need.name, path)
-            if version is None or not need.specifier.contains(version, prereleases=True):
-                return False
+    packages = [*metadata.distributions(path=path[:1]), *filter(None, (_find(need.name, path) for need in wanted))]
+    for need in (*wanted, *(need for package in packages for need in _needs(package))):
+        version = installed(need.name, path)
+        if version is None or not need.specifier.contains(version, prereleases=True):
+            return False
     return folder.is_dir()
 
 

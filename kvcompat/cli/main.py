@@ -8,7 +8,7 @@ from importlib import metadata
 from kvcompat.cli.program import Program
 from kvcompat.cli.run import run
 from kvcompat.cli.verdict import Outcome, Verdict
-from kvcompat.cli.verify import verify
+from kvcompat.cli.verify import Options, verify
 from kvcompat.errors import CompatError
 
 _PROGRAM = "[options] (SCRIPT | -m MODULE | COMMAND) [ARGS ...]"
@@ -39,18 +39,25 @@ def _parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         child.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT", help="or a launcher, such as torchrun")
-        child.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+        child.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="MODULE: run it, as python -m does")
         return child
 
     add = command("run", "run a program unchanged, with every model bridged").add_argument
     add("--written-for", metavar="VERSION", help="the program's own release (default: the project's pin)")
     add("--explain", action="store_true", help="at exit, print what was translated and where")
 
-    add = command(
-        "verify", "compare a program's model calls on its own release and on this one", _EXIT_STATUS
-    ).add_argument
+    verifying = command("verify", "compare a program's model calls on its own release and on this one", _EXIT_STATUS)
+    add, either = verifying.add_argument, verifying.add_mutually_exclusive_group().add_argument
     add("--against", metavar="VERSION", help="the old release (default: that of --python, or the project's pin)")
-    add("--python", metavar="PATH", help="a Python that has the old release (default: build one, and keep it)")
+    either("--python", metavar="PATH", help="a Python that has the old release (default: build one, and keep it)")
+    either(
+        "--with",
+        dest="extras",
+        action="append",
+        default=[],
+        metavar="PACKAGE",
+        help="such as peft==0.5.0, to go with the old release",
+    )
     add("--migrated", metavar="PATH", help="the migrated script or folder, to run bare as the second run")
     add("--tolerance", type=_fraction, metavar="X", help="how far logits may differ, as a share of the largest one")
     add("--json", action="store_true", help="print the verdict as JSON")
@@ -91,9 +98,8 @@ def _run(args: argparse.Namespace) -> int:
 
 def _verify(args: argparse.Namespace) -> int:
     try:
-        verdict = verify(
-            Program.named(args.module, args.words), args.against, args.python, args.migrated, args.tolerance
-        )
+        options = Options(args.against, args.python, args.extras, args.migrated, args.tolerance)
+        verdict = verify(Program.named(args.module, args.words), options)
     except (CompatError, OSError) as error:
         verdict = Verdict(Outcome.NOT_COMPARED, reason=str(error))
     print(verdict.as_json() if args.json else verdict.as_text())

@@ -93,7 +93,7 @@ def side_by_side(old: Recording, new: Recording) -> Iterator[tuple[Call | None, 
             yield from (call for _, call in islice(recording.read(sequence.path, sequence.offset), sequence.length))
 
     if len(old.files) == len(new.files) == 1:
-        yield from zip_longest(*((call for _, call in side.read(side.files[0])) for side in (old, new)))
+        yield from _in_step(*((call for _, call in side.read(side.files[0])) for side in (old, new)))
         return
     # Which thread or worker takes which job, and when, is chance. So sequences are matched by what they hold.
     olds, news = _sequences(old), _sequences(new)
@@ -101,7 +101,18 @@ def side_by_side(old: Recording, new: Recording) -> Iterator[tuple[Call | None, 
     pairs += _match(olds, news, lambda one: one.opening, lambda one: one.time)
     pairs.sort(key=lambda pair: pair[0].time)
     for first, second in (*pairs, *zip_longest(sorted(olds), sorted(news))):
-        yield from zip_longest(calls(old, first), calls(new, second))
+        yield from _in_step(calls(old, first), calls(new, second))
+
+
+def _in_step(olds: Iterator[Call], news: Iterator[Call]) -> Iterator[tuple[Call | None, Call | None]]:
+    """One run alone may go through `generate`, as when the bridge stands in for an old decoding loop."""
+    old, new = next(olds, None), next(news, None)
+    while old or new:
+        old_ends, new_ends = (call is not None and call.generated is not None for call in (old, new))
+        if old_ends == new_ends:
+            yield old, new
+        old = next(olds, None) if old_ends or not new_ends else old
+        new = next(news, None) if new_ends or not old_ends else new
 
 
 def _match(

@@ -55,17 +55,24 @@ class Run:
         return recording
 
 
-def verify(
-    program: Program, against: str | None, python: str | None, migrated: str | None, tolerance: float | None
-) -> Verdict:
+@dataclass
+class Options:
+    against: str | None
+    python: str | None
+    extras: list[str]
+    migrated: str | None
+    tolerance: float | None
+
+
+def verify(program: Program, options: Options) -> Verdict:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children and drafts are cleared away
     if hasattr(signal, "SIGTTIN"):  # or reading a terminal would suspend a background job
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)
     release = environments.installed("transformers")
     if release is None:
         raise CompatError(f"transformers is not installed for {sys.executable}.")
-    twin = _migrated(program, Path(migrated)) if migrated is not None else None  # may refuse, so before any build
-    old = _old_run(program, against, python)
+    twin = _migrated(program, Path(options.migrated)) if options.migrated is not None else None  # before any build
+    old = _old_run(program, options)
     if twin:
         new = Run(twin[0], sys.executable, release, "migrated", twin[1])
     else:
@@ -73,15 +80,17 @@ def verify(
         new = Run(program, sys.executable, release, "through kvcompat", settings)
     source = SharedInput()
     with tempfile.TemporaryDirectory(prefix="kvcompat-") as scratch:
-        return compare(old.record(Path(scratch, "old"), source), new.record(Path(scratch, "new"), source), tolerance)
+        recordings = old.record(Path(scratch, "old"), source), new.record(Path(scratch, "new"), source)
+        return compare(*recordings, options.tolerance)
 
 
-def _old_run(program: Program, against: str | None, python: str | None) -> Run:
+def _old_run(program: Program, options: Options) -> Run:
+    against = options.against
     if against is not None:
         parse(against)
     settings = {Setting.INERT: "1"}
-    if python is not None:
-        python = _interpreter(python)
+    if options.python is not None:
+        python = _interpreter(options.python)
         release = environments.release_of(python)
         if against and Version(release).release[: len(Version(against).release)] != Version(against).release:
             raise CompatError(f"{python} has transformers {release}, not {against}.")
@@ -94,8 +103,7 @@ def _old_run(program: Program, against: str | None, python: str | None) -> Run:
         against = pin.version
     release = str(Version(against))
     release += ".0" * (2 - release.count("."))
-    settings[Setting.PACKAGES] = str(environments.packages_for(release))
-    settings[Setting.PACKAGES_FOR] = sys.implementation.cache_tag
+    settings |= environments.settings_for(release, options.extras)
     return Run(program, sys.executable, release, "bare", settings)
 
 

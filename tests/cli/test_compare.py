@@ -9,7 +9,7 @@ import pytest
 
 from kvcompat import CompatError
 from kvcompat.cli.compare import compare
-from kvcompat.cli.environments import installed
+from kvcompat.cli.environments import installed, settings_for
 from kvcompat.cli.inside.settings import Setting, with_settings
 from kvcompat.cli.recording import Recording
 from kvcompat.cli.verdict import Outcome
@@ -17,7 +17,7 @@ from tests.cli.tools import FIXTURES
 
 
 @pytest.fixture(scope="module")
-def recordings(old_packages, tmp_path_factory):
+def recordings(tmp_path_factory):
     def record(release, settings):
         scratch = tmp_path_factory.mktemp("recordings")
         environment = with_settings(os.environ, {**settings, Setting.RECORD: str(scratch)})
@@ -30,8 +30,7 @@ def recordings(old_packages, tmp_path_factory):
             found[name] = process and Recording(scratch / name, release, release)
         return found
 
-    bare = {Setting.PACKAGES: str(old_packages), Setting.PACKAGES_FOR: sys.implementation.cache_tag}
-    old = record("4.33.0", bare)
+    old = record("4.33.0", settings_for("4.33.0"))
     new = record(installed("transformers"), {Setting.BRIDGE: "1", Setting.WRITTEN_FOR: "4.33.0"})
     return {name: (old[name], new[name]) for name in old}
 
@@ -41,6 +40,7 @@ def recordings(old_packages, tmp_path_factory):
     [
         ("plain", 48),
         ("other_forms", 10),
+        ("own_loop", 6),
         ("half_precision", 1),
         ("sampling", 12),
         ("threads", 24),

@@ -13,7 +13,7 @@ from kvcompat.cli.environments import installed, packages_for
 
 @pytest.fixture(autouse=True)
 def cache(project, monkeypatch):
-    for name, needs in {"transformers": ["packaging", "sidekick"], "sidekick": []}.items():
+    for name, needs in {"transformers": ["packaging", "sidekick"], "sidekick": [], "extra": []}.items():
         with zipfile.ZipFile(project / f"{name}-4.1.0-py3-none-any.whl", "w") as wheel:
             fields = [
                 "Metadata-Version: 2.1",
@@ -61,6 +61,10 @@ def test_an_interrupted_build_is_never_in_place(cache, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         packages_for("4.1.0")
     assert not list(cache.iterdir())
+
+
+def test_other_packages_can_be_added():
+    assert installed("extra", [str(packages_for("4.1.0", ["extra<5"]))]) == "4.1.0"
 
 
 def test_a_release_that_does_not_install(cache):

@@ -111,6 +111,7 @@ def test_nothing_to_compare(code, reason):
         ("main.py", "no transformers pin"),
         ("--against latest main.py", "not a transformers release"),
         ("--against 4.33.0 missing.py", "no file or command named"),
+        ("--against 4.33.0 --with=-e. main.py", "is not a requirement"),
         ("--python nowhere main.py", "no Python at"),
         ("--python false main.py", "is not a Python"),
         (f"--python {sys.executable} --against 4.33.0 main.py", "not 4.33.0"),

@@ -19,6 +19,8 @@ def start() -> None:
     packages = Setting.PACKAGES.get()
     if packages and Setting.PACKAGES_FOR.get() == sys.implementation.cache_tag:
         sys.path.insert(0, packages)
+        if Setting.HIDDEN.get():
+            sys.modules[Setting.HIDDEN.get()] = None  # type: ignore[assignment]
     if Setting.MIGRATED.get():
         redirect(Setting.ORIGINAL.get(), Setting.MIGRATED.get())
 

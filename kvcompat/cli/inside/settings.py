@@ -24,6 +24,7 @@ class Setting(Enum):
     INERT = "_KVCOMPAT_INERT"  # the program's own calls of kvcompat do nothing
     PACKAGES = "_KVCOMPAT_PACKAGES"  # a folder of packages that hide the installed ones
     PACKAGES_FOR = "_KVCOMPAT_PACKAGES_FOR"  # the Python that they were built for
+    HIDDEN = "_KVCOMPAT_HIDDEN"  # an installed package that they must not see
     ORIGINAL = "_KVCOMPAT_ORIGINAL"  # imports from this folder...
     MIGRATED = "_KVCOMPAT_MIGRATED"  # ...come from this one
 
