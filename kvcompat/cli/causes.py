@@ -44,9 +44,6 @@ def of_tokens(found: Difference, old: Call, new: Call, tie: Difference | None) -
 
 
 def of_logits(found: Difference, old: Call, new: Call, deviation: float, tolerance: float) -> Difference:
-    def differ(first: float, second: float) -> bool:
-        return not math.isclose(first, second, rel_tol=1e-4, abs_tol=max(1e-3, 50 * tolerance))
-
     if math.isnan(deviation):
         return blame(found, "not a number")
     if old.computed_in != new.computed_in and old.dtype == "float32":  # autocast; in half precision, logits are upcast
@@ -57,13 +54,23 @@ def of_logits(found: Difference, old: Call, new: Call, deviation: float, toleran
         return blame(found, "mask")
     if not old.padding and _positions(old)[:1] != _positions(new)[:1]:
         return blame(found, "positions")
-    for layer, (firsts, seconds) in enumerate(zip(old.contents, new.contents, strict=False)):
-        if any(map(differ, firsts, seconds)):
-            return blame(replace(found, what=f"{found.what}, from layer {layer}'s cache"), "cache contents")
+    if (layer := changed_layer(old, new, tolerance)) is not None:
+        return blame(replace(found, what=f"{found.what}, from layer {layer}'s cache"), "cache contents")
     # In the first layer a value depends on its token alone, and a key on its position too.
-    if list(map(differ, old.newest, new.newest)) == [True, False]:
+    if _changes(old.newest, new.newest, tolerance) == [True, False]:
         return blame(found, "positions")
     return blame(found, "rounding" if deviation < 4 * tolerance else "computation")
+
+
+def changed_layer(old: Call, new: Call, tolerance: float) -> int | None:
+    """The first layer that is given other keys or values."""
+    layers = enumerate(zip(old.contents, new.contents, strict=False))
+    return next((layer for layer, sums in layers if any(_changes(*sums, tolerance))), None)
+
+
+def _changes(old: list[float], new: list[float], tolerance: float) -> list[bool]:
+    slack = max(1e-3, 50 * tolerance)
+    return [not math.isclose(*sums, rel_tol=1e-4, abs_tol=slack) for sums in zip(old, new, strict=False)]
 
 
 def _positions(call: Call) -> list[list[int]]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kvcompat.cli import causes
+from kvcompat.cli import causes, logits
 from kvcompat.cli.recording import Call, Recording, Scores, side_by_side
 from kvcompat.cli.verdict import Difference, Outcome, Verdict
 from kvcompat.errors import CompatError
@@ -14,10 +14,6 @@ TOLERANCES = {"float16": 1e-2, "bfloat16": 6e-2}
 FULL_PRECISION = 3e-5
 #: A log-probability that moves further than this is no longer the same, however coarse the dtype.
 MOST_MOVEMENT = 1.0
-
-_VOCABULARY = 5  # fewer logits than this are labels or plain numbers
-_SHIFT_ALLOWANCE = 20
-_ROUNDING_OF_TOTAL = 2e-7
 
 
 def compare(old: Recording, new: Recording, tolerance: float | None = None) -> Verdict:
@@ -40,6 +36,7 @@ class Comparison:
     def __init__(self, tolerance: float | None) -> None:
         self._tolerance = tolerance
         self._generator: int | None = None  # as of the last call
+        self._was_exact = False  # whether the last call's logits were equal to the bit
         self.verdict = Verdict(Outcome.SAME)
         self.has_scores = False
         self.first_nan: int | None = None
@@ -87,69 +84,52 @@ class Comparison:
         if len(old.scores) != len(new.scores):
             return causes.blame(Difference("rows of logits", str(len(old.scores)), str(len(new.scores))), "inputs")
 
-        tolerance = self._tolerance_for(old)
+        tolerance = self._tolerance_for(old, new)
+        self._was_exact = bool(old.scores)
         for place, first, second, is_last in _positions(old, new):
             if first is None or second is None:
                 if first is second:
                     continue
-                return causes.blame(Difference(f"logits{place}", _leaders(first), _leaders(second)), "mask")
-            movement = _movement(first, second)
-            deviation = movement / _scale(first)
-            if not _is_finite(first) and not _is_finite(second):
+                return causes.blame(
+                    Difference(f"logits{place}", logits.describe(first), logits.describe(second)), "mask"
+                )
+            movement = logits.movement(first, second)
+            self._was_exact &= first == second
+            deviation = movement / logits.scale(first)
+            if not logits.is_finite(first) and not logits.is_finite(second):
                 self.first_nan = self.first_nan or number
             elif not deviation <= tolerance or (self._tolerance is None and movement > MOST_MOVEMENT):  # NaN too
-                found = Difference(f"logits{place}, by {deviation:.1e}", _leaders(first), _leaders(second))
+                found = Difference(
+                    f"logits{place}, by {deviation:.1e}", logits.describe(first), logits.describe(second)
+                )
                 return causes.of_logits(found, old, new, deviation, tolerance)
             else:
                 self.has_scores, self.verdict.deviation = True, max(self.verdict.deviation, deviation)
                 if is_last and first[0][0] != second[0][0] and self.tie is None:
-                    tie = Difference(f"its leading token{place}", _leaders(first), _leaders(second), call=number)
+                    tie = Difference(
+                        f"its leading token{place}", logits.describe(first), logits.describe(second), call=number
+                    )
                     self.tie = causes.blame(replace(tie, model=old.model), "near tie")
         if not _losses_agree(old.loss, new.loss, tolerance):
             return causes.blame(Difference("its loss", str(old.loss), str(new.loss)), "loss")
         return None
 
-    def _tolerance_for(self, old: Call) -> float:
-        """By the old run alone, so that the new one cannot loosen it."""
+    def _tolerance_for(self, old: Call, new: Call) -> float:
+        """By the old run's precision alone, so that the new one cannot loosen it."""
         natural = max(TOLERANCES.get(dtype or "", FULL_PRECISION) for dtype in (old.dtype, *old.computed_in))
+        if self._was_exact and causes.changed_layer(old, new, FULL_PRECISION) is not None:
+            natural = FULL_PRECISION  # the runs rounded alike until now, so it was not rounding that changed the cache
         tolerance = natural if self._tolerance is None else self._tolerance
         self.verdict.tolerance = max(self.verdict.tolerance or 0, tolerance)
         return tolerance
 
 
-def _positions(old: Call, new: Call) -> Iterator[tuple[str, Scores, Scores, bool]]:
+def _positions(old: Call, new: Call) -> Iterator[tuple[str, Scores | None, Scores | None, bool]]:
     """Counted from the end, since newer releases have `generate` ask only for the last."""
     for row, (firsts, seconds) in enumerate(zip(old.scores, new.scores, strict=True)):
         for index in range(-min(len(firsts), len(seconds)), 0):
             places = [f"row {row}"] * (len(old.scores) > 1) + [f"input {len(firsts) + index}"] * (len(firsts) > 1)
             yield f" ({', '.join(places)})" if places else "", firsts[index], seconds[index], index == -1
-
-
-def _is_finite(scores: Scores) -> bool:
-    return scores is not None and math.isfinite(scores[2])
-
-
-def _movement(old: Scores, new: Scores) -> float:
-    """The most that a leading token's log-probability is known to have moved."""
-    assert old is not None
-    assert new is not None
-    if not (_is_finite(old) and _is_finite(new)):
-        return math.nan
-    (old_ids, old_values, old_total, _), (new_ids, new_values, new_total, _) = old, new
-    olds, news = dict(zip(old_ids, old_values, strict=True)), dict(zip(new_ids, new_values, strict=True))
-    # A token that leads in one run alone is, in the other, no higher than the last leader.
-    pairs = [(olds.get(token, old_values[-1]), news.get(token, new_values[-1])) for token in olds | news]
-    # Rounding moves all of a vocabulary's logits together far more than it moves them apart.
-    shift = new_total - old_total if len(olds) >= _VOCABULARY else 0
-    moves = [abs(second - first - shift) for first, second in pairs if math.isfinite(first) or math.isfinite(second)]
-    return max(0, max(*moves, abs(shift) / _SHIFT_ALLOWANCE) - abs(old_total) * _ROUNDING_OF_TOTAL * bool(shift))
-
-
-def _scale(scores: Scores) -> float:
-    """The largest logit. Those that a model has forced down, to rule tokens out, say nothing of rounding."""
-    assert scores is not None
-    _, values, _, lowest = scores
-    return max(abs(values[0]), abs(lowest) if lowest > -1e3 else 0, 1e-9)
 
 
 def _lengths_agree(old: list[int], new: list[int], window: int | None) -> bool:
@@ -169,13 +149,6 @@ def _losses_agree(old: float | None, new: float | None, tolerance: float) -> boo
     if old is None or new is None or math.isnan(old):
         return str(old) == str(new)
     return math.isclose(old, new, rel_tol=10 * tolerance, abs_tol=10 * tolerance)
-
-
-def _leaders(scores: Scores) -> str:
-    if scores is None:
-        return "padding"
-    leaders = (f"token {token}: {value:.7g}" for token, value in zip(scores[0][:3], scores[1], strict=False))
-    return f"{', '.join(leaders)}; log-sum-exp {scores[2]:.7g}"
 
 
 def _lengths(what: str, old: list[int], new: list[int]) -> Difference:

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import metadata
 
@@ -102,5 +103,8 @@ def _verify(args: argparse.Namespace) -> int:
         verdict = verify(Program.named(args.module, args.words), options)
     except (CompatError, OSError) as error:
         verdict = Verdict(Outcome.NOT_COMPARED, reason=str(error))
+    except Exception as error:  # Python's own exit status would mean "different"
+        traceback.print_exc()
+        verdict = Verdict(Outcome.NOT_COMPARED, reason=f"A fault in kvcompat ({error!r}). Please report it.")
     print(verdict.as_json() if args.json else verdict.as_text())
     return verdict.outcome.value

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from kvcompat.errors import CompatError
 from kvcompat.release import parse
 
-#: At one position: the leading ids, their logits, the log-sum-exp of all logits, and the lowest. None on padding.
-Scores = tuple[list[int], list[float], float, float] | None
+#: At one position: the leading ids, their logits, the log-sum-exp of all logits, and the lowest.
+Scores = tuple[list[int], list[float], float, float]
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Call:
     newest: list[float] = field(default_factory=list)  # the sums of the first layer's last key and last value
     computed_in: list[str] = field(default_factory=list)
     loss: float | None = None
-    scores: list[list[Scores]] = field(default_factory=list)  # by row and position
+    scores: list[list[Scores | None]] = field(default_factory=list)  # by row and position; None on padding
     error: str | None = None  # what the model raised
     fault: str | None = None  # what the recorder raised
 

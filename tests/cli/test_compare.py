@@ -57,6 +57,7 @@ def test_same(recordings, name, calls):
     [
         ("cached_token", 4, "cache contents"),
         ("faint_cached_token", 4, "cache contents"),
+        ("cached_token_in_half_precision", 4, "cache contents"),
         ("given_positions", 4, "positions"),
         ("added_positions", 4, "positions"),
         ("inner_positions", 2, "positions"),

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 
-from .imports import OwnPackage, Watcher, redirect
+from .imports import OwnPackage, Redirect, Watcher
 from .settings import Setting, keep_in_children
 
 # transformers imports these, and they may import it first. It cannot be used until they have finished.
@@ -22,7 +22,7 @@ def start() -> None:
         if Setting.HIDDEN.get():
             sys.modules[Setting.HIDDEN.get()] = None  # type: ignore[assignment]
     if Setting.MIGRATED.get():
-        redirect(Setting.ORIGINAL.get(), Setting.MIGRATED.get())
+        sys.meta_path.insert(0, Redirect(Setting.ORIGINAL.get(), Setting.MIGRATED.get()))
 
     watcher = Watcher()
     sys.meta_path[:0] = [watcher, OwnPackage(is_inert=bool(Setting.INERT.get()))]

@@ -27,12 +27,10 @@ class Watcher:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if not any(_holds_up(name, wanted, others) for wanted, others, _ in self._waiting):
             return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None:
-                spec.loader = spec.loader and _Loader(spec.loader, self)  # type: ignore[assignment]
-                return spec
-        return None
+        spec = _ask_those_after(self, name, path, target)
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader, self)
+        return spec
 
     def load(self, module: Any, loader: Any) -> None:
         name = module.__spec__.name
@@ -86,20 +84,23 @@ class OwnPackage:
         return importlib.util.spec_from_file_location(name, self._file, submodule_search_locations=[self._folder])
 
 
-def redirect(original: str, migrated: str) -> None:
-    """Import from the migrated copy of a project, even where PYTHONPATH or an editable install names the original."""
+class Redirect:
+    """Imports from the migrated copy of a project, even where PYTHONPATH or an editable install names the original."""
 
-    def is_in(path: str, folder: str) -> bool:
-        return os.path.join(path, "").startswith(os.path.join(folder, ""))
+    def __init__(self, original: str, migrated: str) -> None:
+        self._original, self._migrated = os.path.join(original, ""), os.path.join(migrated, "")
+        inner = (self._migrated, os.path.join(os.path.realpath(sys.prefix), ""))
+        self._exempt = tuple(folder for folder in inner if folder.startswith(self._original))
 
-    hooks = list(sys.path_hooks)
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec = _ask_those_after(self, name, path, target)
+        origin = os.path.realpath(spec.origin) if spec and spec.has_location else ""
+        twin = self._migrated + origin[len(self._original) :]
+        if origin.startswith(self._original) and not origin.startswith(self._exempt) and os.path.isfile(twin):
+            return importlib.util.spec_from_file_location(name, twin)
+        return spec
 
-    def find_in_twin(entry: str) -> Any:
-        path = os.path.realpath(entry)
-        is_copied = is_in(path, migrated) and is_in(migrated, original)
-        if is_in(path, original) and not is_copied and not is_in(path, os.path.realpath(sys.prefix)):
-            return hooks[-1](os.path.normpath(os.path.join(migrated, os.path.relpath(path, original))))
-        raise ImportError(entry)  # which passes the entry on to the next hook
 
-    sys.path_hooks.insert(0, find_in_twin)
-    sys.path_importer_cache.clear()
+def _ask_those_after(asker: Any, name: str, path: Any, target: Any) -> Any:
+    finders = (finder for finder in sys.meta_path[sys.meta_path.index(asker) + 1 :] if hasattr(finder, "find_spec"))
+    return next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
