@@ -8,7 +8,8 @@ from kvcompat.host.version import RELEASE
 
 BUILDS_WITHOUT_WEIGHTS = RELEASE >= (4, 51)
 #: Any `lm_head` counts as the output embedding, and is tied to the input's by default.
-TIES_ANY_HEAD = (4, 54) <= RELEASE < (5, 0)
+TIES_ANY_HEAD_FROM = (4, 54)
+TIES_ANY_HEAD = TIES_ANY_HEAD_FROM <= RELEASE < (5, 0)
 #: A checkpoint is converted by its `model_type`, even for a class that is not transformers' own.
 CONVERTS_OWN_CHECKPOINTS = (5, 0) <= RELEASE < (5, 15)
 CHECKS_BACKEND_IN_CONSTRUCTOR = RELEASE >= (4, 54)

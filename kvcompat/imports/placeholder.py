@@ -12,6 +12,10 @@ def _refuse(cls: Any, *args: Any, **kwargs: Any) -> NoReturn:
     raise CompatError(cls._removal)
 
 
+def _is_class_name(name: str) -> bool:
+    return not (name.islower() or name.isupper())
+
+
 class Placeholder(ABCMeta):
     """A class, so that annotations, `isinstance` and subclasses that are never built all work."""
 
@@ -28,6 +32,12 @@ class Placeholder(ABCMeta):
         if "_removal" in vars(cls) and not name.startswith("_abc_") and name != "__abstractmethods__":
             _refuse(cls)  # a patch to a class that no model is made of would never run
         super().__setattr__(name, value)
+
+    def __bool__(cls) -> bool:
+        return _is_class_name(cls.__name__) or _refuse(cls)
+
+    def __format__(cls, spec: str) -> str:
+        return repr(cls) if _is_class_name(cls.__name__) else _refuse(cls)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         if ".models." in cls.__module__ and type(instance).__module__ == cls.__module__:

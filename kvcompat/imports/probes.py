@@ -37,6 +37,9 @@ def is_star_import(frame: FrameType) -> bool:
 
 def _falls_back(frame: FrameType, instructions: list[dis.Instruction], errors: set[str]) -> bool:
     for offset in _handlers(frame.f_code, instructions, frame.f_lasti):
+        opening = [step.opname for step in instructions if step.offset >= offset][:2]
+        if "WITH_EXCEPT_START" in opening and "suppress" in frame.f_code.co_names:
+            return bool(errors.intersection(frame.f_code.co_names))
         for caught, body in _clauses(instructions, offset):
             if (caught or {"BaseException"}) & errors:
                 ends = (step.opname for step in body if step.opname in ("RAISE_VARARGS", "POP_EXCEPT"))
@@ -48,7 +51,7 @@ def _handlers(code: CodeType, instructions: list[dis.Instruction], offset: int) 
     """Where an exception at this offset would jump to, innermost first."""
     entries = getattr(dis.Bytecode(code), "exception_entries", None)
     if entries is None:  # Python 3.10
-        blocks = (step for step in reversed(instructions) if step.opname == "SETUP_FINALLY")
+        blocks = (step for step in reversed(instructions) if step.opname in ("SETUP_FINALLY", "SETUP_WITH"))
         yield from (block.argval for block in blocks if block.offset < offset < block.argval)
         return
     while entry := next((entry for entry in entries if entry.start <= offset < entry.end), None):

@@ -33,6 +33,10 @@ class _WithDefault(dict[str, Any]):
         super().__setitem__(kind, function)
         self._shared[kind] = function  # modules that were imported earlier still hold that one
 
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for kind, function in dict(*args, **kwargs).items():
+            self[kind] = function
+
 
 def restore() -> None:
     if HAS_ROPE_PARAMETERS:

@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from kvcompat.host.families import RUNS_SDPA
 from kvcompat.host.loading import CHECKS_BACKEND_IN_CONSTRUCTOR
 from kvcompat.legacy.journal import journal
+from kvcompat.models.authorship import is_old
 from kvcompat.process import process
 
 
@@ -39,9 +40,11 @@ def _staying_eager(original: Any) -> Any:
 
 
 def _reading_flag_from_class(original: Any) -> Any:
-    """Wrappers made `_supports_sdpa` a property of a part that is not built yet, and the class's truth counted."""
+    """Only the outermost class was asked, and no instance of it."""
 
     def _sdpa_can_dispatch(model: Any, *args: Any, **kwargs: Any) -> bool:
-        return not hasattr(model, "_supports_sdpa") or original(model, *args, **kwargs)
+        is_property_of_a_part = not hasattr(model, "_supports_sdpa")  # which is not built yet
+        shares_config = model.config._attn_implementation == "sdpa" and is_old(type(model))
+        return is_property_of_a_part or shares_config or original(model, *args, **kwargs)
 
     return _sdpa_can_dispatch

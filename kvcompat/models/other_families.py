@@ -47,7 +47,7 @@ def _wrap(family: str, module: str, original: Callable[..., Any]) -> Callable[..
         given = args[place] if len(args) > place else given_cache(kwargs)
         if is_compiling() or (isinstance(given, Cache) and not is_pairs(given) and _is_under_way(given)):
             return original(self, *args, **kwargs)
-        if _is_wrapper(self):
+        if (given is None and _only_encodes(self)) or _is_wrapper(self):
             return original(self, *args, **kwargs)
         _refuse_old_attention(self, module)
         if not (is_pairs(given) or (given is None and _returns_pairs(self, family))):
@@ -60,9 +60,16 @@ def _wrap(family: str, module: str, original: Callable[..., Any]) -> Callable[..
 
 def _is_under_way(cache: Any) -> bool:
     try:
-        return bool(cache.get_seq_length())
+        length = cache.get_seq_length()
     except (ValueError, NotImplementedError):  # it holds recurrent states only
         return True
+    return not isinstance(length, int) or length > 0  # reading a static cache's would wait for the device
+
+
+def _only_encodes(model: Any) -> bool:
+    if "encoder" in model._modules:  # BERT and its kin, or a whole encoder-decoder
+        return not getattr(model.config, "is_decoder", False)
+    return not getattr(model, "is_decoder", True)
 
 
 def _is_wrapper(model: Any) -> bool:
@@ -78,7 +85,7 @@ def _takes_cache(forward: Any) -> bool:
 
 def _returns_pairs(model: Any, family: str) -> bool:
     changed_in = RETURNS_CACHE.get(family, OLDEST)
-    if not state.is_bridged(model) or not getattr(model, "is_decoder", True):
+    if not state.is_bridged(model):
         return False
     written_for = state.written_for(model) or OLDEST
     return written_for < changed_in <= RELEASE or (family == "bloom" and _expects_folded(model))

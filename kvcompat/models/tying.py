@@ -8,18 +8,20 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, modeling_utils
 
-from kvcompat.host.loading import TIES_ANY_HEAD
+from kvcompat.host.loading import TIES_ANY_HEAD, TIES_ANY_HEAD_FROM
 from kvcompat.host.version import LOADS_ON_META_DEVICE
 from kvcompat.legacy.journal import journal
 from kvcompat.models.authorship import defines, is_old, is_own
 from kvcompat.process import process
 
-_is_loading = ContextVar("is_loading", default=False)
+_HEAD = "lm_head.weight"
+_head_is_loaded = ContextVar("head_is_loaded", default=False)
 
 
 def restore() -> None:
     if TIES_ANY_HEAD:
         journal.wrap(PreTrainedModel, "from_pretrained", _noting_load)
+        journal.wrap(PreTrainedModel, "_move_missing_keys_from_meta_to_cpu", _noting_missing_head)
         journal.wrap(PreTrainedModel, "_tie_or_clone_weights", _sparing_undeclared_head)
     if LOADS_ON_META_DEVICE:
         journal.set(PreTrainedModel, "_tie_or_clone_weights", _tie_or_clone_weights)
@@ -104,12 +106,13 @@ def _tying_by_methods(original: Any) -> Any:
             return
         if missing_keys is not None:
             _tie_equal_copies(model, missing_keys)
-            original(model, missing_keys, recompute_mapping)
-        else:
-            original(model, missing_keys, recompute_mapping)
-            is_tied = getattr(model.config, "tie_word_embeddings", True) and _declares_head(model)
-            if is_tied and (head := model.get_output_embeddings()) is not None:
-                model._tie_or_clone_weights(head, model.get_input_embeddings())
+        original(model, missing_keys, recompute_mapping)
+        # A load has tied what was declared. It leaves a head that the checkpoint lacks, as one from 4.54 to 4.57 may.
+        wants_tie = _declares_head(model) if missing_keys is None else _HEAD in missing_keys
+        is_tied = wants_tie and getattr(model.config, "tie_word_embeddings", True)
+        if is_tied and (head := model.get_output_embeddings()) is not None:
+            model._tie_or_clone_weights(head, model.get_input_embeddings())
+            (missing_keys or set()).discard(_HEAD)
         for module in model.modules():
             if defines(type(module), "_tie_weights"):
                 module._tie_weights()
@@ -140,23 +143,31 @@ def _accepting_lists(original: Any) -> Any:
 
 def _noting_load(original: Any) -> Any:
     def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
-        token = _is_loading.set(True)
+        token = _head_is_loaded.set(True)
         try:
             return original(cls, *args, **kwargs)
         finally:
-            _is_loading.reset(token)
+            _head_is_loaded.reset(token)
 
     return from_pretrained
 
 
+def _noting_missing_head(original: Any) -> Any:
+    def _move_missing_keys_from_meta_to_cpu(model: Any, missing_keys: list[str], *args: Any, **kwargs: Any) -> None:
+        original(model, missing_keys, *args, **kwargs)
+        if any(key.endswith(_HEAD) for key in missing_keys):
+            _head_is_loaded.set(False)
+
+    return _move_missing_keys_from_meta_to_cpu
+
+
 def _sparing_undeclared_head(original: Any) -> Any:
-    """Code that means such a head to be tied lists it in `_tied_weights_keys`, or it could not be saved."""
+    """Such a head is tied only if the checkpoint has no weights for it, which the tie would otherwise replace."""
 
     def _tie_or_clone_weights(model: Any, output_embeddings: Any, input_embeddings: Any) -> None:
-        is_undeclared = (
-            is_own(type(model)) and not _declares_head(model) and output_embeddings is model.get_output_embeddings()
-        )
-        if not (is_undeclared and (_is_loading.get() or (process.written_for or (5, 0)) < (4, 54))):
+        is_head = is_own(type(model)) and output_embeddings is model._modules.get("lm_head")
+        is_spared = _head_is_loaded.get() or (process.written_for or TIES_ANY_HEAD_FROM) < TIES_ANY_HEAD_FROM
+        if not (is_head and is_spared) or _declares_head(model):
             original(model, output_embeddings, input_embeddings)
 
     return _tie_or_clone_weights

@@ -76,6 +76,14 @@ def test_other_names_raise_when_used(installed, use):
 
 
 @since_five
+@pytest.mark.parametrize("use", ["bool(_tf_available)", "f'{HUGGINGFACE_CO_PREFIX}/x'"])
+def test_removed_constants_have_no_value(installed, use):
+    names = run("from transformers.utils.import_utils import _tf_available\nfrom transformers.utils import *")
+    with pytest.raises(kvcompat.CompatError, match="was last in"):
+        run(use, **names)
+
+
+@since_five
 def test_a_name_is_one_object_wherever_it_comes_from(installed):
     names = run("from transformers import AdamW as one\nfrom transformers.optimization import AdamW as other")
     assert names["one"] is names["other"]
@@ -98,6 +106,7 @@ PROBES = [
     "try:\n from transformers import AdamW as found\nexcept KeyError:\n raise\nexcept Exception as e:\n found = False",
     "try:\n with open(__file__):\n  import transformers.onnx as found\nexcept:\n found = False",
     "try:\n found = utils.is_tf_available\nexcept (AttributeError, ImportError):\n found = False",
+    "from contextlib import suppress\nfound = 0\nwith suppress(ImportError):\n from transformers import AdamW as found",
     "import importlib.util\nfound = importlib.util.find_spec('transformers.onnx')",
 ]
 

@@ -12,6 +12,8 @@ from tests.bridge.models import RELEASE, generate, padded, tiny, tokens
 from tests.models.tools import FIXTURES, checkpoint, seeded, watched
 
 CLASSES = ["HubLM", "NoPostInit", "InitWeightsOnly", "TiesItself"]
+# 4.51 to 4.57 cannot load any model, stock or not, from its head alone.
+LEFT_OUT = [(), ("lm_head.weight",)] + ([] if (4, 51) <= RELEASE < (5, 0) else [("tokens.weight",)])
 
 
 def built(hub, name="HubLM", **settings):
@@ -24,7 +26,7 @@ def same_logits(one, other):
     return torch.equal(one(tokens(7)).logits, other(tokens(7)).logits)
 
 
-@pytest.mark.parametrize("without", [(), ("lm_head.weight",)])
+@pytest.mark.parametrize("without", LEFT_OUT)
 @pytest.mark.parametrize("name", CLASSES)
 def test_round_trip_keeps_weights_buffers_and_ties(hub, tmp_path, name, without):
     saved = built(hub, name)
@@ -58,6 +60,19 @@ def test_head_that_was_never_an_output_embedding_keeps_its_weights(hub, tmp_path
     model = hub.UndeclaredHead.from_pretrained(checkpoint(saved, tmp_path))
     assert torch.equal(model.lm_head.weight, saved.lm_head.weight)
     assert torch.equal(model.embed_tokens.weight, saved.embed_tokens.weight)
+
+
+@pytest.mark.skipif(RELEASE < (4, 54), reason="such a head was left untied")
+def test_such_a_head_is_tied_if_the_checkpoint_lacks_it(hub, tmp_path):
+    saved = seeded(hub.UndeclaredHead(hub.HubConfig()))
+    model = hub.UndeclaredHead.from_pretrained(checkpoint(saved, tmp_path, ["lm_head.weight"]))
+    assert torch.equal(model.lm_head.weight, saved.embed_tokens.weight)
+
+
+def test_part_may_share_a_config_whose_backend_it_lacks(hub):
+    config = hub.HubConfig()
+    config._attn_implementation = "sdpa"
+    assert same_logits(seeded(hub.HubLM(config)), built(hub))
 
 
 def test_what_the_checkpoint_lacks_keeps_its_computed_value(hub, tmp_path):

@@ -119,3 +119,10 @@ def test_install_changes_neither_bits_nor_types(family):
     before = run()
     kvcompat.install()
     assert run() == before
+
+
+@pytest.mark.skipif(RELEASE < (4, 57), reason="earlier releases do not trace whole on this torch")
+def test_install_leaves_the_graph_whole(installed):
+    model = other("gemma")
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    close(compiled(tokens(4), use_cache=False).logits, model(tokens(4)).logits)
