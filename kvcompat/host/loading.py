@@ -16,6 +16,9 @@ CHECKS_BACKEND_IN_CONSTRUCTOR = RELEASE >= (4, 54)
 
 
 def withholds_weights(context: Any) -> bool:
-    """Whether this entry of `get_init_context` is the one that sends tensors to the meta device."""
+    """Whether this entry of `get_init_context` sends tensors to the meta device, or switches tying off."""
     generator = getattr(context, "gen", None)
-    return isinstance(context, torch.device) or getattr(generator, "__name__", None) == "init_empty_weights"
+    return isinstance(context, torch.device) or getattr(generator, "__name__", None) in (
+        "init_empty_weights",
+        "no_tie_weights",
+    )

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from kvcompat.legacy.caller import is_library
 from kvcompat.legacy.journal import journal
 from kvcompat.process import process
@@ -38,6 +40,10 @@ def is_old(cls: type) -> bool:
 def defines(cls: type, name: str) -> bool:
     """Whether it is the user's code that gives the class this member."""
     return next((is_own(base) for base in cls.__mro__ if name in vars(base)), False)
+
+
+def parts_of(model: Any) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
 
 
 def descendants(cls: Any) -> Iterator[type]:

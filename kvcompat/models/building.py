@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedModel
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from kvcompat.host.loading import BUILDS_WITHOUT_WEIGHTS, withholds_weights
 from kvcompat.host.version import LOADS_ON_META_DEVICE
 from kvcompat.legacy.journal import journal
 from kvcompat.models import tying
-from kvcompat.models.authorship import is_old, is_own
+from kvcompat.models.authorship import is_old, is_own, parts_of
 
 _FILLED = "_is_hf_initialized"
 #: How many elements of the matrices that the user's modules make are kept, in case the checkpoint lacks them.
@@ -41,10 +42,9 @@ def restore(has_old_modules: Callable[[type], bool]) -> None:
     def building_for_real(original: Any) -> Any:
         def get_init_context(cls: type, *args: Any, **kwargs: Any) -> list[Any]:
             contexts = original(cls, *args, **kwargs)
-            others = [context for context in contexts if not withholds_weights(context)]
-            if len(others) == len(contexts) or not (is_own(cls) or has_old_modules(cls)):
+            if not (is_own(cls) or has_old_modules(cls) or _may_wrap_own_model(cls)) or is_deepspeed_zero3_enabled():
                 return contexts
-            return [_building(), *others]  # first, since tying is switched off until the others have ended
+            return [*(context for context in contexts if not withholds_weights(context)), _building()]
 
         return get_init_context
 
@@ -56,6 +56,12 @@ def restore(has_old_modules: Callable[[type], bool]) -> None:
         journal.wrap(PreTrainedModel, "_move_missing_keys_from_meta_to_device", _keeping_computed)
         journal.wrap(PreTrainedModel, "_initialize_missing_keys", _sparing_loaded)
         journal.set(PreTrainedModel, "all_tied_weights_keys", _LatePostInit())
+
+
+def _may_wrap_own_model(cls: Any) -> bool:
+    """A stock composite builds its parts through the Auto classes, with which the user's can be registered."""
+    is_composite = AutoConfig in getattr(cls.config_class, "sub_configs", {}).values()
+    return is_composite and any(map(is_own, CONFIG_MAPPING._extra_content.values()))
 
 
 @contextlib.contextmanager
@@ -80,7 +86,11 @@ def _building() -> Iterator[None]:
             return None
         return _on_meta(parameter)
 
-    with _within(build), torch.nn.modules.module.register_module_parameter_registration_hook(withhold):
+    with (
+        _within(build),
+        torch.nn.modules.module.register_module_parameter_registration_hook(withhold),
+        torch.random.fork_rng(devices=[], enabled=LOADS_ON_META_DEVICE),  # building on that device draws no numbers
+    ):
         yield
     if build.models and any(is_old(type(model)) for model in build.models):
         tying.settle(build.models[0])
@@ -144,10 +154,11 @@ def _keeping_computed(original: Any) -> Any:
     def _move_missing_keys_from_meta_to_device(model: Any, *args: Any, **kwargs: Any) -> None:
         computed = [entry for entry in _tensors(model) if not entry[2].is_meta]
         original(model, *args, **kwargs)
+        has_old_part = any(is_old(type(part)) for part in parts_of(model))
         for store, name, tensor in computed:
             if (blank := store[name]) is not tensor and blank.shape == tensor.shape:
                 blank.data.copy_(tensor.data)
-                is_final = not isinstance(tensor, nn.Parameter) and is_old(type(model))
+                is_final = not isinstance(tensor, nn.Parameter) and has_old_part
                 if is_final or hasattr(tensor, _FILLED):
                     setattr(blank, _FILLED, True)
 
@@ -158,7 +169,7 @@ def _sparing_loaded(original: Any) -> Any:
     """An old `_init_weights` writes through `.data`, which transformers cannot guard. It meets stand-ins instead."""
 
     def _initialize_missing_keys(model: Any, *args: Any, **kwargs: Any) -> None:
-        if not any(is_own(type(module)) for module in model.modules() if isinstance(module, PreTrainedModel)):
+        if not any(is_own(type(part)) for part in parts_of(model)):
             original(model, *args, **kwargs)
             return
         for module in model.modules():

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel, modeling_utils
 from kvcompat.host.loading import CONVERTS_OWN_CHECKPOINTS
 from kvcompat.host.version import LOADS_ON_META_DEVICE
 from kvcompat.legacy.journal import journal
-from kvcompat.models.authorship import is_old, is_own
+from kvcompat.models.authorship import is_old, is_own, parts_of
 
 
 def restore() -> None:
@@ -46,7 +46,7 @@ def _sparing_own_layout(original: Any) -> Any:
         from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
         conversions = original(model, *args, **kwargs)
-        parts = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+        parts = parts_of(model)
         stock = {part.config.model_type for part in parts if not is_own(type(part))}
         kinds = {part.config.model_type for part in parts if is_old(type(part))} - stock
         unwanted = [step.target_patterns for kind in kinds for step in get_checkpoint_conversion_mapping(kind) or ()]

@@ -113,16 +113,17 @@ def _run(model: Any, family: str, given: Any, arguments: dict[str, Any], host: C
     as_tuple = arguments.get("return_dict") is False or (
         arguments.get("return_dict") is None and not model.config.return_dict
     )
-    working = layouts.to_host(model, slots, arguments.get("encoder_hidden_states")) if slots else None
+    # A cache that the model made itself would drop what leaves a sliding window, and tuples cannot count that.
+    is_made_here = slots or getattr(model.config, "sliding_window", None)
+    working = layouts.to_host(model, slots, arguments.get("encoder_hidden_states")) if is_made_here else None
     outputs = host(**{**arguments, keyword: working, "use_cache": True, "return_dict": True})
     returned = outputs.get(keyword)
-    if returned is None and not slots:  # an encoder, or a model that is being trained with checkpoints
-        return outputs.to_tuple() if as_tuple else outputs
-
     after = layouts.from_host(returned) if isinstance(returned, Cache) else list(returned or ())
-    _check_growth(model, slots, after)
     result = None
-    if use_cache:
+    is_kept = any(slot is not None for slot in after)  # not by an encoder, nor under gradient checkpointing
+    if slots or is_kept:
+        _check_growth(model, slots, after)
+    if use_cache and is_kept:
         result = layouts.fold(after) if is_folded else loan.settle(PairCache(after, 0))
     outputs = type(outputs)(**{**outputs, keyword: result})
     return outputs.to_tuple() if as_tuple else outputs

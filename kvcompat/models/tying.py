@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, modeling_utils
 from kvcompat.host.loading import TIES_ANY_HEAD, TIES_ANY_HEAD_FROM
 from kvcompat.host.version import LOADS_ON_META_DEVICE
 from kvcompat.legacy.journal import journal
-from kvcompat.models.authorship import defines, is_old, is_own
+from kvcompat.models.authorship import defines, is_old, is_own, parts_of
 from kvcompat.process import process
 
 _HEAD = "lm_head.weight"
@@ -48,15 +48,11 @@ def adapt(cls: Any) -> None:
 
 def settle(model: Any) -> None:
     """Tie a model that is about to be loaded, so that the loader knows which weights a checkpoint may leave out."""
-    for part in reversed(_parts(model)):
+    for part in reversed(parts_of(model)):
         part.all_tied_weights_keys  # noqa: B018 (runs a missing post_init)
         if _ties_by_methods(part):
             part.tie_weights()
     model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
-
-
-def _parts(model: Any) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
 
 
 def _ties_by_methods(model: Any) -> bool:
@@ -132,7 +128,7 @@ def _tie_equal_copies(model: Any, missing_keys: set[str]) -> None:
 
 def _accepting_lists(original: Any) -> Any:
     def _get_tied_weight_keys(model: Any) -> list[str]:
-        if not any(is_own(type(part)) for part in _parts(model)):
+        if not any(is_own(type(part)) for part in parts_of(model)):
             return original(model)
         declared = ((prefix, getattr(module, "_tied_weights_keys", None)) for prefix, module in model.named_modules())
         keys = [f"{prefix}.{key}".lstrip(".") for prefix, keys in declared for key in keys or ()]

@@ -94,8 +94,8 @@ def test_missing_weight_is_initialised_by_the_models_own_rule(hub, tmp_path):
 
 
 def test_constructor_may_load_a_part(hub, tmp_path):
-    part = built(hub)
-    config = hub.HubConfig(part=str(checkpoint(part, tmp_path / "part")))
+    part = tiny("gpt2")
+    config = hub.HubConfig(part=str(checkpoint(part, tmp_path / "part", ["lm_head.weight"])))
     whole = hub.Captioner(config)
     folder = checkpoint(whole, tmp_path / "whole", [f"language_model.{name}" for name in part.state_dict()])
     model = hub.Captioner.from_pretrained(folder)
@@ -161,12 +161,37 @@ def test_checkpoint_is_not_converted_for_the_stock_class_of_its_type(hub, tmp_pa
     assert torch.equal(model.layer.block_sparse_moe.gate.weight, saved.layer.block_sparse_moe.gate.weight)
 
 
-def test_stock_model_loads_the_same_new_head(tmp_path):
+@pytest.mark.skipif(RELEASE < (4, 47), reason="composite configs listed no parts")
+def test_stock_wrapper_loads_an_old_model_within_it(hub, tmp_path, monkeypatch):
+    for mapping in (transformers.CONFIG_MAPPING, transformers.MODEL_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+        monkeypatch.setattr(mapping, "_extra_content", {})
+    transformers.AutoConfig.register("hub_lm", hub.HubConfig)
+    transformers.AutoModelForCausalLM.register(hub.HubConfig, hub.HubLM)
+    sizes = {
+        "hidden_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 8,
+        "image_size": 16,
+    }
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
+        transformers.ViTConfig(**sizes), hub.HubConfig(hidden_size=32)
+    )
+    saved = seeded(transformers.VisionEncoderDecoderModel(config))
+    saved.save_pretrained(tmp_path)
+    assert same_logits(type(saved).from_pretrained(tmp_path).decoder, saved.decoder)
+
+
+@pytest.mark.parametrize("is_subclass", [False, True])
+def test_model_that_loaded_before_gets_the_same_new_head(tmp_path, is_subclass):
+    class Subclass(transformers.GPT2ForTokenClassification):
+        pass
+
     def load():
         torch.manual_seed(0)
-        return transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path).state_dict()
+        return (Subclass if is_subclass else Subclass.__base__).from_pretrained(tmp_path).state_dict()
 
-    tiny().save_pretrained(tmp_path)
+    tiny("gpt2").save_pretrained(tmp_path)
     before = load()
     kvcompat.install()
     torch.testing.assert_close(load(), before, rtol=0, atol=0)

@@ -77,6 +77,28 @@ def test_prefix_gets_gradients(installed, family):
 
 
 @needs_gemma
+def test_returned_pairs_outlast_a_sliding_window():
+    model, ids = kvcompat.patch(other("starcoder2", sliding_window=3), written_for="4.40"), tokens(8)
+    step = model(ids[:, 7:], past_key_values=tuple(model(ids[:, :7]).past_key_values))
+    close(step.logits, model(ids, use_cache=False).logits[:, 7:])
+
+
+@needs_gemma
+def test_checkpointing_trains_but_cannot_take_a_prefix():
+    model = kvcompat.patch(other("gemma"))
+    prefix = tuple(model(tokens(3)).past_key_values)
+    model.train().gradient_checkpointing_enable()
+    with torch.enable_grad():
+        model(tokens(4), labels=tokens(4)).loss.backward()
+        assert model.model.layers[0].mlp.up_proj.weight.grad.any()
+        try:
+            logits = model(tokens(4)[:, 3:], past_key_values=prefix).logits
+        except kvcompat.CompatError:
+            return  # most releases drop the cache on the way to a checkpointed layer
+    close(logits, model.eval()(tokens(4)).logits[:, 3:])
+
+
+@needs_gemma
 def test_cache_passed_twice_with_no_evidence_is_refused():
     model = kvcompat.patch(other("gemma"))
     prefix = model(tokens(4)).past_key_values

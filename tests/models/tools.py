@@ -49,8 +49,8 @@ def seeded(model):
     return model.eval()
 
 
-def other(family):
-    config = transformers.AutoConfig.for_model(family, **TOKENS, **OTHERS[family])
+def other(family, **settings):
+    config = transformers.AutoConfig.for_model(family, **TOKENS, **(OTHERS.get(family) or OTHERS["gemma"]), **settings)
     kind = "SpeechSeq2Seq" if family == "whisper" else "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
     return seeded(getattr(transformers, f"AutoModelFor{kind}").from_config(config))
 
