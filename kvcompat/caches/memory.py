@@ -177,4 +177,6 @@ def _following(change: Callable[..., Memory], original: Callable[..., Any]) -> C
         remember(cache, change(memory, before - reported_length(cache), *args, *kwargs.values()))
         return result
 
+    # Methods that look at their caller pass over frames of their own name.
+    method.__code__ = method.__code__.replace(co_name=original.__name__)
     return method

@@ -9,6 +9,7 @@ from kvcompat.bridge import bounded_run, state
 from kvcompat.bridge.layout import check_depth
 from kvcompat.bridge.lending import meaning_of
 from kvcompat.bridge.ownership import Loan, calls_for_pairs, is_pairs, slots_of
+from kvcompat.caches.crop import tensors_in
 from kvcompat.caches.memory import Memory, recall, remember, reported_length
 from kvcompat.caches.pairs import PairCache
 from kvcompat.errors import CompatError
@@ -80,7 +81,7 @@ def _generate(original: Callable[..., Any], request: Request, conventions: Conve
     remembered = recall(cache)
     begun = _begin(request, conventions, cache) if remembered or reported_length(cache) else None
     cache = begun.cache if begun else cache
-    if not (begun and begun.memory.seen) and not (is_object(cache) and conventions.knows_cache_objects):
+    if not (begun and begun.memory.seen) and not _is_wanted_empty(cache, conventions):
         cache = None
     if cache is not None:
         request.take("cache_implementation")  # the model's default
@@ -107,6 +108,15 @@ def _generate(original: Callable[..., Any], request: Request, conventions: Conve
         if is_mapping:
             outputs[host.CACHE_KEYWORD] = final
     return outputs
+
+
+def _is_wanted_empty(cache: Any, conventions: Conventions) -> bool:
+    """Old code expects None, not empty pairs. What cannot be measured is left to the model's own hooks."""
+    if is_object(cache):
+        return conventions.knows_cache_objects
+    if not is_pairs(cache):
+        return cache is not None
+    return any(slot is not None and not tensors_in(slot) for slot in cache)
 
 
 def _loan(request: Request, conventions: Conventions) -> Loan | None:

@@ -10,6 +10,7 @@ from transformers.generation import logits_process
 from kvcompat.bridge.links import Link
 from kvcompat.caches.memory import PAD
 from kvcompat.generation.conventions import PREPARE, REORDER, UPDATE
+from kvcompat.generation.old.caller import outside_caller
 from kvcompat.generation.rows import select_rows
 from kvcompat.generation.run import Run, current_run
 
@@ -32,7 +33,8 @@ class RunLink(Link):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         run = current_run.get()
-        if run is None or run.model is not self.module or run.is_in_hook:
+        # A logits processor may run the model too.
+        if run is None or run.model is not self.module or run.is_in_hook or outside_caller():
             return self.outside(*args, **kwargs)
         run.is_in_hook = True  # a wrapper may call a link that it has taken for the model's own method
         try:

@@ -127,3 +127,12 @@ def test_cropping_a_quantized_cache(backend, length):
         torch.testing.assert_close(got, expected[:, :, :length], atol=step, rtol=0)
     model(tokens(3), past_key_values=cache)
     assert [keys.shape[2] for keys in contents(cache)] == [length + 3] * 3
+
+
+@pytest.mark.skipif(RELEASE < (4, 42), reason="caches have no crop method")
+@pytest.mark.parametrize("argument", [4, -5, 0])
+def test_the_returned_caches_own_method_has_its_old_meaning(argument):
+    model, ids = kvcompat.patch(tiny()), tokens(12)
+    cache, kept = model(ids[:, :9]).past_key_values, 4 if argument else 0
+    cache.crop(argument)
+    close(model(ids[:, kept:], past_key_values=cache).logits, tiny()(ids).logits[:, kept:])

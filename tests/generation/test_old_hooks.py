@@ -133,3 +133,20 @@ def test_top_k_top_p_filtering(installed):
     logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log()
     assert transformers.top_k_top_p_filtering(logits, top_k=3).isfinite().tolist() == [[True, True, True, False]]
     assert transformers.top_k_top_p_filtering(logits, top_p=0.7).isfinite().tolist() == [[True, True, False, False]]
+
+
+def test_a_processor_may_prepare_inputs_and_run_the_model(loops):
+    model = watched(tiny())
+
+    def second_opinion(ids, scores):
+        return scores + model(**model.prepare_inputs_for_generation(ids[:, -2:], use_cache=True)).logits[:, -1] * 0
+
+    out = generate(model, tokens(6), 4, logits_processor=transformers.LogitsProcessorList([second_opinion]))
+    assert (last(out), model.lengths) == (uncached(tokens(6)), [6, 2, 1, 2, 1, 2, 1, 2])
+
+
+def test_a_cache_that_cannot_be_measured_goes_to_the_models_own_hook(installed):
+    model, given = own_model(), object()
+    with pytest.raises(TypeError, match="not subscriptable"):
+        generate(model, tokens(3), past_key_values=given)
+    assert model.log == [("prepare", "object", 3)]

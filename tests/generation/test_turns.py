@@ -229,7 +229,8 @@ def test_memory_follows_the_caches_own_methods(model):
     cache.reorder_cache(torch.tensor([2, 0]))
     kvcompat.crop(cache, 9)
     if RELEASE >= (4, 42):
-        cache.crop(-2)
+        cache.crop(8)
+        cache.crop(-1)
         cache.batch_select_indices(torch.tensor([0]))
         cache.batch_repeat_interleave(2)
         history = history[[2, 2], :7]
