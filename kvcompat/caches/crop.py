@@ -29,6 +29,8 @@ def crop(cache: Any, length: int) -> Any:
     memory = recall(cache)
     seen = memory.seen if memory else reported_length(cache)
     if length >= seen:
+        if memory and length == seen:
+            remember(cache, memory.cropped(length))  # without the last generated token, which comes after them
         return cache
     cropped = cut(cache, length, seen, knows_layout=memory is not None)
     if memory:

@@ -141,8 +141,8 @@ def recall(cache: Any) -> Memory | None:
     return None
 
 
-def _after_crop(memory: Memory, dropped: int, *_: Any, **__: Any) -> Memory:
-    return memory.cropped(max(memory.seen - dropped, 0)) if dropped else memory
+def _after_crop(memory: Memory, dropped: int, length: Any = None) -> Memory:
+    return memory.cropped(max(memory.seen - dropped, 0)) if dropped or length == memory.seen else memory
 
 
 _CHANGES: dict[str, Callable[..., Memory]] = {

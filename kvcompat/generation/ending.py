@@ -66,25 +66,14 @@ def _of_best_beams(run: Run, cache: Any, tokens: torch.Tensor) -> Any:
 def abandon(run: Run, remembered: Memory | None, error: BaseException) -> None:
     """After a failure, put the caller's own cache object back as far as it can be."""
     cache, turn = run.request.cache, run.turn
-    if not is_object(cache) or run.sequences is None:
+    if not is_object(cache):
         return
-    start = turn.memory.seen if turn else 0
-    memory = turn.memory.cropped(start) if turn else None
-    if (
-        remembered
-        and memory
-        and (remembered.seen, remembered.rows) == (start, memory.rows)
-        and turn
-        and turn.is_untouched
-    ):
+    start, memory = (turn.memory.seen, turn.memory.cropped(turn.memory.seen)) if turn else (0, None)
+    if turn and turn.is_untouched and remembered and remembered.rows == turn.memory.rows:
         memory = remembered  # with its pending token
     try:
-        # A refusal comes before anything changes, and the feeder undoes its own attempts.
-        is_unchanged = run.held == start and (isinstance(error, CompatError) or run.feeder.has_restored)
-        if not is_unchanged:
-            cut(cache, start, max(run.held, start))
-        if memory and start and len(run.sequences) > memory.rows:
-            select_rows(run.model, cache, torch.arange(memory.rows) * run.request.copies, len(run.sequences))
+        if run.sequences is not None:
+            _rewind(run, cache, start, isinstance(error, CompatError))
     except CompatError:
         if run.is_in_model or run.request.copies > 1:
             _spoil(cache)
@@ -92,6 +81,14 @@ def abandon(run: Run, remembered: Memory | None, error: BaseException) -> None:
             remember(cache, run.talk.memory(run.sequences, run.seen))
     else:
         remember(cache, memory)
+
+
+def _rewind(run: Run, cache: Any, start: int, is_refusal: bool) -> None:
+    # A refusal comes before anything changes, and the feeder undoes its own attempts.
+    if run.held > start or not (is_refusal or run.feeder.has_restored):
+        cut(cache, start, run.held)
+    if start and (copies := run.request.copies) > 1:
+        select_rows(run.model, cache, torch.arange(0, len(run.sequences), copies), len(run.sequences))
 
 
 def _spoil(cache: Any) -> None:

@@ -6,22 +6,18 @@ from typing import Any
 import torch
 
 from kvcompat.bridge import bounded_run, state
-from kvcompat.bridge.layout import check_depth
-from kvcompat.bridge.lending import meaning_of
-from kvcompat.bridge.ownership import Loan, calls_for_pairs, is_pairs, slots_of
-from kvcompat.caches.crop import tensors_in
+from kvcompat.bridge.ownership import calls_for_pairs, is_pairs
 from kvcompat.caches.memory import Memory, recall, remember, reported_length
 from kvcompat.caches.pairs import PairCache
 from kvcompat.errors import CompatError
-from kvcompat.generation import ending, links, recording, speculation, stop_strings, turn
+from kvcompat.generation import ending, handover, links, recording, speculation, stop_strings, turn
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.old import loops
-from kvcompat.generation.reading import agree, rows_of
 from kvcompat.generation.request import Request
-from kvcompat.generation.reversal import copied, is_object
+from kvcompat.generation.reversal import copied
 from kvcompat.generation.run import Run, current_run
 from kvcompat.host import generation as host
-from kvcompat.host.cache import given_cache, is_plain
+from kvcompat.host.cache import given_cache
 from kvcompat.process import process
 
 
@@ -76,12 +72,12 @@ def _generate(original: Callable[..., Any], request: Request, conventions: Conve
         raise CompatError("generate was given both a cache and cache_implementation. Leave out one of the two.")
     if is_drafting:
         drafts = speculation.Speculation(request, conventions, speculation.drafter_for(request))
-    loan = _loan(request, conventions)
+    loan = handover.loan(request, conventions)
     cache = loan.start.working_copy() if loan else copied(given)
     remembered = recall(cache)
     begun = _begin(request, conventions, cache) if remembered or reported_length(cache) else None
     cache = begun.cache if begun else cache
-    if not (begun and begun.memory.seen) and not _is_wanted_empty(cache, conventions):
+    if not (begun and begun.memory.seen) and not handover.is_wanted_empty(cache, conventions):
         cache = None
     if cache is not None:
         request.take("cache_implementation")  # the model's default
@@ -104,45 +100,10 @@ def _generate(original: Callable[..., Any], request: Request, conventions: Conve
         return outputs
     final = ending.finish(run, outputs["sequences"] if is_mapping else outputs)
     if final is not None:
-        final = _settled(loan, given, final)
+        final = handover.settled(loan, given, final)
         if is_mapping:
             outputs[host.CACHE_KEYWORD] = final
     return outputs
-
-
-def _is_wanted_empty(cache: Any, conventions: Conventions) -> bool:
-    """Old code expects None, not empty pairs. What cannot be measured is left to the model's own hooks."""
-    if is_object(cache):
-        return conventions.knows_cache_objects
-    if not is_pairs(cache):
-        return cache is not None
-    return any(slot is not None and not tensors_in(slot) for slot in cache)
-
-
-def _loan(request: Request, conventions: Conventions) -> Loan | None:
-    """For the caches that stand for tuples, whose owner decides whether they change."""
-    family, decoder, given = conventions.family, conventions.decoder, request.cache
-    if is_object(given) or not (isinstance(given, PairCache) or (family and calls_for_pairs(family, decoder, given))):
-        return None
-
-    def is_continued(cache: PairCache) -> bool:
-        if (memory := recall(cache)) is None or memory.rows != len(tokens := request.tokens()):
-            return False
-        if request.mask is not None and request.mask.shape[1] > tokens.shape[1]:
-            return request.mask.shape[1] - tokens.shape[1] - cache.seen in (0, 1)
-        rows = zip(rows_of(memory.tokens[:, : memory.seen]), rows_of(tokens), strict=True)
-        return all(len(old) < len(new) and agree(old, new).all() for old, new in rows)
-
-    def fits(cache: PairCache) -> bool:
-        """Of a cache and what a model has since made of it, the longer one that the input continues."""
-        is_outgrown = cache is given and cache.line is not None and is_continued(PairCache(cache.line.slots))
-        return is_continued(cache) and not is_outgrown
-
-    meaning = meaning_of(family, decoder, conventions.found) if family else None
-    loan = Loan(given, meaning, family, fits)
-    if family:
-        check_depth(len(loan.start), len(family.layers(decoder)))
-    return loan
 
 
 def _begin(request: Request, conventions: Conventions, cache: Any) -> turn.Turn:
@@ -159,18 +120,6 @@ def _begin(request: Request, conventions: Conventions, cache: Any) -> turn.Turn:
     if (mask := request.arguments.get("attention_mask")) is not None:
         request.arguments["attention_mask"] = mask[:, -request.tokens().shape[1] :]
     return begun
-
-
-def _settled(loan: Loan | None, given: Any, final: Any) -> Any:
-    """What the caller gets back."""
-    if is_object(given) and final is not given and is_plain(given):  # a model that speaks tuples was handed an object
-        loan = Loan(given, None, None, bool)
-    if loan is None or (is_object(final) and not is_plain(final)):
-        return final
-    memory = recall(final)
-    settled = loan.settle(final.fork() if isinstance(final, PairCache) else PairCache(slots_of(final)))
-    remember(settled, memory)
-    return settled
 
 
 def _with_own_loop(original: Callable[..., Any], request: Request) -> Any:

@@ -15,6 +15,7 @@ from kvcompat.bridge.families import decoders
 from kvcompat.caches.memory import PAD, UNKNOWN, Memory, encode, recall, remember, reported_length
 from kvcompat.caches.pairs import PairCache
 from kvcompat.generation.feeding import cache_after
+from kvcompat.generation.reversal import is_object
 from kvcompat.generation.run import current_run
 from kvcompat.host.cache import given_cache
 from kvcompat.host.compiler import is_compiling
@@ -53,46 +54,61 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
 def _recorded(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     names = inspect.signature(model.forward).parameters if len(args) > 1 else ("input_ids",)
     arguments = {**dict(zip(names, args, strict=False)), **kwargs}
-    ids, embeddings = arguments.get("input_ids"), arguments.get("inputs_embeds")
+    ids: Any = arguments.get("input_ids")
+    embeddings: Any = arguments.get("inputs_embeds")
     mask: Any = arguments.get("attention_mask")
     ids = ids if isinstance(ids, torch.Tensor) and ids.dim() == 2 and not ids.is_floating_point() else None
     if (ids is None and embeddings is None) or model.config.is_encoder_decoder or has_no_key_value_cache(model):
         return call(*args, **kwargs)
 
-    given, tokens = given_cache(arguments), encode(ids, embeddings, mask)
-    rows, count = tokens.shape
-    memory = _known(given, tokens, mask)
-    latest = None
+    given, inputs = given_cache(arguments), embeddings if ids is None else ids
+    rows, count = inputs.shape[:2]
+    memory, latest = _known(given, inputs, mask), None
     if isinstance(given, PairCache) and given.line is not None and given.is_stale:
-        latest = _known(PairCache(given.line.slots), tokens, mask)  # only the call can tell which of the two is meant
-    elif memory.seen and getattr(mask, "shape", None) == tokens.shape and "attention_mask" in kwargs:
-        before = memory.tokens[:, : memory.seen] != PAD
-        if reported_length(given) == memory.seen or before.all():
-            before = before[:, : reported_length(given)] if reported_length(given) <= memory.seen else before
-            kwargs = {**kwargs, "attention_mask": torch.cat((before.to(mask), mask), dim=1)}
+        latest = _known(PairCache(given.line.slots), inputs, mask)  # only the call can tell which of the two is meant
+    elif memory.seen and getattr(mask, "shape", None) == (rows, count) and "attention_mask" in kwargs:
+        kwargs = {
+            **kwargs,
+            "attention_mask": _whole_mask(mask, memory, reported_length(given) if is_object(given) else None),
+        }
+    # The caller of a static cache may write over earlier tokens.
+    slots = arguments.get("cache_position")
+    is_appended = slots is None or int(slots[0]) in (memory.seen, reported_length(given))
 
     outputs = call(*args, **kwargs)
 
     returned = given_cache(outputs) if isinstance(outputs, Mapping) else _cache_among(outputs)
     if latest is not None and reported_length(returned) == latest.seen + count:
-        memory = latest
-    if returned is not None and memory.rows == rows:
-        memory = memory.extended(tokens)
-        if (getattr(mask, "ndim", 0) == 2 and rows > 1) or (getattr(mask, "ndim", 0) == 2 and memory.seen == count):
-            memory = replace(memory, offset=_offset(model, memory, arguments.get("position_ids")))
-        remember(returned, memory)
-        if returned is not given and isinstance(outputs, Mapping) and cache_after(given, outputs) is given:
-            remember(given, memory)
+        memory, is_appended = latest, True
+    if returned is None or memory.rows != rows:
+        return outputs
+    if has_mask := getattr(mask, "ndim", 0) == 2:
+        mask = mask[:, : memory.seen + count] if is_object(given) else mask  # a static cache's is as wide as itself
+    memory = memory.extended(encode(ids, embeddings, mask))
+    if has_mask and (rows > 1 or memory.seen == count):
+        memory = replace(memory, offset=_offset(model, memory, arguments.get("position_ids")))
+    remember(returned, memory if is_appended else None)
+    if returned is not given and isinstance(outputs, Mapping) and cache_after(given, outputs) is given:
+        remember(given, memory if is_appended else None)
     return outputs
 
 
-def _known(cache: Any, tokens: torch.Tensor, mask: Any) -> Memory:
+def _known(cache: Any, inputs: torch.Tensor, mask: Any) -> Memory:
     if memory := recall(cache):
         return memory
-    seen = reported_length(cache)
-    if seen and getattr(mask, "ndim", 0) == 2 and mask.shape[1] == seen + tokens.shape[1]:
-        return Memory((encode(torch.full_like(mask[:, :seen], UNKNOWN, dtype=torch.long), None, mask[:, :seen]),), seen)
-    return Memory.blank(len(tokens), seen, tokens.device)
+    seen, count = reported_length(cache), inputs.shape[1]
+    if not seen or getattr(mask, "ndim", 0) != 2 or mask.shape[1] <= count:
+        return Memory.blank(len(inputs), seen, inputs.device)
+    before = mask[:, :seen] if is_object(cache) else mask[:, :-count]  # tuples may have their tokens on any axis
+    return Memory((torch.where(before == 0, PAD, UNKNOWN),), before.shape[1])
+
+
+def _whole_mask(mask: torch.Tensor, memory: Memory, stored: int | None) -> torch.Tensor:
+    """From one that covers only the new tokens."""
+    before = memory.tokens[:, : memory.seen] != PAD
+    if stored is not None and stored < memory.seen:
+        return torch.nn.functional.pad(mask, (stored, 0), value=1) if before.all() else mask
+    return torch.cat((before.to(mask), mask), dim=1)
 
 
 def _cache_among(outputs: Any) -> Any:

@@ -31,7 +31,6 @@ class Turn:
 
 
 def begin(request: Request, conventions: Conventions, cache: Any) -> Turn:
-    """Everything that can be refused is refused before the cache changes."""
     tokens, mask, recalled = request.tokens(), request.mask, recall(cache)
     memory = recalled or Memory.blank(_rows_in(cache, request, len(tokens)), reported_length(cache), tokens.device)
     rows, rows_before = _rows_for(memory, request, len(tokens)), memory.rows
@@ -164,8 +163,8 @@ class _Alignment:
         return Turn(
             cache,
             Memory((self.history,), seen, self.memory.offset if seen else None),
-            True,
-            seen == self.seen and not self.has_moved,
+            is_as_given=True,
+            is_untouched=seen == self.seen and not self.has_moved,
         )
 
     def _is_known_from(self, column: int) -> bool:

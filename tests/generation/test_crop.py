@@ -10,7 +10,7 @@ import kvcompat
 from kvcompat import CompatError
 from kvcompat.host.layers import layers_of
 from tests.bridge.models import RELEASE, close, generate, padded, tiny, tokens
-from tests.generation.talk import needs_cache_classes, turn, watched
+from tests.generation.talk import last, needs_cache_classes, turn, uncached, watched
 from tests.generation.test_lookup import EVERYTHING, LONG, LOOKUP
 
 
@@ -136,3 +136,9 @@ def test_the_returned_caches_own_method_has_its_old_meaning(argument):
     cache, kept = model(ids[:, :9]).past_key_values, 4 if argument else 0
     cache.crop(argument)
     close(model(ids[:, kept:], past_key_values=cache).logits, tiny()(ids).logits[:, kept:])
+
+
+def test_cropping_to_the_prompt_forgets_a_single_generated_token():
+    model, ids = watched(tiny()), tokens(12)
+    cache = kvcompat.crop(turn(model, ids[:, :8], 1).past_key_values, 8)
+    assert (last(turn(model, ids[:, 8:], cache=cache)), model.lengths[0]) == (uncached(ids), 4)

@@ -1,0 +1,62 @@
+"""Taking the caller's cache for the length of `generate`, and giving it back."""
+
+from typing import Any
+
+from kvcompat.bridge.layout import check_depth
+from kvcompat.bridge.lending import meaning_of
+from kvcompat.bridge.ownership import Loan, calls_for_pairs, is_pairs, slots_of
+from kvcompat.caches.crop import tensors_in
+from kvcompat.caches.memory import recall, remember
+from kvcompat.caches.pairs import PairCache
+from kvcompat.generation.conventions import Conventions
+from kvcompat.generation.reading import agree, rows_of
+from kvcompat.generation.request import Request
+from kvcompat.generation.reversal import is_object
+from kvcompat.host.cache import is_plain
+
+
+def is_wanted_empty(cache: Any, conventions: Conventions) -> bool:
+    """Old code expects None, not empty pairs. What cannot be measured is left to the model's own hooks."""
+    if is_object(cache):
+        return conventions.knows_cache_objects
+    if not is_pairs(cache):
+        return cache is not None
+    return any(slot is not None and not tensors_in(slot) for slot in cache)
+
+
+def loan(request: Request, conventions: Conventions) -> Loan | None:
+    """For the caches that stand for tuples, whose owner decides whether they change."""
+    family, decoder, given = conventions.family, conventions.decoder, request.cache
+    if is_object(given) or not (isinstance(given, PairCache) or (family and calls_for_pairs(family, decoder, given))):
+        return None
+
+    def is_continued(cache: PairCache) -> bool:
+        if (memory := recall(cache)) is None or memory.rows != len(tokens := request.tokens()):
+            return False
+        if request.mask is not None and request.mask.shape[1] > tokens.shape[1]:
+            return request.mask.shape[1] - tokens.shape[1] - cache.seen in (0, 1)
+        rows = zip(rows_of(memory.tokens[:, : memory.seen]), rows_of(tokens), strict=True)
+        return all(len(old) < len(new) and agree(old, new).all() for old, new in rows)
+
+    def fits(cache: PairCache) -> bool:
+        """Of a cache and what a model has since made of it, the longer one that the input continues."""
+        is_outgrown = cache is given and cache.line is not None and is_continued(PairCache(cache.line.slots))
+        return is_continued(cache) and not is_outgrown
+
+    meaning = meaning_of(family, decoder, conventions.found) if family else None
+    lent = Loan(given, meaning, family, fits)
+    if family:
+        check_depth(len(lent.start), len(family.layers(decoder)))
+    return lent
+
+
+def settled(loan: Loan | None, given: Any, final: Any) -> Any:
+    """What the caller gets back."""
+    if is_object(given) and final is not given and is_plain(given):  # a model that speaks tuples was handed an object
+        loan = Loan(given, None, None, bool)
+    if loan is None or (is_object(final) and not is_plain(final)):
+        return final
+    memory = recall(final)
+    result = loan.settle(final.fork() if isinstance(final, PairCache) else PairCache(slots_of(final)))
+    remember(result, memory)
+    return result
