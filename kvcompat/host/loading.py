@@ -12,6 +12,7 @@ TIES_ANY_HEAD_FROM = (4, 54)
 TIES_ANY_HEAD = TIES_ANY_HEAD_FROM <= RELEASE < (5, 0)
 #: A checkpoint is converted by its `model_type`, even for a class that is not transformers' own.
 CONVERTS_OWN_CHECKPOINTS = (5, 0) <= RELEASE < (5, 15)
+DOCSTRING_MODULE = f"transformers.utils.{'auto_docstring' if RELEASE >= (4, 54) else 'args_doc'}"
 CHECKS_BACKEND_IN_CONSTRUCTOR = RELEASE >= (4, 54)
 
 

@@ -34,7 +34,8 @@ def _defaulting_to_eager(original: Any) -> Any:
 
 def _staying_eager(original: Any) -> Any:
     def _check_and_enable_sdpa(cls: type, config: Any, hard_check_only: bool = False) -> Any:
-        return config if _ran_eager(config) and not hard_check_only else original(cls, config, hard_check_only)
+        is_settled = is_old(cls) if hard_check_only else _ran_eager(config)  # as `_reading_flag_from_class` has it
+        return config if is_settled else original(cls, config, hard_check_only)
 
     return _check_and_enable_sdpa
 

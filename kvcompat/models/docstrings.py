@@ -5,12 +5,13 @@ import io
 import sys
 from typing import Any
 
+from kvcompat.host.loading import DOCSTRING_MODULE
 from kvcompat.legacy.caller import is_library
 from kvcompat.legacy.journal import journal
 
 
 def restore() -> None:
-    if module := sys.modules.get("transformers.utils.auto_docstring"):
+    if module := sys.modules.get(DOCSTRING_MODULE):
         for name in ("auto_class_docstring", "auto_method_docstring"):
             journal.wrap(module, name, _lenient)
 

@@ -33,7 +33,7 @@ def adapt(cls: type) -> None:
     if home[:2] != ["transformers", "models"] or home[2] in _BRIDGED or "forward" not in vars(cls):
         return
     forward = vars(cls)["forward"]
-    takes_cache_objects = "DynamicCache" in vars(sys.modules[cls.__module__])
+    takes_cache_objects = {"DynamicCache", "EncoderDecoderCache"} & vars(sys.modules[cls.__module__]).keys()
     if takes_cache_objects and not users_function(forward) and find_keyword(inspect.signature(forward).parameters):
         journal.wrap(cls, "forward", partial(_wrap, home[2], cls.__module__))
 
@@ -98,7 +98,8 @@ def _expects_folded(model: Any) -> bool:
 def _run(model: Any, family: str, given: Any, arguments: dict[str, Any], host: Callable[..., Any], keyword: str) -> Any:
     slots = slots_of(given)
     # `generate` reorders a cache by its first axis, so it is spared the old layout.
-    wants_folded = _expects_folded(model) and current_run.get() is None
+    is_generating = current_run.get() is not None or arguments.get("cache_position") is not None
+    wants_folded = _expects_folded(model) and not is_generating
     is_folded = family == "bloom" and (layouts.is_folded(slots) if slots else wants_folded)
     if is_folded:
         given = layouts.unfold(slots, model.config.n_head)

@@ -1,6 +1,7 @@
 """The tokenizer classes that come with hub models, and the tokenizer methods that those models call."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 from transformers.tokenization_utils_base import PreTrainedTokenizerBase
@@ -24,13 +25,14 @@ def _adapt(cls: Any) -> None:
     if not is_own(cls):
         return
     if "__init__" in vars(cls) and hasattr(cls, "_add_tokens"):
-        journal.wrap(cls, "__init__", _adding_tokens_last)
-        journal.wrap(cls, "_add_tokens", _postponing)
+        journal.wrap(cls, "__init__", _reading_vocabulary_last)
+        for name in filter(partial(hasattr, cls), ("_add_tokens", "_update_total_vocab_size")):
+            journal.wrap(cls, name, _postponing)
     if "_pad" in vars(cls) and not {"padding_side", "kwargs"} & inspect.signature(cls._pad).parameters.keys():
         journal.wrap(cls, "_pad", _taking_side)
 
 
-def _adding_tokens_last(original: Any) -> Any:
+def _reading_vocabulary_last(original: Any) -> Any:
     """From 4.34 the base constructor reads the vocabulary, which older subclasses load only after calling it."""
 
     def __init__(tokenizer: Any, *args: Any, **kwargs: Any) -> None:
@@ -49,7 +51,7 @@ def _adding_tokens_last(original: Any) -> Any:
 
 
 def _postponing(original: Any) -> Any:
-    def _add_tokens(tokenizer: Any, *args: Any, **kwargs: Any) -> int:
+    def read_vocabulary(tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             return original(tokenizer, *args, **kwargs)
         except (AttributeError, TypeError):  # on 5.x, a property that fails gives the property itself
@@ -58,7 +60,7 @@ def _postponing(original: Any) -> Any:
         vars(tokenizer)[_POSTPONED].append(lambda: original(tokenizer, *args, **kwargs))
         return 0
 
-    return _add_tokens
+    return read_vocabulary
 
 
 def _taking_side(original: Any) -> Any:

@@ -52,7 +52,7 @@ def test_old_file_generates_as_the_stock_model_does(release, family, old_release
     model = publish(stock, family, old_releases / release / "transformers", tmp_path)
     assert type(model).__module__.startswith("transformers_modules")
 
-    fed = watched(model.get_decoder() if model.config.is_encoder_decoder else model)
+    fed = watched(model)
     for options in ({}, {"num_beams": 2}):
         options |= {"return_dict_in_generate": True, "output_scores": True}
         got, wanted = generate(model, padded(), **options), generate(stock, padded(), use_cache=False, **options)

@@ -127,7 +127,6 @@ def test_old_keywords_of_from_pretrained(hub, tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["usual", "sequence first", "three tensors", "own object"])
-@pytest.mark.xfail(reason="generate reorders a cache of None", strict=False)
 def test_remote_code_generates_from_its_own_layout(hub, tmp_path, monkeypatch, layout):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")

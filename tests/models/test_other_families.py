@@ -47,10 +47,9 @@ def test_written_for_makes_the_returned_cache_a_value(family):
 
 @pytest.mark.parametrize("written_for", [None, "4.33"])
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "whisper"])
-@pytest.mark.xfail(RELEASE < (4, 44), reason="generate misreads a folded cache", strict=False)
 def test_patched_model_generates_as_before(family, written_for):
     model = kvcompat.patch(other(family), written_for)
-    fed = watched(model.get_decoder() if model.config.is_encoder_decoder else model)
+    fed = watched(model)
     for beams in (1, 2):
         wanted = generate(other(family), padded(), num_beams=beams, use_cache=False)
         assert torch.equal(generate(model, padded(), num_beams=beams), wanted)

@@ -58,6 +58,7 @@ def other(family, **settings):
 def watched(model):
     """How many tokens each call embeds: proof that the cache was used."""
     fed = []
+    model = model.get_decoder() if model.config.is_encoder_decoder else model
     model.get_input_embeddings().register_forward_hook(lambda _, args, __: fed.append(args[0].shape[1]))
     return fed
 
