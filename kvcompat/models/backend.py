@@ -1,4 +1,4 @@
-"""The attention backend that a model is built with when none is named."""
+"""The attention backend that a model is built with, which once only the outermost class was asked about."""
 
 from typing import Any
 
@@ -13,10 +13,9 @@ from kvcompat.process import process
 
 def restore() -> None:
     if CHECKS_BACKEND_IN_CONSTRUCTOR:
-        journal.wrap(PreTrainedModel, "_sdpa_can_dispatch", _reading_flag_from_class)
-        journal.wrap(PreTrainedModel, "_check_and_adjust_attn_implementation", _defaulting_to_eager)
+        journal.wrap(PreTrainedModel, "_check_and_adjust_attn_implementation", _choosing_as_before)
     elif hasattr(PreTrainedModel, "_check_and_enable_sdpa"):
-        journal.wrap(PreTrainedModel, "_check_and_enable_sdpa", _staying_eager)
+        journal.wrap(PreTrainedModel, "_check_and_enable_sdpa", _checking_as_before)
 
 
 def _ran_eager(config: Any) -> bool:
@@ -25,27 +24,20 @@ def _ran_eager(config: Any) -> bool:
     return bool(first and process.written_for and process.written_for < first)
 
 
-def _defaulting_to_eager(original: Any) -> Any:
+def _choosing_as_before(original: Any) -> Any:
     def choose(model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> Any:
+        if attn_implementation in (None, "sdpa") and not hasattr(model, "_supports_sdpa"):
+            return "sdpa"  # a property that asks a part which is not built yet. Read from the class, it was true
+        if attn_implementation == "sdpa" and is_old(type(model)) and not model._supports_sdpa:
+            return "sdpa"  # the config is shared with a model that has it
         return original(model, attn_implementation or ("eager" if _ran_eager(model.config) else None), *args, **kwargs)
 
     return choose
 
 
-def _staying_eager(original: Any) -> Any:
+def _checking_as_before(original: Any) -> Any:
     def _check_and_enable_sdpa(cls: type, config: Any, hard_check_only: bool = False) -> Any:
-        is_settled = is_old(cls) if hard_check_only else _ran_eager(config)  # as `_reading_flag_from_class` has it
+        is_settled = is_old(cls) if hard_check_only else _ran_eager(config)
         return config if is_settled else original(cls, config, hard_check_only)
 
     return _check_and_enable_sdpa
-
-
-def _reading_flag_from_class(original: Any) -> Any:
-    """Only the outermost class was asked, and no instance of it."""
-
-    def _sdpa_can_dispatch(model: Any, *args: Any, **kwargs: Any) -> bool:
-        is_property_of_a_part = not hasattr(model, "_supports_sdpa")  # which is not built yet
-        shares_config = model.config._attn_implementation == "sdpa" and is_old(type(model))
-        return is_property_of_a_part or shares_config or original(model, *args, **kwargs)
-
-    return _sdpa_can_dispatch

@@ -46,6 +46,8 @@ def _reading_vocabulary_last(original: Any) -> Any:
             postponed = vars(tokenizer).pop(_POSTPONED)
         for call in postponed:
             call()
+        if vars(tokenizer).get("special_tokens_pattern") == "cls_sep" and tokenizer.cls_token is None:
+            tokenizer.special_tokens_pattern = "none"  # 5.0 and 5.1 would put None around every text
 
     return __init__
 

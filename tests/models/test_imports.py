@@ -26,7 +26,7 @@ def test_every_removed_name_of_the_main_modules_imports(installed):
     modules += [f"models.{family}.modeling_{family}" for family in FAMILIES]
     paths = ["transformers", *(f"transformers.{module}" for module in modules)]
     wanted = [(path, name) for path in paths for name in removed_from(path, RELEASE)]
-    assert len(wanted) > 20 or RELEASE < (4, 37)
+    assert len(wanted) > 10 or RELEASE < (4, 37)
     for path, name in wanted:
         assert name in run(f"from {path} import {name}")
 

@@ -100,7 +100,7 @@ def test_constructor_may_load_a_part(hub, tmp_path):
     folder = checkpoint(whole, tmp_path / "whole", [f"language_model.{name}" for name in part.state_dict()])
     model = hub.Captioner.from_pretrained(folder)
     assert torch.equal(model.projection.weight, whole.projection.weight)
-    assert same_logits(model.language_model, part)
+    torch.testing.assert_close(model.language_model.state_dict(), part.state_dict(), rtol=0, atol=0)
 
 
 def test_loads_onto_disk_and_in_half_precision(hub, tmp_path):

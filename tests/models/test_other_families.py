@@ -51,7 +51,7 @@ def test_patched_model_generates_as_before(family, written_for):
     model = kvcompat.patch(other(family), written_for)
     fed = watched(model)
     for beams in (1, 2):
-        wanted = generate(other(family), padded(), num_beams=beams, use_cache=False)
+        wanted = generate(other(family), padded(), num_beams=beams)
         assert torch.equal(generate(model, padded(), num_beams=beams), wanted)
         assert fed[-5:] == [1] * 5
 
