@@ -24,8 +24,8 @@ TIMED = 12
 @dataclass
 class Curve:
     cache: Any
-    #: H2O chooses after each call, so it has to be fed as in decoding. The others give the same result either way.
-    is_fed_singly: bool = False
+    #: Tokens for a call. H2O evicts after each call, and the others give the same result however they are fed.
+    call_size: int = 512
     losses: list[float] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
 
@@ -52,9 +52,8 @@ def measure(model: Any, ids: torch.Tensor, curves: dict[str, Curve], stretch: in
     """The caches take turns over the last tokens of each stretch, which are the ones that are timed."""
     for stop in range(stretch, len(ids), stretch):
         for curve in curves.values():
-            size = 1 if curve.is_fed_singly else stretch - TIMED
-            for start in range(stop - stretch, stop - TIMED, size):
-                curve.read(model, ids, range(start, start + size))
+            for start in range(stop - stretch, stop - TIMED, curve.call_size):
+                curve.read(model, ids, range(start, min(start + curve.call_size, stop - TIMED)))
         for column in range(stop - TIMED, stop):
             for curve in curves.values():
                 curve.read_timed(model, ids, column)
@@ -92,7 +91,7 @@ def main() -> None:
         "full cache": Curve(transformers.DynamicCache()),
         "plain window": Curve(kvcompat.SinkCache(budget, 0)),
         "sinks": Curve(kvcompat.SinkCache(budget, SINKS)),
-        "H2O, rolling": Curve(kvcompat.H2OCache(budget // 2, budget // 2, rolling=True), is_fed_singly=True),
+        "H2O, rolling": Curve(kvcompat.H2OCache(budget // 2, budget // 2, rolling=True), call_size=25),
     }
     print("tokens", *curves, sep="\t")
     measure(model, ids, curves, options.stretch)

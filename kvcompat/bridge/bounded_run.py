@@ -85,7 +85,7 @@ def _real_tokens(call: Call, cache: BoundedCache) -> torch.Tensor | None:
     mask, new = call.mask, call.queries
     if mask is None:
         return None
-    if not call.has_flat_mask or len(mask) != call.batch or mask.shape[1] < new:
+    if not call.has_flat_mask or len(mask) != call.batch or not new <= mask.shape[1] <= cache.seen + new:
         raise CompatError(
             f"A {type(cache).__name__} decides what each token sees, and takes only a mask of padding: "
             f"[{call.batch}, {cache.seen + new}] here, or [{call.batch}, {new}] for the new tokens alone."

@@ -80,7 +80,7 @@ class H2OCache(BoundedCache):
 
     def _claims(self, scores: torch.Tensor, order: torch.Tensor, end: Any, window: int | None) -> torch.Tensor:
         """Each token's claim to stay, where `end` is one past the latest order."""
-        if window is not None:  # the model will not look at it again
+        if window is not None and not self.rolling:  # the model will not look at it again
             scores = scores.masked_fill(order <= end - window, HIDDEN)
         # Sums are quicker than masks. A recent token outside the model's window is worth nothing either way.
         return scores.add((order - (end - self.recent_size - 1)).clamp_(0, 1), alpha=_RECENT)

@@ -72,6 +72,8 @@ def test_keeps_to_the_models_own_window():
     wanted = HeavyHitters(model, 0, 4)
     wanted = torch.cat([wanted.feed(token) for token in IDS[0].split(1)])
     close(feed(model, H2OCache(2, 2), IDS, CALLS)[0], wanted)
+    # Rolling positions bring the heavy hitters inside it.
+    close(feed(model, H2OCache(2, 2, rolling=True), IDS)[0], by_definition(model, IDS, 1, 2, 2, True))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

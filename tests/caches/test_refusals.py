@@ -117,6 +117,7 @@ def test_a_refused_call_changes_nothing(make):
     feed(model, cache, IDS[:, :12], 12)
     for named, ids, options in [
         ("mask of padding", token, {"attention_mask": torch.zeros(1, 1, 1, 13)}),
+        ("mask of padding", token, {"attention_mask": torch.ones(1, 14)}),
         ("other padding", token, {"attention_mask": (torch.arange(13) > 0)[None]}),
         ("output_attentions", token, {"output_attentions": True}),
         ("use_cache=False", token, {"use_cache": False}),
