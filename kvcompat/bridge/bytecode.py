@@ -8,14 +8,16 @@ from typing import Any
 
 Steps = Sequence[dis.Instruction]
 
+_LAYER_ARGUMENTS = 5  # more than `torch.arange` and its kin get
+
 
 def instructions(code: CodeType) -> list[dis.Instruction]:
     return [step for step in dis.get_instructions(code) if step.opname not in ("PRECALL", "KW_NAMES", "EXTENDED_ARG")]
 
 
-def is_long_call(step: dis.Instruction) -> bool:
+def is_long_call(step: dis.Instruction, arguments: int = 3) -> bool:
     """Whether it has as many arguments as a layer's or an attention module's."""
-    return step.opname == "CALL_FUNCTION_EX" or (step.opname.startswith("CALL") and (step.arg or 0) >= 3)
+    return step.opname == "CALL_FUNCTION_EX" or (step.opname.startswith("CALL") and (step.arg or 0) >= arguments)
 
 
 def loaded(step: dis.Instruction) -> Any:
@@ -23,6 +25,16 @@ def loaded(step: dis.Instruction) -> Any:
     if step.opname not in ("LOAD_DEREF", "LOAD_NAME", "LOAD_GLOBAL") and "LOAD_FAST" not in step.opname:
         return None
     return step.argval[-1] if isinstance(step.argval, tuple) else step.argval
+
+
+def _stored(step: dis.Instruction) -> Any:
+    if not step.opname.startswith("STORE_"):
+        return None
+    return step.argval[0] if isinstance(step.argval, tuple) else step.argval
+
+
+def _asks(steps: Steps, uses: list[int]) -> bool:
+    return any(steps[index - 1].argval in ("isinstance", "is_tensor", "type") for index in uses)
 
 
 def _takes_first(steps: Steps) -> bool:
@@ -41,14 +53,23 @@ def _uses(steps: Steps, variable: str) -> list[int]:
 
 
 def keeps_first(steps: Steps, call: int) -> bool:
-    """Whether the result of the instruction at `call` is unpacked, or only ever read as `result[0]` and `result[1:]`."""
+    """Whether the result of the instruction at `call` is unpacked, or only read as `result[0]` and `result[1:]`."""
     following = steps[call + 1]
     if following.opname.startswith("UNPACK_") or _takes_first(steps[call + 1 : call + 3]):
         return True
-    stored = following.argval[0] if isinstance(following.argval, tuple) else following.argval
-    uses = _uses(steps, stored) if following.opname.startswith("STORE_") else []
+    uses = _uses(steps, stored) if (stored := _stored(following)) else []
     reads = [steps[index + 1 : index + 3] for index in uses]
     return any(map(_takes_first, reads)) and all(_takes_first(read) or _takes_rest(read) for read in reads)
+
+
+def indexes_layer_results(steps: Steps) -> bool | None:
+    """Whether a model's forward reads item 0 of what its layers return. None if it asks, or has no such call."""
+    calls = [index for index, step in enumerate(steps) if is_long_call(step, _LAYER_ARGUMENTS)]
+    stored = {_stored(steps[index + 1]) for index in calls} - {None}
+    uses = [index for variable in stored for index in _uses(steps, variable)]
+    if _asks(steps, uses) or not calls:
+        return None
+    return any(_takes_first(steps[index + 1 : index + 3]) for index in (*calls, *uses))
 
 
 @lru_cache(maxsize=256)
@@ -71,6 +92,5 @@ def indexes_output(hook: CodeType) -> bool:
     names = hook.co_varnames[: hook.co_argcount]
     outputs = [name for name in names if "out" in name or name == "o"] or names[-1:]
     uses = [index for name in outputs for index in _uses(steps, name)]
-    asks = any(steps[index - 1].argval in ("isinstance", "is_tensor", "type") for index in uses)
     is_tensor = any(steps[index + 1].opname in ("LOAD_ATTR", "LOAD_METHOD") for index in uses)
-    return not (asks or is_tensor) and any(_takes_first(steps[index + 1 : index + 3]) for index in uses)
+    return not (_asks(steps, uses) or is_tensor) and any(_takes_first(steps[index + 1 : index + 3]) for index in uses)

@@ -10,8 +10,9 @@ from kvcompat.bridge.step import LayerCall
 from kvcompat.bridge.survey import Survey
 from kvcompat.caches.pairs import PairCache
 from kvcompat.errors import CompatError
-from kvcompat.host.cache import DynamicCache, read_pairs
+from kvcompat.host.cache import Cache, DynamicCache, read_pairs
 from kvcompat.legacy import causal_masks
+from kvcompat.legacy.cache.lengths import limit
 
 
 def run(call: Call, found: Survey, cache: Any, seen: int) -> Result:
@@ -19,6 +20,8 @@ def run(call: Call, found: Survey, cache: Any, seen: int) -> Result:
     assert found.release is not None
     is_early, config = found.release < call.family.milestones.cache_position, call.decoder.config
     is_dynamic = isinstance(cache, PairCache) or type(cache) is DynamicCache
+    if is_early and not is_dynamic:
+        _keep_within_limit(call, cache, found.is_stock)
     first = causal_masks.stored(cache, 0, call.queries, is_early)
     layer_calls, masks = [], {}
     for index, dialect in enumerate(found.dialects):
@@ -42,6 +45,18 @@ def run(call: Call, found: Survey, cache: Any, seen: int) -> Result:
             )
         result.cache = call.grown(after, seen)
     return result
+
+
+def _keep_within_limit(call: Call, cache: Any, is_stock: bool) -> None:
+    """Early `generate` cut the mask to what a cache can hold, and then counted the positions from it."""
+    most = limit(cache) if isinstance(cache, Cache) else None
+    if not most or call.positions is None or call.queries >= most:
+        return
+    if call.mask is None and is_stock and call.positions.max() >= most:  # later `generate` drops a mask of ones
+        call.mask = call.unpadded(most)
+    if getattr(call.mask, "ndim", 0) == 2 and call.mask.shape[1] > most:
+        call.mask, call.has_flat_mask = call.mask[:, -most:], True
+        call.positions = (call.mask.long().cumsum(-1) - 1).masked_fill(call.mask == 0, 1)[:, -call.queries :]
 
 
 def _layer_mask(call: Call, cache: Any, stored: int, is_sliced: bool, has_slid: bool) -> torch.Tensor | None:

@@ -29,6 +29,7 @@ def _had(family: Family, name: str, release: Release) -> bool:
         "position_embeddings": first.angles <= release,
         "position_ids": family.name != "falcon" or "position_ids" in family.keywords_in(release),
         "output_attentions": release < first.bare_layer,
+        "return_dict": release < first.no_return_dict,
         "head_mask": release < NO_HEAD_MASK_FROM,
         "layer_head_mask": release < NO_HEAD_MASK_FROM,
         "key_value_states": release < _OPT_DROPS_CROSS_ATTENTION,

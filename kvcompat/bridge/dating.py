@@ -121,8 +121,10 @@ def _decoder(family: Family, usage: Usage, delegates: bool) -> Span:
         return span.until(first.cache_position) if is_early else span
     if "past_key_value" in names:
         span = span.until(PLURAL_FROM)
-    if "output_attentions" in usage.parameters or "_update_causal_mask" in names or usage.keeps_first:
+    if usage.indexes_layer_results or usage.keeps_first:
         span = span.until(first.bare_layer)
+    elif usage.indexes_layer_results is False and first.bare_layer != NEVER:
+        span = span.since(first.bare_layer)
     if names & _CONVERTERS:
         span = span.until(NO_HEAD_MASK_FROM if family.name == "gpt2" else first.returns_cache)
     if names & _KNOWS_CACHES or "create_causal_mask" in names:

@@ -9,7 +9,7 @@ import torch
 from kvcompat.bridge import bounded_run, cache_run, host_run, links, own_decoder, positional, state, stock, tuple_run
 from kvcompat.bridge.attention import AttentionLink
 from kvcompat.bridge.call import Call, HostForward, Result, option
-from kvcompat.bridge.dialect import OLD_KINDS, stock_release, warn_of_other_base
+from kvcompat.bridge.dialect import OLD_KINDS, Kind, stock_release, warn_of_other_base
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.layout import check_depth
 from kvcompat.bridge.lending import Lending, meaning_of
@@ -103,7 +103,7 @@ def look_at(family: Family, decoder: Any) -> Survey:
         if link.outside != outside:
             links.refresh(module)
             link.outside = outside
-            if not record.has_warned and dialect.kind in OLD_KINDS:
+            if not record.has_warned and dialect.kind in OLD_KINDS and dialect.place:
                 record.has_warned = warn_of_other_base(module, decoder.config)
     return found
 
@@ -128,10 +128,17 @@ def _release_of_cache(family: Family, decoder: Any, cache: Any) -> Release | Non
         return None
     first, written_for = family.milestones, state.written_for(decoder)
     if written_for and first.takes_cache <= written_for:
-        return written_for if written_for < RELEASE else None
-    if subclasses.takes_tables(cache.__class__) and first.rotates_rows <= RELEASE:
-        return max(before(first.cache_position), first.takes_cache)
-    return max(before(first.no_present), first.takes_cache) if HAS_LAYERS else None
+        return min(written_for, RELEASE)
+    is_early = subclasses.takes_tables(cache.__class__)
+    if not (HAS_LAYERS or state.is_bridged(decoder) or (is_early and first.rotates_rows <= RELEASE)):
+        return None
+    return min(max(before(first.cache_position if is_early else first.no_present), first.takes_cache), RELEASE)
+
+
+def _own_release(family: Family, decoder: Any, found: Survey) -> Release | None:
+    """The user's attention may evict, or keep state on its cache, even if it is written for the installed release."""
+    takes_cache = not family.host_speaks_tuples and any(it.kind is Kind.HOST and it.keyword for it in found.dialects)
+    return RELEASE if takes_cache and backends.of(decoder.config) in ("eager", "sdpa") else None
 
 
 def _needs_old_attention(decoder: Any, arguments: dict[str, Any]) -> bool:
@@ -152,7 +159,9 @@ def _translate(host: HostForward, decoder: Any, arguments: dict[str, Any], found
     if bounded_run.is_for(decoder, given):
         _refuse_budget(decoder, given, next((it.source for it in found.layers.values() if it.keyword), None))
         return bounded_run.run(host, decoder, arguments, found)
-    if not found.is_translated and (release := _release_of_cache(host.family, decoder, given)):
+    if not found.is_translated and (
+        release := _release_of_cache(host.family, decoder, given) or _own_release(host.family, decoder, found)
+    ):
         found = found.as_of(release)
     call = Call(host, decoder, arguments)
     if found.is_translated and not found.is_legacy:

@@ -220,7 +220,8 @@ def _outer(family: Family, usage: Usage, written_for: Release | None, level: Lev
     if not conventions.takes_cache(family, release):
         release = tuple_release(family, written_for) or min(release, family.guess_release(usage))
     lacks = is_layer and {"alibi"} & usage.required - family.layer_keywords
-    is_fixed = not usage.takes_any_keyword and family.milestones.no_present <= RELEASE
+    passed = family.layer_keywords if is_layer else family.decoder_keywords
+    is_fixed = not usage.takes_any_keyword and not passed - {"self", "hidden_states", "kwargs"} <= usage.parameters
     if usage.is_migrated or (release >= RELEASE and not (lacks or is_fixed)):
         kind = Kind.HOST if usage.cache_keywords else Kind.STOCK
     else:

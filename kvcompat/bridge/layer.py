@@ -1,16 +1,18 @@
 """Translate the stock model's call of a layer that has an old forward, or old hooks."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
 
 from kvcompat.bridge import arguments, conventions
 from kvcompat.bridge.attention import keep_present
+from kvcompat.bridge.families import Family
 from kvcompat.bridge.links import Link
 from kvcompat.bridge.step import Step, current_step, speak
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import RELEASE
+from kvcompat.host.version import RELEASE, checkpoints_itself
 from kvcompat.legacy.caller import old_call
 
 
@@ -35,7 +37,10 @@ class LayerLink(Link):
         context, kwargs = arguments.prepare(step, call, hidden, from_host, dialect)
         if not takes_cache and (dialect.keyword or dialect.takes_any_keyword):
             kwargs = kwargs | {dialect.keyword or family.past_keyword: family.to_attention(call.past, dialect.release)}
-        results = speak(context, self.target, hidden, **kwargs)
+        layer, run = self.module, partial(self.target, **kwargs)
+        if _has_lost_checkpointing(family, layer):
+            run = partial(layer._gradient_checkpointing_func, run)
+        results = speak(context, run, hidden)
         results = (results,) if isinstance(results, torch.Tensor) else results
         if step.output_attentions:
             call.weights = conventions.weights_among(results)
@@ -43,3 +48,9 @@ class LayerLink(Link):
             place = 2 if step.output_attentions and not family.present_comes_second else 1
             keep_present(step, call, dialect, results[place] if len(results) > place else None)
         return conventions.layer_results(family, RELEASE, results[0], (), ())
+
+
+def _has_lost_checkpointing(family: Family, layer: Any) -> bool:
+    """Later layers checkpoint inside their forward, which old code replaces."""
+    is_wanted = layer.training and getattr(layer, "gradient_checkpointing", False) and torch.is_grad_enabled()
+    return is_wanted and family.layers_checkpoint_themselves and not checkpoints_itself(layer.forward)

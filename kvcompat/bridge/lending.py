@@ -12,6 +12,7 @@ from kvcompat.caches.pairs import Meaning, PairCache
 from kvcompat.host.cache import DynamicCache, acts_as_cache, is_plain, is_sliding, plain_layer, read_pairs
 from kvcompat.host.version import PREFILLED_LAYERS_FROM
 from kvcompat.legacy.cache import lists
+from kvcompat.release import OLDEST
 
 
 def meaning_of(family: Family, decoder: Any, found: Survey) -> Meaning | None:
@@ -36,7 +37,9 @@ def _keep_all_tokens(cache: Any) -> None:
 
 class Lending:
     def __init__(self, call: Call, found: Survey, given: Any) -> None:
-        if found.release is not None and found.release >= PREFILLED_LAYERS_FROM and call.use_cache and given is None:
+        meaning = meaning_of(call.family, call.decoder, found)
+        knows_sliding = (found.release or OLDEST) >= PREFILLED_LAYERS_FROM and meaning is not Meaning.VALUE
+        if given is None and knows_sliding and call.use_cache:
             made = DynamicCache(config=call.decoder.config)
             given = made if _slides(made) else None
         self.given = given
@@ -45,10 +48,10 @@ class Lending:
         self.seen = 0
         self._fork: PairCache | None = None
         is_foreign = acts_as_cache(given) and not isinstance(given, PairCache)
-        if is_foreign and _slides(given) and found.release is not None and found.release < PREFILLED_LAYERS_FROM:
+        if is_foreign and _slides(given) and not knows_sliding:
             _keep_all_tokens(given)
         if not is_foreign or (is_plain(given) and not _slides(given)):
-            self.loan = Loan(given, meaning_of(call.family, call.decoder, found), call.family, call.fits)
+            self.loan = Loan(given, meaning, call.family, call.fits)
             self.seen = self.loan.start.seen
             check_depth(len(self.loan.start), len(found.attentions))
 
@@ -58,10 +61,6 @@ class Lending:
         if loan is None or (loan.meaning is Meaning.IN_PLACE and (loan.start is given or is_plain(given))):
             return given
         self._fork = loan.start.fork()
-        if isinstance(given, PairCache):  # with whatever old code has hung on it
-            self._fork.__dict__.update(
-                {name: value for name, value in vars(given).items() if name not in vars(self._fork)}
-            )
         return self._fork
 
     def settle(self, result: PairCache | None) -> Any:

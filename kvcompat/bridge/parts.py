@@ -7,7 +7,9 @@ import torch
 
 from kvcompat.bridge.dialect import stock_release
 from kvcompat.bridge.families import Family
-from kvcompat.host.version import before
+from kvcompat.bridge.usage import parameters_of
+from kvcompat.host.cache import DynamicCache
+from kvcompat.host.version import NO_CACHE_POSITION_FROM, PASSES_CACHE_KWARGS, before
 from kvcompat.legacy.attributes import KEPT, own
 from kvcompat.legacy.origin import users_function, users_method
 from kvcompat.legacy.rotary import RotaryEmbedding, is_altered
@@ -61,6 +63,8 @@ def _rotary(family: Family, name: str, rotary: Any, written_for: Release | None)
     if family.host_indexes_tables:
         return None
     described, is_ignored = f"its own {name}", "position_embeddings" in family.layer_keywords
+    if isinstance(rotary, RotaryEmbedding):  # from `_init_rope`
+        return _by_rows(family, described, written_for) or _early(family, described, written_for)
     if users_function(rotary.forward):
         if name == "maybe_rotary" or takes_seq_len(type(rotary)):
             return _early(family, described, written_for)
@@ -82,6 +86,14 @@ def in_model(family: Family, decoder: Any, written_for: Release | None) -> Part 
         first = family.milestones
         had_it = written_for is not None and first.cache_position <= written_for < first.bare_layer
         return Part(f"its own {_LATER_METHOD}", written_for if written_for and had_it else first.no_present)
+    if (
+        not PASSES_CACHE_KWARGS
+        and (update := users_method(DynamicCache, "update"))
+        and "cache_kwargs" in parameters_of(update)
+    ):
+        is_said = written_for is not None and family.milestones.takes_cache <= written_for < NO_CACHE_POSITION_FROM
+        latest = max(before(family.milestones.no_present), family.milestones.takes_cache)
+        return Part("its own DynamicCache.update", written_for if written_for and is_said else latest)
     apply = None if family.host_indexes_tables else users_method(family.modeling, "apply_rotary_pos_emb")
     positions = apply and inspect.signature(apply, follow_wrapped=False).parameters.get("position_ids")
     is_old = positions and positions.default is positions.empty

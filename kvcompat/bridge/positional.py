@@ -40,8 +40,10 @@ def _release(family: Family, parameters: tuple[str, ...], model: Any, decoder: A
     if context := old_call.get():
         return context.release
     if forward := users_function(model.forward):  # which is passing its own arguments on
-        usage = Usage(forward, model)
+        usage, first = Usage(forward, model), family.milestones
         span = span_of(family, usage, Level.DECODER, delegates=True)
-        return (span.until(family.milestones.bare_layer) if "output_attentions" in usage.parameters else span).last
+        for name, change in (("output_attentions", first.bare_layer), ("return_dict", first.no_return_dict)):
+            span = span.until(change) if name in usage.parameters else span
+        return span.last
     has_mask_there = parameters[2] == "cache_position" and getattr(args[2], "ndim", 1) > 1
     return family.plain_release if has_mask_there or len(args) > len(parameters) else RELEASE

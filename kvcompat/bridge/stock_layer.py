@@ -19,7 +19,7 @@ from kvcompat.bridge.survey import users_forwards
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import acts_as_cache
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import PASSES_KEYWORDS_FROM, RELEASE
+from kvcompat.host.version import PASSES_KEYWORDS_FROM, RELEASE, checkpoints_itself
 from kvcompat.legacy import backends
 from kvcompat.legacy.caller import OldCall, module_caller, old_call
 from kvcompat.legacy.journal import journal
@@ -29,8 +29,7 @@ from kvcompat.release import Release
 
 def restore(family: Family) -> None:
     cls = family.layer_class
-    # Later releases checkpoint in a wrapper that works only as the outermost one, so it is made anew around ours.
-    checkpoints = "is_outermost" in vars(cls)["forward"].__code__.co_varnames
+    checkpoints = checkpoints_itself(cls.forward)  # then that wrapper is made anew, around ours
 
     def wrap(original: Any) -> Any:
         return _forward(family, original.__wrapped__ if checkpoints else original)
@@ -62,17 +61,14 @@ def _forward(family: Family, original: Callable[..., Any]) -> Callable[..., Any]
             given = conventions.by_name(("hidden_states", *order), args, kwargs)
         is_old = release < RELEASE or context or dialect.kind in OLD_KINDS
         if is_old and given.get("encoder_hidden_states") is None:
-            is_exact = bool(context or (caller and written_for))
+            is_exact = bool(context or (caller and (written_for or family.takes_boolean_mask(dialect.release))))
             results = _relay(family, original, self, given, release, dialect, is_exact)
         else:
             results = original(self, *args, **kwargs)
-        if caller and isinstance(results, torch.Tensor):
-            return (
-                (results,)
-                if (written_for < family.milestones.bare_layer if written_for else takes_tuple(caller))
-                else results
-            )
-        return results
+        if not (caller and isinstance(results, torch.Tensor)):
+            return results
+        wants_tuple = written_for < family.milestones.bare_layer if written_for else takes_tuple(caller)
+        return (results,) if wants_tuple else results
 
     return forward
 
@@ -123,9 +119,8 @@ def _relay(
     usual = conventions.attention_keywords(family, dialect.release)
     if dialect.release >= PASSES_KEYWORDS_FROM:
         usual = usual.union(given.keys() - set(family.layer_order.split()))
-    context = (old_call.get() or OldCall(release, hidden.device, {}))._replace(
-        release=dialect.release, device=hidden.device
-    )
+    outer = old_call.get() or OldCall(release, hidden.device, {})
+    context = outer._replace(release=dialect.release, device=hidden.device)
     accepted = dialect.accepted(given, usual, conventions.keyword(family, dialect.release))
     call = LayerCall(0, dialect, past, arguments=(context, accepted))
     AttentionLink.attach(attention)
@@ -142,7 +137,7 @@ def _completed(
 ) -> dict[str, Any]:
     """With what the attention needs and the caller left out."""
     given = {**dict.fromkeys(family.keywords), **given}
-    takes_cache, mask = conventions.takes_cache(family, dialect.release), given["attention_mask"]
+    takes_cache = conventions.takes_cache(family, dialect.release)
     stored = stored_in(family, given[PAST], attention, dialect.release, hidden)
     slots = new_positions(hidden, stored) if given.get("cache_position") is None else given["cache_position"]
     if takes_cache:
@@ -153,17 +148,22 @@ def _completed(
         given = with_angles(family, attention, hidden, given)
     if is_exact or (takes_cache and dialect.kind is Kind.STOCK):
         return given
+    return {**given, "attention_mask": _hosts_mask_in_form(family, attention, hidden, given, dialect, stored)}
+
+
+def _hosts_mask_in_form(
+    family: Family, attention: Any, hidden: torch.Tensor, given: dict[str, Any], dialect: Dialect, stored: int
+) -> Any:
+    mask, queries = given["attention_mask"], hidden.shape[1]
     backend = backends.of(getattr(attention, "config", None))
     if mask is not None and mask.dim() == 4:
-        if not family.host_speaks_tuples and not (
-            mask.dtype == torch.bool and family.name == "falcon" and not takes_cache
-        ):
-            mask = arguments.as_additive(mask, hidden)[..., : stored + hidden.shape[1]]
-            given["attention_mask"] = family.in_form(mask[:, :, : hidden.shape[1]], dialect.release)
-    elif (mask is not None or backend != "eager") and not (
-        takes_cache and "flash" in backend and "flash" in dialect.backends
-    ):
-        given["attention_mask"] = arguments.causal_mask(family, None, mask, hidden, stored, dialect, None)
-    if dialect.picks_mask_rows and given["attention_mask"] is not None:
-        given["attention_mask"] = arguments.with_all_rows(given["attention_mask"], slots)
-    return given
+        if family.host_speaks_tuples:
+            return mask
+        mask = family.in_form(arguments.as_additive(mask, hidden)[:, :, :queries, : stored + queries], dialect.release)
+    elif dialect.kind is not Kind.TUPLE and "flash" in backend and "flash" in dialect.backends:
+        return mask
+    elif mask is not None or backend != "eager":
+        mask = arguments.causal_mask(family, None, mask, hidden, stored, dialect, None)
+    if dialect.picks_mask_rows and mask is not None:
+        return arguments.with_all_rows(mask, given["cache_position"])
+    return mask

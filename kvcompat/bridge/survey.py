@@ -59,17 +59,21 @@ def survey(family: Family, decoder: Any, written_for: Release | None = None, is_
     """
     written_for, is_bridged = written_for or state.written_for(decoder), is_requested or state.is_bridged(decoder)
     layers = family.layers(decoder)
-    attentions = [attention_of(family, layer) for layer in layers]
+    name = family.attention_attribute
+    attentions = [layer._modules.get(name) or attention_of(family, layer) for layer in layers]  # the first is quicker
 
-    def read(module: Any, forward: FunctionType | None, level: Level) -> Dialect:
-        return dialect_of(family, module, forward, written_for, is_bridged, level) if forward else STOCK
+    def read(module: Any, forward: FunctionType, level: Level) -> Dialect:
+        return dialect_of(family, module, forward, written_for, is_bridged, level)
 
     own = read(decoder, forward, Level.DECODER) if (forward := users_function(decoder.forward)) else None
     if own and own.kind is Kind.TUPLE and own.reads_pair and not own.delegates:
         # Some projects put the tuple era's model back on a later release. What it calls then gets tuples too.
         written_for = own.release
     forwards = users_forwards(family, attentions, decoder.config)
-    dialects = [read(*pair, Level.ATTENTION) for pair in zip(attentions, forwards, strict=True)]
+    dialects = [
+        read(it, forward, Level.ATTENTION) if forward else STOCK
+        for it, forward in zip(attentions, forwards, strict=True)
+    ]
     pairs = zip(layers, users_methods(layers, "forward"), strict=True)
     outer = {layer: read(layer, forward, Level.LAYER) for layer, forward in pairs if forward}
 
@@ -109,8 +113,6 @@ def survey(family: Family, decoder: Any, written_for: Release | None = None, is_
 
 def attention_of(family: Family, layer: Any) -> Any:
     """A layer's attention, also where the layer is a wrapper around the real one."""
-    if (direct := layer._modules.get(family.attention_attribute)) is not None:
-        return direct
     found = (module._modules.get(family.attention_attribute) for module in layer.modules())
     return next(filter(None, found), None) or getattr(layer, family.attention_attribute, None) or _NO_ATTENTION
 

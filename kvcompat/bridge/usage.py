@@ -219,6 +219,10 @@ class Usage:
         )
 
     @property
+    def indexes_layer_results(self) -> bool | None:
+        return bytecode.indexes_layer_results(self._own_instructions)
+
+    @property
     def returns_cache(self) -> bool:
         steps = self._own_instructions
         ends = (index for index, step in enumerate(steps) if step.opname == "BUILD_TUPLE" and step.argval > 1)

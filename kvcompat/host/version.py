@@ -2,7 +2,7 @@
 
 import warnings
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -45,6 +45,7 @@ class Milestones(NamedTuple):
     two_results: Release = (4, 48)  # the layer expects two results from it
     returns_cache: Release = (4, 48)  # the model returns a Cache when it was given none
     bare_layer: Release = (4, 54)  # the layer returns a tensor, and takes no output_attentions
+    no_return_dict: Release = (4, 51)  # the model's forward no longer names it
 
 
 def _late(cache: Release, rotary: Release, no_present: Release, **others: Release) -> Milestones:
@@ -58,11 +59,13 @@ MILESTONES = {
     "mistral": Milestones(cache_position=(4, 42), rotates_rows=(4, 42), angles=(4, 48)),
     "qwen2": Milestones(cache_position=(4, 42), rotates_rows=(4, 45), angles=(4, 45)),
     "phi3": Milestones(cache_position=(4, 42), rotates_rows=(4, 41), angles=(4, 48)),
-    "opt": _late((4, 49), NEVER, (4, 54), bare_layer=(5, 4)),
+    "opt": _late((4, 49), NEVER, (4, 54), bare_layer=(5, 4), no_return_dict=(5, 4)),
     # These three have always taken a second result alone.
     "gpt_neox": _late((4, 45), (4, 45), (4, 49), two_results=OLDEST, bare_layer=(5, 2)),
-    "gpt2": _late((4, 52), NEVER, (4, 52), two_results=OLDEST, returns_cache=(4, 56), bare_layer=(5, 3)),
-    "falcon": _late((4, 45), (4, 45), (4, 54), two_results=OLDEST, bare_layer=NEVER),
+    "gpt2": _late(
+        (4, 52), NEVER, (4, 52), two_results=OLDEST, returns_cache=(4, 56), bare_layer=(5, 3), no_return_dict=(5, 3)
+    ),
+    "falcon": _late((4, 45), (4, 45), (4, 54), two_results=OLDEST, bare_layer=NEVER, no_return_dict=NEVER),
 }
 
 # Changes to the calling convention that all families made together.
@@ -87,6 +90,11 @@ def attention_cache_keyword(family: str, release: Release = RELEASE) -> str:
 
 def before(release: Release) -> Release:
     return (4, 57) if release == (5, 0) else NEVER if release == NEVER else (release[0], release[1] - 1)
+
+
+def checkpoints_itself(forward: Any) -> bool:
+    """Whether this is the wrapper in which later layers checkpoint. It does so only as their outermost forward."""
+    return "is_outermost" in getattr(getattr(forward, "__code__", None), "co_varnames", ())
 
 
 def drops_head_mask(family: str) -> bool:

@@ -1,5 +1,7 @@
 """Pieces of old attention that the model families share."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -7,9 +9,9 @@ from torch import nn
 
 from kvcompat.host.cache import Pair
 from kvcompat.host.version import SQUARE_MASK
-from kvcompat.legacy.attributes import Changed, Restored, kept
+from kvcompat.legacy.attributes import Changed, Restored, kept, own
 from kvcompat.legacy.caller import old_call
-from kvcompat.legacy.rope import shared
+from kvcompat.legacy.rope import Rope, shared
 from kvcompat.legacy.rotary import RotaryEmbedding
 from kvcompat.release import Release
 
@@ -108,3 +110,13 @@ def layer_rotary(kind: type[RotaryEmbedding] = RotaryEmbedding) -> Restored:
         return store[kind.__name__]
 
     return Restored(find)
+
+
+def init_rope(kind: type[RotaryEmbedding] = RotaryEmbedding) -> Callable[[Any], None]:
+    """The `_init_rope` method, which old code calls again once it has changed the settings."""
+
+    def _init_rope(module: Any) -> None:
+        rope = Rope.from_config(module.config)
+        module.rotary_emb = kind.from_config(module.config, replace(rope, base=own(module, "rope_theta") or rope.base))
+
+    return _init_rope

@@ -11,7 +11,7 @@ from kvcompat.host.cache import acts_as_cache, cache_utils, has_slid
 from kvcompat.host.compiler import is_compiling
 from kvcompat.legacy import backends, masks
 from kvcompat.legacy.cache.lengths import limit
-from kvcompat.legacy.caller import is_outside, old_call
+from kvcompat.legacy.caller import module_caller, old_call
 from kvcompat.legacy.journal import journal
 from kvcompat.legacy.origin import users_method
 
@@ -93,7 +93,7 @@ def _for_old_callers(original: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(original)
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and is_outside(sys._getframe(1)):
+        if not is_compiling() and module_caller(sys._getframe()):
             try:
                 bound = signature.bind(self, *args, **kwargs)
             except TypeError:

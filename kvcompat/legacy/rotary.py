@@ -117,8 +117,8 @@ class RotaryEmbedding(nn.Module):
         rope_of(self)
 
     @classmethod
-    def from_config(cls, config: Any) -> "RotaryEmbedding":
-        rope = Rope.from_config(config)
+    def from_config(cls, config: Any, rope: Rope | None = None) -> "RotaryEmbedding":
+        rope = rope or Rope.from_config(config)
         rotary = cls(rope.dim, rope.max_positions, rope.base, scaling_factor=rope.factor)
         rotary.config, kept(rotary)["rope"] = config, rope
         return rotary

@@ -27,7 +27,7 @@ INTRODUCTION = """\
 # Support
 
 Each row is a method from `tests/bridge/fixtures/`, written for the release shown and recorded there without kvcompat.
-On each later release, with `kvcompat.patch`, it has to give the recorded tokens and scores, and be fed one token a step.
+On each later release, with `kvcompat.patch`, it has to give the recorded tokens and scores, at one token a step.
 Tuple attention is run on a padded batch. The other rows also run beam search, attention weights and eviction. Mistral,
 Qwen2 and Phi-3 came after 4.33, so their tuple rows use Llama's weights and recording.
 

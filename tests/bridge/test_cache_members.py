@@ -161,3 +161,10 @@ def test_subclass_gets_angles_and_slots():
     generate(model, tokens(4), 3, past_key_values=cache)
     assert cache.slots == [[0, 1, 2, 3], [4], [5]]
     assert cache.angles == [(1, 4, 8), (1, 1, 8), (1, 1, 8)]
+
+
+@pytest.mark.skipif(RELEASE < (4, 37), reason="the class is for a later release")
+def test_early_subclass_gets_whole_tables_that_stop_at_its_limit():
+    model, cache = kvcompat.patch(tiny(backend="eager"), written_for="4.37"), old_code("own_caches").Bounded()
+    generate(model, tokens(4), 5, past_key_values=cache)
+    assert cache.tables == [4, 5, 6, 6, 6]

@@ -125,6 +125,7 @@ def test_checkpointing_gives_the_same_gradients(name, installed):
         if checkpoints:
             model.gradient_checkpointing_enable()
         model(padded(), attention_mask=(padded() != 0).long(), use_cache=False).logits[:, 3:].square().mean().backward()
+        assert len(fed(model)) == 1 + checkpoints or "model" in name or "subclasses" in name
         return model.model.layers[0].self_attn.q_proj.weight.grad
 
     close(gradient(True), gradient(False))
@@ -286,3 +287,42 @@ def test_cast_model_rounds_the_frequencies_of_old_attention_too(installed):
         layer.self_attn.forward = sdpa_forward().__get__(layer.self_attn)
     far = torch.arange(0, 6000, 1000)[None]
     close(model(tokens(6), position_ids=far).logits, stock(tokens(6), position_ids=far).logits)
+
+
+@pytest.mark.skipif(RELEASE < (4, 56), reason="the code is for a later release")
+def test_model_forward_written_for_the_installed_release_is_left_alone(installed):
+    def forward(self, input_ids=None, attention_mask=None, output_attentions=None, return_dict=None, **kwargs):
+        hidden, positions = self.embed_tokens(input_ids), torch.arange(input_ids.shape[1])[None]
+        angles = self.rotary_emb(hidden, positions)
+        for layer in self.layers:
+            hidden = layer(
+                hidden, attention_mask=None, position_ids=positions, use_cache=False, position_embeddings=angles
+            )
+        return transformers.modeling_outputs.BaseModelOutputWithPast(self.norm(hidden))
+
+    model = tiny()
+    model.model.forward = forward.__get__(model.model)
+    assert torch.equal(model(tokens(4, rows=2)).logits, tiny()(tokens(4, rows=2)).logits)
+    assert "bridged: no" in kvcompat.explain(model)
+
+
+def test_forwards_replaced_on_the_classes_before_install():
+    code, names = old_code("tuple_outer"), ("LlamaModel", "LlamaDecoderLayer")
+    wanted = generate(kvcompat.patch(code.convert(tiny(), parts=("layer", "decoder"))), padded())
+    kvcompat.uninstall()
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        for name, forward in zip(names, (code.decoder, code.layer), strict=True):
+            monkeypatch.setattr(getattr(modeling_llama, name), "forward", forward)
+        model = tiny()
+        for module in (model.model, *model.model.layers):
+            module.fed, module.budget = [], None
+        assert torch.equal(generate(kvcompat.patch(model), padded()), wanted)
+        kvcompat.uninstall()
+
+
+def test_rotary_rebuilt_after_its_settings_changed(installed):
+    model = tiny()
+    for layer in model.model.layers:
+        layer.self_attn.rope_theta = 50.0
+        layer.self_attn._init_rope()
+    close(model(tokens(9)).logits, tiny(rope_theta=50.0)(tokens(9)).logits)

@@ -1,5 +1,7 @@
 """What old code expects to find."""
 
+import inspect
+
 import pytest
 import torch
 import transformers
@@ -40,7 +42,9 @@ def test_4d_builders_hide_the_future_and_the_padding(padding, window, installed)
     visible = visible if padding is None else visible & padding.bool()[:, None, None]
     assert torch.equal(masks.prepare_4d_causal_attention_mask(*arguments, window) == 0, visible)
     assert torch.equal(masks.prepare_4d_causal_attention_mask_for_sdpa(*arguments, window) == 0, visible)
-    assert modeling_llama._prepare_4d_causal_attention_mask is home._prepare_4d_causal_attention_mask
+    assert inspect.unwrap(modeling_llama._prepare_4d_causal_attention_mask) is inspect.unwrap(
+        home._prepare_4d_causal_attention_mask
+    )
     if window is None:
         assert torch.equal(home._prepare_4d_causal_attention_mask(*arguments) == 0, visible)
         options = {"cache_position": torch.arange(1, 4), "batch_size": 2, "min_dtype": torch.finfo().min}

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from kvcompat.errors import CompatError
-from kvcompat.host.version import MILESTONES, RELEASE, VERSION, attention_cache_keyword
+from kvcompat.host.version import MILESTONES, RELEASE, VERSION, attention_cache_keyword, checkpoints_itself
 from kvcompat.legacy import masks
 from kvcompat.legacy.origin import descendants, names_in
 from kvcompat.legacy.rope import head_dim
@@ -70,6 +70,16 @@ class Family:
         self.attention_class = self.stock_class("Attention")
         self.past_keyword = attention_cache_keyword(self.name, OLDEST)
 
+        # Read now, since old code may replace these forwards.
+        layer, decoder = self.layer_class.forward, self.decoder_class.forward
+        self.layer_keywords = frozenset(inspect.signature(layer).parameters)
+        self.decoder_keywords = frozenset(inspect.signature(decoder).parameters)
+        #: Among other names, those under which the installed layer passes its attention anything.
+        self.passed_keywords = frozenset(names_in(inspect.unwrap(layer)))
+        #: What the installed decoder's forward calls.
+        self.decoder_names = frozenset(inspect.unwrap(decoder).__code__.co_names)
+        self.layers_checkpoint_themselves = checkpoints_itself(layer)
+
     def stock_class(self, suffix: str) -> Any:
         """transformers' own class, even if old code has put another under its name."""
         home = self.modeling.__name__, self.prefix + suffix
@@ -80,24 +90,10 @@ class Family:
         raise CompatError(f"transformers {VERSION} has no {home[1]}. Upgrade kvcompat, or use an earlier transformers.")
 
     @cached_property
-    def layer_keywords(self) -> frozenset[str]:
-        return frozenset(inspect.signature(self.layer_class.forward).parameters)
-
-    @cached_property
-    def passed_keywords(self) -> frozenset[str]:
-        """Among other names, those under which the installed layer passes its attention anything."""
-        return frozenset(names_in(inspect.unwrap(self.layer_class.forward)))
-
-    @cached_property
     def mask_keywords(self) -> frozenset[str]:
         """What the installed decoder passes to its mask builder."""
         home = importlib.import_module("transformers.masking_utils")
         return frozenset(inspect.signature(home.create_causal_mask).parameters)
-
-    @cached_property
-    def decoder_names(self) -> frozenset[str]:
-        """What the installed decoder's forward calls."""
-        return frozenset(inspect.unwrap(self.decoder_class.forward).__code__.co_names)
 
     @cached_property
     def host_indexes_tables(self) -> bool:
@@ -121,7 +117,10 @@ class Family:
 
     def in_form(self, mask: torch.Tensor, release: Release) -> torch.Tensor:
         """An additive mask, as that release's attention expects it."""
-        return mask
+        return mask != 0 if self.takes_boolean_mask(release) else mask
+
+    def takes_boolean_mask(self, release: Release) -> bool:
+        return False
 
     def decoder_of(self, model: Any) -> Any:
         return model.base_model

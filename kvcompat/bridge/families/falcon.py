@@ -155,8 +155,8 @@ class Falcon(Family):
         mask = super().causal_mask(padding, hidden, stored, release, window)
         return None if mask is None else self.in_form(mask, release)
 
-    def in_form(self, mask: torch.Tensor, release: Release) -> torch.Tensor:
-        return mask if release >= _ADDITIVE_MASK_FROM else mask != 0
+    def takes_boolean_mask(self, release: Release) -> bool:
+        return release < _ADDITIVE_MASK_FROM
 
     def keywords_in(self, release: Release) -> tuple[str, ...]:
         return tuple(name for name in self.keywords if name != "position_ids" or release >= _POSITIONS_FROM)

@@ -57,6 +57,7 @@ class GPTNeoX(Family):
             "norm_factor": Restored(lambda module: module.head_size**-0.5),
             "attention_dropout": attention.dropout_module(until=self.milestones.no_present),
             "rotary_emb": attention.layer_rotary(GPTNeoXRotaryEmbedding),
+            "_init_rope": attention.init_rope(GPTNeoXRotaryEmbedding),
             "_attn": _attn,
             "_attn_projections_and_rope": lambda module, *args, **kwargs: self.project(module, *args, **kwargs),
             "require_contiguous_qkv": False,

@@ -26,6 +26,7 @@ class Llama(Family):
             "max_position_embeddings": attention.from_config("max_position_embeddings"),
             "rope_theta": Restored(lambda module: rope.rope_theta(module.config)),
             "rotary_emb": attention.layer_rotary(),
+            "_init_rope": attention.init_rope(),
             "_shape": attention.shape_heads,
         }
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, is_sliding, seen_tokens, set_seen_tokens
+from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, seen_tokens, set_seen_tokens
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import MASK_SIZES_TAKE_LENGTH, RELEASE, SIGNED_MAX_LENGTH_FROM, SIGNED_MAX_SHAPE_FROM
 from kvcompat.legacy.caller import asking_frame, predates
@@ -24,8 +24,8 @@ def _own(cache: Any) -> Any:
 
 def _capacity(cache: Any) -> int | None:
     """The limit that its storage sets. A growing cache had none, whatever the model's window."""
-    layers = vars(_own(cache)).get("layers") or ()
-    sizes = (getattr(layer, "max_cache_len", None) for layer in layers if not is_sliding(layer))
+    layers = () if isinstance(cache, DynamicCache) else vars(_own(cache)).get("layers") or ()
+    sizes = (getattr(layer, "max_cache_len", None) for layer in layers)
     return max(filter(None, sizes), default=None)
 
 

@@ -20,7 +20,7 @@ class SlidError(CompatError, AttributeError):
 
 
 def check_whole(cache: Any) -> None:
-    if any(map(has_slid, cache.layers)):
+    if any(has_slid(layer) for layer in cache.layers if "sliding_window" in layer.__dict__):
         raise SlidError(
             "This cache has dropped the tokens that left its sliding window, where old releases kept them all. Call "
             "kvcompat.patch(model) and let the model make the cache, or pass it a DynamicCache() with no config."
@@ -34,6 +34,9 @@ def _item(layer: Any, side: str) -> Any:
 
 def read(cache: Any, side: str) -> list[Any]:
     """The "keys" or the "values" of the layers, up to the last that has any. Skipped layers hold []."""
+    items = [layer.__dict__.get(side) for layer in cache.layers]
+    if type(None) not in map(type, items):
+        return items
     items = [_item(layer, side) for layer in cache.layers]
     while items and items[-1] is _ABSENT:
         items.pop()

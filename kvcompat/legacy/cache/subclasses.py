@@ -173,7 +173,13 @@ def _init_subclass(cls: Any, **kwargs: Any) -> None:
     _adapt(cls)
 
 
+def _register_buffer(self: Any, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
+    setattr(self, name, tensor)
+
+
 def restore() -> None:
+    if RELEASE >= (4, 44):  # for five releases from there, a cache was a torch module
+        journal.add(Cache, "register_buffer", _register_buffer)
     if not HAS_LAYERS:
         return
     journal.wrap(Cache, "__init__", _bare_base)
