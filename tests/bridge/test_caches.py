@@ -264,3 +264,12 @@ def test_cache_saved_by_the_first_release_opens(shifted):
     """The file holds `shifted(tokens(8)[:, :5]).past_key_values`."""
     past = torch.load(Path(__file__).with_name("stored") / "cache-0.1.pt", weights_only=True)
     close(shifted(tokens(8)[:, 5:], past_key_values=past).logits, tiny()(tokens(8)).logits[:, 5:])
+
+
+def test_cache_saved_with_its_tokens_opens():
+    """The file holds the cache of three tokens generated after `padded()`."""
+    model, new = kvcompat.patch(tiny()), tokens(2, 2, rows=2)
+    past = torch.load(Path(__file__).with_name("stored") / "cache-0.2.pt", weights_only=True)
+    history, counts = torch.cat([generate(tiny(), padded(), 3), new], dim=1), count_inputs(model)
+    assert torch.equal(generate(model, new, 3, past_key_values=past), generate(tiny(), history, 3)[:, -5:])
+    assert counts == [3, 1, 1]
