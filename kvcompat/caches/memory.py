@@ -39,7 +39,9 @@ class Memory:
         return len(self.pieces[0])
 
     def cropped(self, length: int) -> "Memory":
-        return Memory((self.tokens[:, :length],), length, self.offset if length else None)
+        tokens = self.tokens[:, :length]
+        offset = None if self.offset is None else self.offset * (tokens != PAD).any(dim=1).to(self.offset)
+        return Memory((tokens,), length, offset)
 
     def extended(self, tokens: torch.Tensor) -> "Memory":
         """After a step that was fed these, in place of whatever was pending."""

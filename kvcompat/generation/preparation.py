@@ -12,7 +12,7 @@ from kvcompat.caches.pairs import PairCache
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.feeding import Inputs, keep_last, tokens_of
 from kvcompat.host import generation as host
-from kvcompat.host.cache import find_keyword, given_cache, without_cache
+from kvcompat.host.cache import DynamicCache, find_keyword, given_cache, without_cache
 from kvcompat.host.generation import Era
 
 LOGIT_COUNTS = ("logits_to_keep", "num_logits_to_keep")
@@ -46,8 +46,9 @@ class Preparation:
 
         In an ordinary step, which is one token after the last step's, the model's own hook has the last word.
         """
-        # Stock hooks trim the mask to what a bounded cache can hold.
-        if not isinstance(cache, BoundedCache) or self.is_own:
+        # Stock hooks trim the mask to what a bounded cache can hold, and tuple-era ones index an empty cache.
+        is_hidden = isinstance(cache, BoundedCache) or (type(cache) is DynamicCache and not columns.start)
+        if self.is_own or not is_hidden:
             inputs = self._call(ids, kwargs, cache, columns)
             has_restarted = cache is not None and given_cache(inputs) is None
             if not columns.start or has_restarted or (self.is_own and is_ordinary):

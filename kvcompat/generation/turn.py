@@ -162,7 +162,7 @@ class _Alignment:
             raise CompatError("Tokens that the cache does not hold are not on record. Pass the whole history.")
         return Turn(
             cache,
-            Memory((self.history,), seen, self.memory.offset if seen else None),
+            Memory((self.history,), seen, self.memory.cropped(seen).offset),
             is_as_given=True,
             is_untouched=seen == self.seen and not self.has_moved,
         )
@@ -191,7 +191,8 @@ class _Alignment:
         shape, pairs = (len(self.history), self.seen), self._pairs()
         is_usual = all(is_pair(pair) and pair[0].ndim == 4 and pair[0].shape[::2] == shape for pair in pairs)
         is_stock = self.conventions.positions_follow_mask and not self.conventions.has_own_attention
-        return bool(pairs) and is_usual and is_stock
+        counts_padding = self.memory.offset is not None and bool(self.memory.offset.any())
+        return bool(pairs) and is_usual and is_stock and not counts_padding
 
     def _moved(self, width: int) -> Any:
         """Each row's tokens, shifted to the columns that the history has them in."""

@@ -66,12 +66,14 @@ def test_the_last_generated_token_survives_every_form(model, form):
 
 
 @needs_cache_classes
-def test_the_callers_own_object_is_updated_in_place(model):
-    cache = transformers.DynamicCache()
+@pytest.mark.parametrize("family", ["llama", "opt", "gpt_neox"])
+def test_the_callers_own_object_is_updated_in_place(family):
+    model, cache = watched(unpadded_tiny(family)), transformers.DynamicCache()
     history = generate(model, tokens(8), 4, past_key_values=cache)
     second = turn(model, tokens(3, 2), cache=cache)
     assert second.past_key_values is cache
-    assert (last(second), cache.get_seq_length()) == (wanted(joined(history, tokens(3, 2))), 18)
+    assert last(second) == uncached(joined(history, tokens(3, 2)), 4, unpadded_tiny(family))
+    assert cache.get_seq_length() == 18
 
 
 @pytest.mark.parametrize("length", [8, 5, 1])
