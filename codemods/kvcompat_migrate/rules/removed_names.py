@@ -50,11 +50,19 @@ _REMOVED: tuple[tuple[str, Release, str], ...] = (
     (r"(TransfoXL|OpenLlama|GPTSanJapanese|XLMProphetNet|Jukebox)\w+", (5, 0), "its model was dropped; remove it"),
     (r"LossKwargs|KwargsForCausalLM", OLDEST_TARGET, "use TransformersKwargs"),
 )
+_REMOVED_MODULES: dict[str, tuple[Release, str]] = {
+    "transformers.generation.beam_search": ((5, 0), _COPY),
+    "transformers.generation.beam_constraints": ((5, 0), _COPY),
+    "transformers.deepspeed": (OLDEST_TARGET, "import it from transformers.integrations.deepspeed"),
+}
 _REWRITTEN_ELSEWHERE = ("_make_causal_mask", "_expand_mask", "_crop_past_key_values")
 
 
 @cache
 def _advice(origin: str, target: Release) -> str:
+    for path, (since, advice) in _REMOVED_MODULES.items():
+        if target >= since and f"{origin}.".startswith(f"{path}."):
+            return advice
     # The flash attention module has a function of its own under one of these names.
     is_stock = origin.startswith("transformers.") and ".modeling_flash_attention_utils." not in origin
     name = origin.rpartition(".")[2] if is_stock else ""
@@ -72,6 +80,10 @@ def run(plan: Plan) -> None:
         is_rewritten = module.call_of(node) and (name in _REWRITTEN_ELSEWHERE or tables.is_stock_class(module, node))
         if not is_rewritten and not module.is_optional(node):
             plan.leave(node, f"`{name}` is gone from transformers", advice)
+    for plain in module.nodes(ast.Import):
+        for alias in plain.names:
+            if (advice := _advice(alias.name, plan.target)) and not module.is_optional(plain):
+                plan.leave(plain, f"`{alias.name}` is gone", advice)
     for statement in module.nodes(ast.ImportFrom):
         if (
             (statement.module or "").startswith("transformers")

@@ -112,6 +112,8 @@ def test_a_statement_is_not_taken_for_dead_because_of_its_comprehension():
         ("n = getattr(past, 'seen_tokens', 0)", "no longer have `seen_tokens`"),
         ("def f():\n    past.key_cache[0] = k\n    return past.seen_tokens", "this project evicts"),
         ("cache = transformers.SinkCache(8, 2)", "`SinkCache` is gone"),
+        ("import transformers.generation.beam_search", "beam_search` is gone"),
+        ("from transformers.deepspeed import HfDeepSpeedConfig\nHfDeepSpeedConfig(settings)", "is gone"),
         ("class Mine(transformers.Cache): pass", "layer objects"),
         ("model.greedy_search(ids)", "`greedy_search` is gone"),
         ("config.rope_scaling['factor'] = 2", "changing `rope_scaling`"),
