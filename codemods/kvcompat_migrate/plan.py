@@ -104,6 +104,11 @@ class Plan(Editor):
         """Leave the whole function to a person."""
         self._units[self.site(node)].refusals.append(Refusal(self._rule, node, reason, advice))
 
+    def claim(self, function: match.Function, name: str) -> None:
+        """Leave the function to a person if it already uses a name that the new code needs."""
+        if self.tree.scopes[function].mentions(name):
+            self.leave(function, f"the rewrite needs the name `{name}`, which is in use", "rename that variable")
+
     @contextmanager
     def needed_from(self, release: Release) -> Iterator[None]:
         """Before this release the old form still works, so it is rewritten only in code that changes anyway."""

@@ -44,14 +44,15 @@ def flow(module: Module) -> "Flow":
 
 def is_cache_class(module: Module, node: ast.expr) -> bool:
     found = module.definition(node)
-    names = found.stock_bases() if found and isinstance(found.node, ast.ClassDef) else [module.stock_name(node)]
-    return any(name.endswith("Cache") for name in names) or bool(_OUR_CACHES.fullmatch(module.origin(node)))
+    if found and isinstance(found.node, ast.ClassDef):
+        return found.derives_from("Cache")
+    return module.stock_name(node).endswith("Cache") or bool(_OUR_CACHES.fullmatch(module.origin(node)))
 
 
 def cache_subclass(module: Module, node: ast.AST) -> ast.ClassDef | None:
     """The subclass of a transformers cache that this node is in."""
     owner = module.owner(node)
-    return owner if owner and any(name.endswith("Cache") for name in Definition(module, owner).stock_bases()) else None
+    return owner if owner and Definition(module, owner).derives_from("Cache") else None
 
 
 class Flow:

@@ -60,11 +60,7 @@ def _defining(module: Module, member: str) -> list[Path]:
 def _foreign_members(module: Module) -> set[str]:
     def find() -> set[str]:
         owners = [owner for owner in module.nodes(ast.ClassDef) if _CACHE_WORD.search(owner.name)]
-        plain = [
-            owner
-            for owner in owners
-            if not any(name.endswith("Cache") for name in Definition(module, owner).stock_bases())
-        ]
+        plain = [owner for owner in owners if not Definition(module, owner).derives_from("Cache")]
         return {name for owner in plain for name in (*match.methods(owner), *match.names_in(owner))}
 
     return module.memo(_foreign_members, find)

@@ -103,6 +103,10 @@ class Definition(NamedTuple):
         names = (module.stock_name(base) for module, node in self.lineage() for base in getattr(node, "bases", ()))
         return [name for name in names if name]
 
+    def derives_from(self, *endings: str) -> bool:
+        """Whether one of transformers' classes with a name that ends so is among its bases."""
+        return any(name.endswith(endings) for name in self.stock_bases())
+
     def method(self, name: str) -> "Definition | None":
         for module, node in self.lineage():
             if isinstance(node, ast.ClassDef) and (found := match.methods(node).get(name)):

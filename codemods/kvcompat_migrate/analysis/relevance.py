@@ -87,10 +87,8 @@ def _passes_cache(call: ast.Call) -> bool:
 
 def has_own_model(module: Module) -> bool:
     """Whether the file is a whole modeling file, whose layers transformers never calls."""
-    bases = (name for owner in module.nodes(ast.ClassDef) for name in Definition(module, owner).stock_bases())
-    return has_own_layers(module) and module.memo(
-        has_own_model, lambda: any(n.endswith("PreTrainedModel") for n in bases)
-    )
+    models = (Definition(module, owner).derives_from("PreTrainedModel") for owner in module.nodes(ast.ClassDef))
+    return has_own_layers(module) and module.memo(has_own_model, lambda: any(models))
 
 
 def has_tuple_model(module: Module) -> bool:

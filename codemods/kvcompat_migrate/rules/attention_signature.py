@@ -38,10 +38,10 @@ def _recent(plan: Plan, forward: Forward) -> None:
 def _keyword(plan: Plan, forward: Forward) -> None:
     function, scope, cache = forward.function, forward.scope, forward.cache(plan.target)
     kwargs = function.args.kwarg.arg if function.args.kwarg else "kwargs"
-    for name in {cache} - {forward.past} | (set() if function.args.kwarg else {kwargs}):
-        if scope.mentions(name):
-            plan.leave(function, f"the rewrite needs the name `{name}`, which is in use", "rename that variable")
+    if cache != forward.past:
+        plan.claim(function, cache)
     if not function.args.kwarg:
+        plan.claim(function, kwargs)
         plan.change_parameters(function, append=(f"**{kwargs}",))
     parameter = scope.parameters[forward.past]
     plan.rename(parameter, cache)
@@ -75,17 +75,13 @@ def _other_parameters(plan: Plan, forward: Forward) -> None:
     for name in [name for name in scope.parameters if name not in match.defaults(function)]:
         if name not in {*forward.family.passed, forward.past, forward.this, forward.hidden, "use_cache"}:
             plan.default_to_none(function, name, but="use_cache")
-    dropped = [name for name in ("padding_mask",) if name in scope.parameters and not scope.reads(name)]
-    if "padding_mask" in scope.parameters and not dropped:
-        plan.leave(
-            scope.reads("padding_mask")[0], "`padding_mask` is no longer passed", "derive it from attention_mask"
-        )
-    if "use_cache" in scope.parameters:
-        # Some releases pass use_cache=False while they cache.
-        dropped.append("use_cache")
+    dropped = tuple(name for name in ("padding_mask", "use_cache") if name in scope.parameters)
+    if "padding_mask" in dropped and (reads := scope.reads("padding_mask")):
+        plan.leave(reads[0], "`padding_mask` is no longer passed", "derive it from attention_mask")
+    if "use_cache" in dropped:  # some releases pass False while they cache
         plan.insert_first(function, f"use_cache = {cache} is not None")
     if dropped:
-        plan.change_parameters(function, drop=tuple(dropped))
+        plan.change_parameters(function, drop=dropped)
 
 
 def _returns(plan: Plan, forward: Forward) -> None:

@@ -34,7 +34,10 @@ def run(plan: Plan) -> None:
 
 
 def _overridden(method: str) -> str:
-    return rf"def {method}\b" + r"|def get_seq_length\b|SinkCache\(" * (method == "get_usable_length")
+    """A pattern for code after which the method no longer means what it did on the stock cache."""
+    if method == "get_usable_length":
+        return r"def (get_usable_length|get_seq_length)\b|SinkCache\("
+    return rf"def {method}\b"
 
 
 def _is_modern_limit(plan: Plan, node: ast.Attribute) -> bool:

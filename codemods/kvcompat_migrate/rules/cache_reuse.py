@@ -1,6 +1,7 @@
 """A tuple never changed, so one prefix served many continuations. A model now extends the `Cache` it is given."""
 
 import ast
+from collections.abc import Iterator
 
 from kvcompat_migrate.analysis import caches, containers, relevance
 from kvcompat_migrate.analysis.caches import Flow, Form, Variable
@@ -10,10 +11,6 @@ from kvcompat_migrate.rules import tuple_passing, tuple_reads
 from kvcompat_migrate.syntax import match
 
 _HARMLESS_CALLS = ("len", "type", "isinstance", "hasattr")
-_REUSED = (
-    "this cache is used again after a model has extended it, which a tuple never was",
-    "pass kvcompat.helpers.as_cache(...) for a copy, or opt out if that is meant",
-)
 
 
 def run(plan: Plan) -> None:
@@ -22,6 +19,19 @@ def run(plan: Plan) -> None:
         return
     flow = caches.flow(module)
     has_tuples = any(not flow.form(node) & Form.BUILT for node in tuple_reads.tuple_uses(flow))
+    is_old, may_be_old = has_tuples and not _is_recent(flow), has_tuples or not _is_recent(flow)
+    for use, variable in dict(_continued_twice(flow)).items():
+        if relevance.imported_tuple_model(module):
+            return
+        if is_old and not (variable and _is_only_inspected(flow, variable, use)):
+            plan.wrap(use, plan.name("as_cache"))
+        elif may_be_old and flow.form(use) & Form.MODEL:
+            reason = "this cache is used again after a model has extended it, which a tuple never was"
+            plan.leave(use, reason, "pass kvcompat.helpers.as_cache(...) for a copy, or opt out if that is meant")
+
+
+def _continued_twice(flow: Flow) -> Iterator[tuple[ast.expr, Variable | None]]:
+    """Each use of a cache that needs it to stay as it is, and its variable unless it comes from a container."""
     for variable, uses in flow.uses.items():
         form = flow.form(uses[0])
         if not form & (Form.MODEL | Form.GIVEN) or form & Form.BUILT or _has_cache_members(flow, uses):
@@ -29,20 +39,9 @@ def run(plan: Plan) -> None:
         for use in uses:
             if not match.is_read(use) or (tuple_passing.is_pairs(flow, use) and use in flow.handed_over()):
                 continue
-            if not (_is_reused(flow, variable, use) or _is_snapshot(flow, variable, use)):
-                continue
-            if relevance.imported_tuple_model(module):
-                return
-            if has_tuples and not _is_recent(flow) and not _is_only_inspected(flow, variable, use):
-                plan.wrap(use, plan.name("as_cache"))
-            elif form & Form.MODEL and (has_tuples or not _is_recent(flow)):
-                plan.leave(use, *_REUSED)
-    for value in flow.handed_over() if has_tuples or not _is_recent(flow) else ():
-        if _stays_in_container(flow, value):
-            if has_tuples and not _is_recent(flow):
-                plan.wrap(value, plan.name("as_cache"))
-            else:
-                plan.leave(value, *_REUSED)
+            if _is_reused(flow, variable, use) or _is_snapshot(flow, variable, use):
+                yield use, variable
+    yield from ((value, None) for value in flow.handed_over() if _stays_in_container(flow, value))
 
 
 def _stays_in_container(flow: Flow, value: ast.expr) -> bool:

@@ -11,12 +11,12 @@ from kvcompat_migrate.syntax import match
 def run(plan: Plan) -> None:
     module = plan.module
     for owner in module.nodes(ast.ClassDef):
-        bases, methods = Definition(module, owner).stock_bases(), match.methods(owner)
-        if not any(name.endswith("Cache") for name in bases):
+        found, methods = Definition(module, owner), match.methods(owner)
+        if not found.derives_from("Cache"):
             continue
         plan.join(owner)
         words = match.names_in(owner) | {item.arg for item in ast.walk(owner) if isinstance(item, ast.keyword)}
-        if "Cache" in bases and not words & {"layers", "layer_class_to_replicate"}:
+        if "Cache" in found.stock_bases() and not words & {"layers", "layer_class_to_replicate"}:
             plan.leave(
                 owner, "a Cache now keeps its tensors in layer objects", "derive from DynamicCache and use its layers"
             )

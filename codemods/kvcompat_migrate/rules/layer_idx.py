@@ -123,12 +123,12 @@ def _add_parameter(plan: Plan, owner: ast.ClassDef) -> None:
     plan.join(owner)
     scope, call = plan.module.scopes[initialiser], _super_call(plan.module, initialiser)
     if _NAME not in scope.parameters:
-        if scope.mentions(_NAME):
-            plan.leave(initialiser, f"the rewrite needs the name `{_NAME}`, which is in use", "rename that variable")
+        plan.claim(initialiser, _NAME)
         spec = initialiser.args
         keyword_only = bool(spec.defaults) and not spec.vararg and not spec.kwonlyargs
         annotated = any(item.annotation for item in scope.parameters.values())
-        plan.change_parameters(initialiser, append=(*["*"] * keyword_only, _NAME + ": int" * annotated))
+        parameter = f"{_NAME}: int" if annotated else _NAME
+        plan.change_parameters(initialiser, append=("*", parameter) if keyword_only else (parameter,))
     if not _base_needs_index(plan, found) or (call and _skips_base(call)):
         if call:
             plan.insert_after(plan.module.statement(call), f"self.{_NAME} = {_NAME}")

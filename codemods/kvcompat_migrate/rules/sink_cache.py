@@ -12,7 +12,7 @@ _GONE = f"`{_NAME}` is gone from transformers"
 
 def run(plan: Plan) -> None:
     module = plan.module
-    for node in (*module.nodes(ast.Name), *module.nodes(ast.Attribute)):
+    for node in module.references():
         if module.stock_name(node) != _NAME or not match.is_read(node) or module.is_optional(node):
             continue
         call = module.call_of(node)
@@ -40,16 +40,14 @@ def _is_only_a_type(module: Module, node: ast.expr) -> bool:
 def _model_for(module: Module, call: ast.Call) -> str | None:
     """The one model that this cache is handed to, if its name already stands for it where the cache is built."""
     scope, target = module.scope(call), module.target_of(call)
-    uses = [
-        node for node in (*scope.nodes(ast.Name), *scope.nodes(ast.Attribute)) if target and match.same(node, target)
-    ]
+    uses = [node for node in scope.references() if target and match.same(node, target)]
     takers = [
         module.receiver(use) for use in (call, *uses) if getattr(module.parent(use), "arg", "") == "past_key_values"
     ]
     models = {_model_called(module, taker) for taker in takers if taker}
     if len(models) != 1 or not (model := models.pop()):
         return None
-    writes = (node for node in (*scope.nodes(ast.Name), *scope.nodes(ast.Attribute)) if not match.is_read(node))
+    writes = (node for node in scope.references() if not match.is_read(node))
     is_set_later = any(
         f"{model}.".startswith(f"{match.dotted(node)}.") and node.lineno >= call.lineno for node in writes
     )

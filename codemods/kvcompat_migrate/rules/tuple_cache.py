@@ -66,8 +66,8 @@ def _check(plan: Plan, forward: Forward) -> None:
             plan.leave(value, "the cache holds more than a key and a value", _BY_HAND)
     if all(match.is_none(value) for value in kept):
         plan.leave(forward.function, "this attention never fills the cache", "call update(), or raise if given a cache")
-    if forward.pair(plan.target) != forward.past and scope.mentions(forward.pair(plan.target)):
-        plan.leave(forward.function, "the rewrite needs the name `past_pair`, which is in use", "rename that variable")
+    if (pair := forward.pair(plan.target)) != forward.past:
+        plan.claim(forward.function, pair)
 
 
 def _is_object(plan: Plan, part: ast.AST) -> bool:

@@ -18,7 +18,7 @@ def run(plan: Plan) -> None:
     reported: set[ast.AST] = set()
     for owner in module.nodes(ast.ClassDef):
         model, initialiser = Definition(module, owner), match.methods(owner).get("__init__")
-        if not initialiser or not any(name.endswith(("Model", "CausalLM")) for name in model.stock_bases()):
+        if not initialiser or not model.derives_from("Model", "CausalLM"):
             continue
         refill = model.method("_init_weights")
         for part in _parts(model):

@@ -3,7 +3,6 @@
 import ast
 import re
 import warnings
-from bisect import bisect_right
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -40,9 +39,6 @@ class Source:
 
     def line(self, number: int) -> str:
         return self.lines[number - 1].decode() if 1 <= number <= len(self.lines) else ""
-
-    def line_at(self, offset: int) -> int:
-        return min(bisect_right(self._starts, offset), len(self.lines))
 
     def line_span(self, first: int, last: int) -> Span:
         return Span(self._starts[first - 1], self._starts[last])

@@ -27,6 +27,9 @@ class Scope:
     def nodes(self, kind: type[N]) -> list[N]:
         return self.by_type.get(kind, [])
 
+    def references(self) -> list[ast.Name | ast.Attribute]:
+        return [*self.nodes(ast.Name), *self.nodes(ast.Attribute)]
+
     def _names(self, read: bool) -> dict[str, list[ast.Name]]:
         found = defaultdict(list)
         for name in self.nodes(ast.Name):
@@ -95,6 +98,9 @@ class Tree:
         if kind not in self._by_type:
             self._by_type[kind] = [node for scope in self.scopes.values() for node in scope.nodes(kind)]
         return self._by_type[kind]
+
+    def references(self) -> list[ast.Name | ast.Attribute]:
+        return [*self.nodes(ast.Name), *self.nodes(ast.Attribute)]
 
     def within(self, owner: ast.ClassDef, kind: type[N]) -> list[N]:
         """The nodes in the methods of a class."""

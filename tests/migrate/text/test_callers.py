@@ -167,6 +167,7 @@ def test_a_model_that_generates_gets_the_mixin():
         ("kept.append(past)\nfor one in kept:\n    k, v = one[0]", "k, v = as_pairs(one)[0]"),
         ("kept[name] = past\nfor _, one in kept.items():\n    k, v = one[0]", "k, v = as_pairs(one)[0]"),
         ("kept = [model(x).past_key_values for x in xs]\nk, v = kept.pop()[0]", "as_pairs(kept.pop())[0]"),
+        ("kept[a] = past\nk, v = past[0]\np = kept[b]\nmodel(x, past_key_values=p)", "past_key_values=as_cache(p))"),
         ("kept[a] = past\nk, v = past[0]\nmodel(x, past_key_values=kept[b])", "past_key_values=as_cache(kept[b])"),
     ],
 )
