@@ -104,9 +104,13 @@ class _Plain:
 class _RopeParameters:
     """The old attributes, as transformers' rotary code reads them. It is neither saved nor validated."""
 
-    def __get__(self, config: Any, owner: type | None = None) -> dict[str, Any]:
+    def __get__(self, config: Any, owner: type | None = None) -> dict[str, Any] | None:
         own = {} if config is None else vars(config)
-        if not ("rope_theta" in own or "rope_scaling" in own) or (not is_compiling() and _is_bookkeeping()):
+        asker = None if is_compiling() else _caller(sys._getframe())
+        if asker and asker.f_code.co_name == "validate_rope":
+            return None
+        is_being_built = asker and asker.f_globals.get("__name__") == "transformers.configuration_utils"
+        if is_being_built or not ("rope_theta" in own or "rope_scaling" in own):
             raise _absent(owner, "rope_parameters")
         scaling = own.get("rope_scaling") or {}
         parameters = {"rope_type": scaling.get("type", "default"), "rope_theta": 10000.0}
@@ -118,11 +122,6 @@ class _RopeParameters:
     def __set__(self, config: Any, parameters: dict[str, Any] | None) -> None:
         if is_compiling() or not called_by_host():  # transformers only puts back what it read
             _spread(config, parameters or {})
-
-
-def _is_bookkeeping() -> bool:
-    frame = _caller(sys._getframe(1))
-    return frame.f_code.co_name == "validate_rope" or frame.f_globals["__name__"] == "transformers.configuration_utils"
 
 
 def _spread(config: Any, parameters: dict[str, Any]) -> None:

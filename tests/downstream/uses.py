@@ -77,7 +77,12 @@ def peft(folder):
         fed = watched(base)
         options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 6, "pad_token_id": 0}
         generated = model.eval().generate(input_ids=ids, **options).tolist()
-        results[name] = {"loss": loss.item(), "gradient": prefix.grad.norm().item(), "tokens": generated, "fed": fed}
+        results[name] = {
+            "loss": loss.item(),
+            "gradient": prefix.grad.norm().item(),
+            "tokens": generated,
+            "fed": fed[-6:],
+        }
     return results
 
 
