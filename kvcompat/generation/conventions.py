@@ -93,6 +93,7 @@ class Conventions:
         return (
             self.keyword != host.CACHE_KEYWORD
             or ("cache_position" in parameters_of(self.forward) and not host.PASSES_CACHE_POSITION)
+            or ("num_logits_to_keep" in parameters_of(self.forward) and not host.PASSES_NUM_LOGITS)
             or (host.GIVES_EVERY_MODEL_A_CACHE and not self.knows_cache_objects)
         )
 

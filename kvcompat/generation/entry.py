@@ -1,6 +1,7 @@
 """The way into `generate`. A call that involves nothing bridged or old is the host's alone."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,22 +30,31 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         if not (_concerns_us(conventions, given_cache(kwargs), kwargs) or loops.are_replaced(self)):
             return original(self, *args, **kwargs)
         request = Request(original, self, args, kwargs)
-        if is_drafting := speculation.wants_drafts(request):
-            speculation.refuse_recurrent(self)
-        if not _has_work(request, conventions, is_drafting):
-            with recording.paused():
-                return original(self, *args, **kwargs)
-        for part in (self, conventions.decoder) if conventions.family else (self,):
-            state.bridge(part)
-        if loops.is_own(request):
-            return _with_own_loop(original, request)
-        stop_strings.supply(request)
-        if is_drafting and speculation.host_assists_rightly(request, conventions):
-            return _with_last_token(request, original(self, **request.arguments))
-        with torch.no_grad():
-            return _generate(original, request, conventions, is_drafting)
+        return _with_leading_bos(
+            request, _dispatch(original, request, conventions, partial(original, self, *args, **kwargs))
+        )
 
     return generate
+
+
+def _dispatch(
+    original: Callable[..., Any], request: Request, conventions: Conventions, as_given: Callable[[], Any]
+) -> Any:
+    model = request.model
+    if is_drafting := speculation.wants_drafts(request):
+        speculation.refuse_recurrent(model)
+    if not _has_work(request, conventions, is_drafting):
+        with recording.paused():
+            return as_given()
+    for part in (model, conventions.decoder) if conventions.family else (model,):
+        state.bridge(part)
+    if loops.is_own(request):
+        return _with_own_loop(original, request)
+    stop_strings.supply(request)
+    if is_drafting and speculation.host_assists_rightly(request, conventions):
+        return _with_last_token(request, original(model, **request.arguments))
+    with torch.no_grad():
+        return _generate(original, request, conventions, is_drafting)
 
 
 def _concerns_us(conventions: Conventions, cache: Any, kwargs: dict[str, Any]) -> bool:
@@ -138,4 +148,15 @@ def _with_last_token(request: Request, outputs: Any) -> Any:
     if (memory := recall(cache)) and request.embeddings is None:
         pending = outputs["sequences"][:, memory.seen :].to(memory.tokens)
         remember(cache, Memory((*memory.pieces, pending), memory.seen, memory.offset))
+    return outputs
+
+
+def _with_leading_bos(request: Request, outputs: Any) -> Any:
+    model, bos = request.model, request.setting("bos_token_id")
+    is_embedded = request.ids is None and request.embeddings is not None and not model.config.is_encoder_decoder
+    if not (is_embedded and bos is not None and host.dropped_leading_bos(state.written_for(model))):
+        return outputs
+    if not isinstance(outputs, Mapping):
+        return torch.nn.functional.pad(outputs, (1, 0), value=bos)
+    outputs["sequences"] = torch.nn.functional.pad(outputs["sequences"], (1, 0), value=bos)  # type: ignore[index]
     return outputs

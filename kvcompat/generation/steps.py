@@ -53,7 +53,7 @@ class Steps:
         if not talk.is_as_given and (kinds := kwargs.get("token_type_ids")) is not None:
             before = kinds[:, :1].expand(-1, max(talk.prompt.shape[1] - kinds.shape[1], 0))
             kwargs["token_type_ids"] = torch.cat((before, kinds), dim=1)
-        if conventions.is_old and "num_logits_to_keep" in conventions.parameters:  # set by 4.45 to 4.48
+        if conventions.forward and "num_logits_to_keep" in conventions.parameters:  # set by 4.45 to 4.48
             kwargs.setdefault("num_logits_to_keep", 1)
         if self.drops_positions:
             del kwargs["position_ids"]

@@ -38,6 +38,7 @@ COPIES_GIVEN_CACHE = (4, 38) <= RELEASE < (4, 41)
 MAKES_A_CACHE_BY_DEFAULT = RELEASE != (5, 0)  # of the releases whose hooks expect one
 PREPARES_WITHOUT_MASK = RELEASE != (4, 38)
 TRIMS_MASK_UNTIL: Release = (4, 42)
+PASSES_NUM_LOGITS = (4, 45) <= RELEASE < (4, 49)
 GIVES_EVERY_MODEL_A_CACHE = RELEASE >= (4, 54)
 REFUSES_TUPLES = RELEASE >= (5, 0)
 INHERITS_GENERATE = RELEASE < (4, 50)
@@ -65,6 +66,11 @@ def has_recurrent_state(model: Any) -> bool:
     kinds = getattr(model.config, "layer_types", None) or ()
     is_mixed = getattr(model, "_is_stateful", False) or not {"conv", "linear_attention", "mamba"}.isdisjoint(kinds)
     return is_mixed or has_no_key_value_cache(model)
+
+
+def dropped_leading_bos(written_for: Release | None) -> bool:
+    """What was generated from embeddings alone once began with a BOS, which scripts cut off."""
+    return (written_for or RELEASE) < (4, 38) <= RELEASE
 
 
 def setting(model: Any, config: Any, name: str) -> Any:

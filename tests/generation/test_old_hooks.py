@@ -150,3 +150,9 @@ def test_a_cache_that_cannot_be_measured_goes_to_the_models_own_hook(installed):
     with pytest.raises(TypeError, match="not subscriptable"):
         generate(model, tokens(3), past_key_values=given)
     assert model.log == [("prepare", "object", 3)]
+
+
+def test_what_comes_from_embeddings_begins_with_a_bos_as_on_4_33():
+    model = kvcompat.patch(tiny(), written_for="4.33")
+    out = model.generate(inputs_embeds=model.get_input_embeddings()(tokens(5)), max_new_tokens=4)
+    assert out.tolist() == [[1, *uncached(tokens(5))[0]]]
