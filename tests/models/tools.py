@@ -34,6 +34,7 @@ OTHERS = {
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
         "head_dim": 8,
+        "max_position_embeddings": 64,
     },
     "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "dropout_rate": 0.0},
     "bart": {"d_model": 32, "dropout": 0.0, "forced_eos_token_id": None, **_HALVES},
