@@ -5,6 +5,7 @@ They cannot be judged from the source, so they get a note, which neither marks t
 
 import ast
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 
 from kvcompat_migrate import releases
@@ -13,17 +14,27 @@ from kvcompat_migrate.syntax.source import parse
 
 _MODEL_CLASS = re.compile(r"(?:Model(?:For\w+)?|For(?:CausalLM|ConditionalGeneration)\w*)$")
 _TOKEN_AXIS = re.compile(r"seq_(?:dim|axis)$")
-_TRIGGER = re.compile(r"(?:Model|ForC)\w*\.from_pretrained|output_attentions *= *True|seq_(?:dim|axis)")
+_TRIGGER = re.compile(rb"(?:Model|ForC)\w*\.from_pretrained|output_attentions *= *True|seq_(?:dim|axis)")
 
 
 def cautions(code: str, target: releases.Release) -> list[tuple[int, str]]:
     """The first line of each kind, and its note."""
     lines: dict[str, int] = {}
-    for node in ast.walk(parse(code)) if _TRIGGER.search(code) else ():
+    wanted = [number for number, line in enumerate(code.encode().splitlines(), 1) if _TRIGGER.search(line)]
+    for node in _nodes_on(parse(code), wanted) if wanted else ():
         if isinstance(node, ast.Call | ast.Subscript):
             for text in _texts(node, code, target):
                 lines[text] = min(node.lineno, lines.get(text, node.lineno))
     return sorted((line, text) for text, line in lines.items())
+
+
+def _nodes_on(parent: ast.AST, lines: list[int]) -> Iterator[ast.AST]:
+    for node in ast.iter_child_nodes(parent):
+        if not isinstance(node, ast.stmt) or bisect_left(lines, node.lineno) < bisect_right(
+            lines, node.end_lineno or 0
+        ):
+            yield node
+            yield from _nodes_on(node, lines)
 
 
 def _texts(node: ast.Call | ast.Subscript, code: str, target: releases.Release) -> Iterator[str]:

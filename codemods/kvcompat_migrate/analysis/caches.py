@@ -266,10 +266,10 @@ class Flow:
         return any(self.form(item) & (Form.CACHE | Form.PAIRS) for item in inside)
 
     def form(self, node: ast.AST | None) -> Form:
-        if kept := self.of(self._items(containers.taken_from(node))):
-            return kept
         if isinstance(node, ast.Name | ast.Attribute):
             return self.of(self.variable(node)) or _field_form(node)
+        if (container := containers.taken_from(node)) and self.holds_caches(container):
+            return Form.MODEL
         if isinstance(node, ast.IfExp | ast.BoolOp):
             form = Form.NONE
             for branch in match.branches(node):
