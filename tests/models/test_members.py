@@ -42,7 +42,7 @@ def test_rope_functions_read_an_old_config(hub, kind, stretch):
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, rope_config_validation
 
     sizes = {"hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 64}
-    config = hub.HubConfig(rope_scaling={"type": kind, "factor": 2.0}, **sizes)
+    config = hub.HubConfig(rope_scaling={"rope_type": kind, "factor": 2.0}, **sizes)
     rope_config_validation(config)
     rates, amplitude = ROPE_INIT_FUNCTIONS[kind](config, "cpu")
     torch.testing.assert_close(rates, 500.0 ** -(torch.arange(4) / 4) / stretch)
