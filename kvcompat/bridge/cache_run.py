@@ -52,9 +52,10 @@ def _keep_within_limit(call: Call, cache: Any, is_stock: bool) -> None:
     most = limit(cache) if isinstance(cache, Cache) else None
     if not most or call.positions is None or call.queries >= most:
         return
-    if call.mask is None and is_stock and call.positions.max() >= most:  # later `generate` drops a mask of ones
+    is_beyond = is_stock and call.positions.max() >= most  # the end of stock attention's rotary tables
+    if call.mask is None and is_beyond:  # later `generate` drops a mask of ones
         call.mask = call.unpadded(most)
-    if getattr(call.mask, "ndim", 0) == 2 and call.mask.shape[1] > most:
+    if getattr(call.mask, "ndim", 0) == 2 and (is_beyond or call.mask.shape[1] > most):
         call.mask, call.has_flat_mask = call.mask[:, -most:], True
         call.positions = (call.mask.long().cumsum(-1) - 1).masked_fill(call.mask == 0, 1)[:, -call.queries :]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kvcompat.errors import CompatError
-from kvcompat.host.cache import Cache, DynamicCache, Pair, write_pairs
+from kvcompat.host.cache import Cache, DynamicCache, Pair, plain_layer, write_pairs
 
 _GROWING_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
@@ -72,8 +72,7 @@ def keep_all_tokens(cache: Any) -> Any:
         if kind.__module__.startswith("transformers.") and kind.__name__ not in _GROWING_LAYERS:
             raise CompatError(f"This code resizes its cache, which a {kind.__name__} cannot do. Use a DynamicCache.")
         if layer.is_sliding:
-            pair = read_layer(cache, index)
-            cache.layers[index] = _full_layer(pair)
+            cache.layers[index] = plain_layer(*(read_layer(cache, index) or ()))
     return cache
 
 
@@ -99,12 +98,6 @@ def max_cache_length(cache: Any) -> int | None:
     """The capacity of a static cache, or None for one that grows."""
     sizes = [getattr(layer, "max_cache_len", None) for layer in cache.layers]
     return max(filter(None, sizes), default=None)
-
-
-def _full_layer(pair: Pair | None) -> Any:
-    from transformers.cache_utils import DynamicLayer
-
-    return as_cache([pair]).layers[0] if pair else DynamicLayer()
 
 
 def _check_has_layers(cache: Any) -> None:

@@ -168,3 +168,12 @@ def test_early_subclass_gets_whole_tables_that_stop_at_its_limit():
     model, cache = kvcompat.patch(tiny(backend="eager"), written_for="4.37"), old_code("own_caches").Bounded()
     generate(model, tokens(4), 5, past_key_values=cache)
     assert cache.tables == [4, 5, 6, 6, 6]
+
+
+@pytest.mark.skipif(RELEASE < (4, 56), reason="earlier releases have the constructor, or refuse it")
+def test_quantized_cache_from_its_old_config():
+    pytest.importorskip("hqq")
+    config = transformers.QuantizedCacheConfig(backend="HQQ", nbits=8, q_group_size=8, residual_length=2)
+    model, cache = tiny(), transformers.HQQQuantizedCache(cache_config=config)
+    assert torch.equal(generate(model, tokens(8), past_key_values=cache), generate(model, tokens(8)))
+    assert (cache.get_seq_length(), cache.layers[0].nbits) == (13, 8)

@@ -222,6 +222,24 @@ class TestBackendClasses:
             with pytest.raises(kvcompat.CompatError, match="Only LlamaSdpaAttention was patched"):
                 kvcompat.patch(tiny(backend="eager"))
 
+    def test_flash_patch_gets_the_padding_alone(self, installed):
+        def forward(self, hidden_states, attention_mask=None, past_key_value=None, cache_position=None, **kwargs):
+            assert not self._flash_attn_uses_top_left_mask
+            masks.append(attention_mask)
+            return hidden_states, None, past_key_value
+
+        model, masks, padding = tiny(), [], (padded() != 0).long()
+        model.config._attn_implementation = "flash_attention_2"
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            monkeypatch.setattr(modeling_llama.LlamaFlashAttention2, "forward", forward, raising=False)
+            if RELEASE == (4, 47):  # which chose the class when the model was built
+                for layer in model.model.layers:
+                    layer.self_attn.__class__ = modeling_llama.LlamaFlashAttention2
+            model(padded(), attention_mask=padding, use_cache=False)
+            model(tokens(4), attention_mask=torch.ones(1, 4), use_cache=False)
+        assert torch.equal(masks[0], padding)
+        assert masks[-1] is None
+
     def test_class_put_in_the_registry(self, installed):
         mine = type("Mine", (modeling_llama.LlamaSdpaAttention,), {"forward": sdpa_forward(), "__module__": __name__})
         with pytest.MonkeyPatch.context() as monkeypatch:
