@@ -181,6 +181,10 @@ def of_call(
         span = span.until(first.takes_cache)
     if family.rotary and not has_angles:
         span = span.until(first.no_present)
+    mask = given.get("attention_mask")
+    if getattr(mask, "ndim", 0) == 4 and given["attention_mask"].shape[2] > given["hidden_states"].shape[1]:
+        # 4.38's square, caught by code that knows nothing of the `cache_position` which goes with it.
+        span = span.until(first.takes_cache) if RELEASE == SQUARE_MASK and "cache_position" not in given else span
     if given.get("output_attentions"):
         span = span.until(first.bare_layer)
     if span.last < RELEASE and written_for is None:
