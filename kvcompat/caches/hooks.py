@@ -7,6 +7,7 @@ from typing import Any
 from kvcompat.bridge.anatomy import mask_builders
 from kvcompat.bridge.families import FAMILIES
 from kvcompat.bridge.step import takeover
+from kvcompat.caches import early
 from kvcompat.caches.sink import SinkCache
 from kvcompat.host.cache import cache_utils
 from kvcompat.host.compiler import is_compiling
@@ -17,6 +18,7 @@ from kvcompat.legacy.origin import users_method
 
 
 def apply() -> None:
+    early.restore()
     for family in FAMILIES:
         for owner, name in mask_builders(family):
             if users_method(owner, name):

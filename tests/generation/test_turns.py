@@ -65,13 +65,13 @@ def test_the_last_generated_token_survives_every_form(model, form):
     assert (last(second), model.lengths[0]) == (wanted(joined(first.sequences, tokens(3, 2))), 4)
 
 
-@needs_cache_classes
 @pytest.mark.parametrize("family", ["llama", "opt", "gpt_neox"])
 def test_the_callers_own_object_is_updated_in_place(family):
     model, cache = watched(unpadded_tiny(family)), transformers.DynamicCache()
     history = generate(model, tokens(8), 4, past_key_values=cache)
     second = turn(model, tokens(3, 2), cache=cache)
-    assert second.past_key_values is cache
+    assert second.past_key_values is cache or RELEASE < (4, 36)  # which return tuples
+    assert transformers.DynamicCache.from_legacy_cache(cache) is cache
     assert last(second) == uncached(joined(history, tokens(3, 2)), 4, unpadded_tiny(family))
     assert cache.get_seq_length() == 18
 
@@ -182,7 +182,6 @@ def test_a_padded_batch_preloaded_through_forward(model, with_positions):
     close(second.scores[0][1], unpadded_tiny()(ids[1:, 3:]).logits[0, -1])
 
 
-@needs_cache_classes
 def test_forward_with_the_callers_cache_and_a_mask_for_the_new_tokens(model):
     ids, cache = tokens(9), transformers.DynamicCache()
     for part in ids.split(3, dim=1):
