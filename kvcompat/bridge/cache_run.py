@@ -20,8 +20,8 @@ def run(call: Call, found: Survey, cache: Any, seen: int) -> Result:
     assert found.release is not None
     is_early, config = found.release < call.family.milestones.cache_position, call.decoder.config
     is_dynamic = isinstance(cache, PairCache) or type(cache) is DynamicCache
-    if is_early and not is_dynamic:
-        _keep_within_limit(call, cache, found.is_stock)
+    if is_early and not is_dynamic and found.is_stock:  # the user's attention may take positions beyond the limit
+        _keep_within_limit(call, cache)
     first = causal_masks.stored(cache, 0, call.queries, is_early)
     layer_calls, masks = [], {}
     for index, dialect in enumerate(found.dialects):
@@ -47,12 +47,12 @@ def run(call: Call, found: Survey, cache: Any, seen: int) -> Result:
     return result
 
 
-def _keep_within_limit(call: Call, cache: Any, is_stock: bool) -> None:
+def _keep_within_limit(call: Call, cache: Any) -> None:
     """Early `generate` cut the mask to what a cache can hold, and then counted the positions from it."""
     most = limit(cache) if isinstance(cache, Cache) else None
     if not most or call.positions is None or call.queries >= most:
         return
-    is_beyond = is_stock and call.positions.max() >= most  # the end of stock attention's rotary tables
+    is_beyond = call.positions.max() >= most  # the end of stock attention's rotary tables
     if call.mask is None and is_beyond:  # later `generate` drops a mask of ones
         call.mask = call.unpadded(most)
     if getattr(call.mask, "ndim", 0) == 2 and (is_beyond or call.mask.shape[1] > most):

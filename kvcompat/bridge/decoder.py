@@ -121,10 +121,11 @@ def _needs_translation(family: Family, decoder: Any, arguments: dict[str, Any]) 
 
 
 def _release_of_cache(family: Family, decoder: Any, cache: Any) -> Release | None:
-    """For the user's own class with an old `update`, which may return fewer keys than the host sizes its mask for."""
+    """For the user's own, old class, which may return other keys than the host sizes its mask for."""
     if not isinstance(cache, Cache) or family.host_speaks_tuples or is_compiling():
         return None
-    if not users_method(type(cache), "update") or not subclasses.is_old(type(cache)):
+    sizes_itself = any(users_method(type(cache), name) for name in ("update", "get_usable_length"))
+    if not sizes_itself or not subclasses.is_old(type(cache)):
         return None
     first, written_for = family.milestones, state.written_for(decoder)
     if written_for and first.takes_cache <= written_for:
