@@ -94,3 +94,12 @@ def indexes_output(hook: CodeType) -> bool:
     uses = [index for name in outputs for index in _uses(steps, name)]
     is_tensor = any(steps[index + 1].opname in ("LOAD_ATTR", "LOAD_METHOD") for index in uses)
     return not (_asks(steps, uses) or is_tensor) and any(_takes_first(steps[index + 1 : index + 3]) for index in uses)
+
+
+def takes_second_item(frame: FrameType) -> bool:
+    """`name, cache = call()`, or `call()[1]`."""
+    steps = (step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
+    following = next(steps)
+    if following.opname == "UNPACK_SEQUENCE":
+        return following.argval == 2
+    return following.argval in (1, -1) and next(steps).opname in ("BINARY_SUBSCR", "BINARY_OP")

@@ -101,6 +101,12 @@ class Conventions:
     def is_stock(self) -> bool:
         return self.forward is None and not self.is_old and not self.has_own_attention
 
+    @cached_property
+    def runs_untranslated(self) -> bool:
+        """Whether the model, given the host's own cache, needs nothing from the bridge."""
+        has_no_hooks = self.prepare is None and self.update is None
+        return self.is_stock and has_no_hooks and self.family is not None and not self.family.host_returns_tuples
+
     @property
     def trims_mask(self) -> bool:
         """Whether the stock hook once cut the mask to what the cache can hold, before it took positions from it."""

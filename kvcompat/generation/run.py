@@ -23,7 +23,7 @@ from kvcompat.generation.speculation import Speculation
 from kvcompat.generation.steps import Steps
 from kvcompat.generation.turn import Turn
 from kvcompat.host import generation as host
-from kvcompat.host.cache import DynamicCache, given_cache, without_cache
+from kvcompat.host.cache import DynamicCache, given_cache, without_cache, write_pairs
 from kvcompat.host.generation import Era
 
 Model = Callable[..., Any]
@@ -139,6 +139,9 @@ class Run:
         self.cache, self.seen, self.held, self.is_in_model = cache, self.total, self.total + drafts, False
         if isinstance(cache, PairCache):
             cache.meaning, cache.line = Meaning.IN_PLACE, None  # nobody else holds it
+            if self.conventions.runs_untranslated and cache.is_whole and not cache.attached:
+                self.cache = DynamicCache()  # the bridge has checked the first step, and would only slow the others
+                write_pairs(self.cache, cache.slots, cache.seen)
         if self.speculation is not None:
             self.speculation.check(cache, self.held)
 

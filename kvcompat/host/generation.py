@@ -4,7 +4,7 @@ import copy
 from enum import IntEnum, auto
 from typing import Any
 
-from kvcompat.host.version import RELEASE
+from kvcompat.host.version import NO_CACHE_POSITION_FROM, PLAIN_NAME_FROM, RELEASE
 from kvcompat.release import Release
 
 
@@ -17,7 +17,7 @@ class Era(IntEnum):
     CACHE_KEYWORD = auto()  # the same, with `cache` for `past_key_values`
 
 
-_FIRST = {Era.CACHE_KEYWORD: (5, 24), Era.NEXT_LENGTH: (5, 3), Era.CACHE_POSITION: (4, 42)}
+_FIRST = {Era.CACHE_KEYWORD: PLAIN_NAME_FROM, Era.NEXT_LENGTH: (5, 3), Era.CACHE_POSITION: (4, 42)}
 
 
 def era_of(release: Release) -> Era:
@@ -30,9 +30,9 @@ def end_of(era: Era) -> Release:
 
 
 ERA = era_of(RELEASE)
-CACHE_KEYWORD = "cache" if ERA is Era.CACHE_KEYWORD else "past_key_values"
+CACHE_KEYWORD = "cache" if RELEASE >= PLAIN_NAME_FROM else "past_key_values"
 
-PASSES_CACHE_POSITION = (4, 38) <= RELEASE < (5, 4)
+PASSES_CACHE_POSITION = (4, 38) <= RELEASE < NO_CACHE_POSITION_FROM
 #: Whether a model works on a copy of the DynamicCache that it is given, and returns tuples.
 COPIES_GIVEN_CACHE = (4, 38) <= RELEASE < (4, 41)
 MAKES_A_CACHE_BY_DEFAULT = RELEASE != (5, 0)  # of the releases whose hooks expect one

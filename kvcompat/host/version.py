@@ -19,8 +19,9 @@ DTYPE_KEYWORD = "dtype" if RELEASE >= (4, 56) else "torch_dtype"
 LOADS_ON_META_DEVICE = RELEASE >= (5, 0)
 HAS_CHECKPOINT_FUNCTION = RELEASE >= (4, 35)
 HAS_ROPE_PARAMETERS = RELEASE >= (5, 0)
-GENERATE_CACHE_KEYWORD = "cache" if RELEASE >= (5, 24) else "past_key_values"
 MASK_SIZES_TAKE_LENGTH = RELEASE >= (5, 4)
+ASKS_MAX_CACHE_SHAPE = RELEASE >= (4, 46)  # a subclass's get_max_length is no longer asked
+RENAMES_STATIC_SIZES = RELEASE >= (4, 45)
 PASSES_CACHE_KWARGS = RELEASE < (5, 4)
 
 # Members of a cache that kept their names and changed their meaning.

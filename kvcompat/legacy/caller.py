@@ -47,7 +47,7 @@ def _is_config_update(frame: FrameType) -> bool:
     return frame.f_code.co_name == "update" and frame.f_globals.get("__name__") == "transformers.configuration_utils"
 
 
-def _caller(frame: FrameType) -> FrameType:
+def past_accessors(frame: FrameType) -> FrameType:
     """The first frame that is not merely passing an attribute access along."""
     while frame.f_back and (frame.f_code.co_name.endswith(_ACCESSORS) or _is_config_update(frame)):
         frame = frame.f_back
@@ -56,12 +56,12 @@ def _caller(frame: FrameType) -> FrameType:
 
 def called_by_host() -> bool:
     """Whether transformers, or a library under it, called the function that asks."""
-    return is_library(_caller(sys._getframe(2)).f_globals.get("__name__"))
+    return is_library(past_accessors(sys._getframe(2)).f_globals.get("__name__"))
 
 
 def called_by_old_code(modern: str) -> bool:
     """Whether the caller is outside those libraries, in a file where the pattern `modern` does not occur."""
-    frame = _caller(sys._getframe(2))
+    frame = past_accessors(sys._getframe(2))
     if is_library(frame.f_globals.get("__name__")):
         return False
     code = frame.f_code
@@ -88,6 +88,14 @@ def predates(frame: FrameType, change: Release, modern: str) -> bool:
     if not is_outside(frame) or (process.written_for is not None and process.written_for >= change):
         return False
     return not _file_has(frame.f_code.co_filename, modern)
+
+
+def outside_caller() -> FrameType | None:
+    """The frame that called into kvcompat, unless it is a library's."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("kvcompat."):
+        frame = frame.f_back
+    return frame if is_outside(frame) else None
 
 
 def module_called_by_host() -> bool:

@@ -7,7 +7,8 @@ from weakref import WeakSet
 from transformers import PreTrainedModel
 
 from kvcompat.bridge.families import FAMILIES
-from kvcompat.host.version import GENERATE_CACHE_KEYWORD, LOADS_ON_META_DEVICE
+from kvcompat.host.generation import CACHE_KEYWORD
+from kvcompat.host.version import LOADS_ON_META_DEVICE
 from kvcompat.legacy.journal import journal
 from kvcompat.models import other_families, tying
 from kvcompat.models.authorship import defines, descendants
@@ -39,7 +40,7 @@ def _adapt(cls: Any) -> None:
     other_families.adapt(cls)
     if LOADS_ON_META_DEVICE:
         tying.adapt(cls)
-    if GENERATE_CACHE_KEYWORD == "cache" and _takes_old_keyword(cls):
+    if CACHE_KEYWORD == "cache" and _takes_old_keyword(cls):
         journal.set(cls, "__call__", _renaming_cache(cls))
 
 

@@ -11,7 +11,7 @@ from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import HAS_ROPE_PARAMETERS
 from kvcompat.imports.probes import is_probe
 from kvcompat.legacy import config as stock_config
-from kvcompat.legacy.caller import _caller, called_by_host, is_library, is_outside
+from kvcompat.legacy.caller import called_by_host, is_library, is_outside, past_accessors
 from kvcompat.legacy.journal import journal
 from kvcompat.models.authorship import for_each_subclass, is_old, is_own
 
@@ -60,7 +60,7 @@ class _Default:
 
     def __get__(self, config: Any, owner: type | None = None) -> Any:
         if config is not None and not is_compiling():
-            frame = _caller(sys._getframe())
+            frame = past_accessors(sys._getframe())
             if is_old(type(config)) and (self.name in _MODEL_DEFAULTS or is_outside(frame)):
                 return copy(self.value)
             if is_outside(frame) and not is_probe(frame):
@@ -106,7 +106,7 @@ class _RopeParameters:
 
     def __get__(self, config: Any, owner: type | None = None) -> dict[str, Any] | None:
         own = {} if config is None else vars(config)
-        asker = None if is_compiling() else _caller(sys._getframe())
+        asker = None if is_compiling() else past_accessors(sys._getframe())
         if asker and asker.f_code.co_name == "validate_rope":
             return None
         is_being_built = asker and asker.f_globals.get("__name__") == "transformers.configuration_utils"

@@ -13,6 +13,7 @@ import transformers
 from kvcompat.release import parse
 
 RELEASE = parse(transformers.__version__)
+HERE = Path(__file__).parent
 VOCABULARY, LAYERS = 61, 3
 
 _SIZES = {"hidden_size": 32, "num_hidden_layers": LAYERS, "num_attention_heads": 4, "max_position_embeddings": 64}
@@ -69,9 +70,9 @@ def padded(count=10):
     return ids
 
 
-def old_code(name):
+def old_code(name, folder=HERE):
     """Import a fixture afresh, so that it sees transformers as it is right now."""
-    spec = importlib.util.spec_from_file_location(f"old_{name}", Path(__file__).parent / "fixtures" / f"{name}.py")
+    spec = importlib.util.spec_from_file_location(f"old_{name}", folder / "fixtures" / f"{name}.py")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

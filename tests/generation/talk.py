@@ -1,13 +1,12 @@
 """Conversations with tiny models, and the uncached runs that they are checked against."""
 
-import importlib.util
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import kvcompat
+from tests.bridge import models
 from tests.bridge.models import RELEASE, generate, recompute, tiny
 
 needs_cache_classes = pytest.mark.skipif(RELEASE < (4, 36), reason="this release has no Cache")
@@ -56,7 +55,4 @@ def counting(model):
 
 
 def old_code(name):
-    spec = importlib.util.spec_from_file_location(f"old_{name}", Path(__file__).parent / "fixtures" / f"{name}.py")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return models.old_code(name, Path(__file__).parent)

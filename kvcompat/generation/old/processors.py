@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 
-from kvcompat.generation.old.caller import outside_caller
 from kvcompat.host import generation as host
+from kvcompat.legacy.caller import outside_caller
 from kvcompat.legacy.journal import journal
 
 Method = Callable[..., Any]

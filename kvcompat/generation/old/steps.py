@@ -8,19 +8,23 @@ import torch
 from transformers import GenerationMixin
 
 from kvcompat.bridge import state
+from kvcompat.bridge.bytecode import takes_second_item
 from kvcompat.bridge.families import FAMILIES
 from kvcompat.caches.memory import tokens_seen
 from kvcompat.generation.conventions import PREPARE, UPDATE
 from kvcompat.generation.feeding import keep_last
-from kvcompat.generation.old.caller import old_caller, outside_caller, takes_second_item
 from kvcompat.generation.preparation import LOGIT_COUNTS, accepted, positions_from, wanted_columns
 from kvcompat.host import generation as host
 from kvcompat.host.cache import given_cache, without_cache
 from kvcompat.host.generation import Era
+from kvcompat.legacy.caller import outside_caller, predates
 from kvcompat.legacy.journal import journal
 from kvcompat.legacy.origin import users_method
 
 Method = Callable[..., Any]
+
+# A file that says any of these was written for 5.3 or later.
+_MODERN = r"""next_sequence_length|is_first_iteration|["']cache["']\]"""
 
 
 def restore() -> None:
@@ -38,6 +42,11 @@ def restore() -> None:
         journal.set(GenerationMixin, "_get_initial_cache_position", _positioning(None))
 
 
+def _is_called_by_old_code() -> bool:
+    frame = outside_caller()
+    return frame is not None and predates(frame, host.end_of(Era.NEXT_LENGTH), _MODERN)
+
+
 def _preparing(original: Method) -> Method:
     """Preparation once worked out by itself which tokens are new, and their positions. Now it waits to be told."""
 
@@ -46,7 +55,7 @@ def _preparing(original: Method) -> Method:
             kwargs["attention_mask"] = torch.ones_like(input_ids)
         columns = wanted_columns.get()
         is_told = "next_sequence_length" in kwargs or (host.ERA < Era.NEXT_LENGTH and "cache_position" in kwargs)
-        if columns is None and (is_told or any(type(it) is int for it in args) or not old_caller()):
+        if columns is None and (is_told or any(type(it) is int for it in args) or not _is_called_by_old_code()):
             return original(self, input_ids, *args, **kwargs)
         kwargs |= zip(("past_key_values", "attention_mask", "inputs_embeds"), args, strict=False)
         keyword = "cache" if "cache" in kwargs else "past_key_values"
@@ -103,7 +112,7 @@ def _updating(original: Method) -> Method:
     def _update_model_kwargs_for_generation(
         self: Any, outputs: Any, model_kwargs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if not old_caller():
+        if not _is_called_by_old_code():
             return original(self, outputs, model_kwargs, *args, **kwargs)
         options = accepted(original, dict(zip(("is_encoder_decoder",), args, strict=False)) | kwargs)
         if "model_inputs" in accepted(original, {"model_inputs": None}):  # 4.38 and 4.39

@@ -9,7 +9,7 @@ import torch
 
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, cache_utils, write_pairs
-from kvcompat.host.version import PREFILLED_LAYERS_FROM, RELEASE, VERSION
+from kvcompat.host.version import PREFILLED_LAYERS_FROM, RELEASE, RENAMES_STATIC_SIZES, VERSION
 from kvcompat.legacy.exports import export
 from kvcompat.legacy.journal import journal
 
@@ -141,7 +141,7 @@ def restore() -> None:
             _revive(f"{prefix}QuantizedCache", cache_utils.QuantizedCache, backend)
         for config in (CacheConfig, QuantizedCacheConfig, StaticCacheConfig):
             _export(config)
-    if RELEASE >= (4, 45):
+    if RENAMES_STATIC_SIZES:
         for name in ("StaticCache", *_STATIC_KINDS):
             if hasattr(cache_utils, name):
                 journal.wrap(getattr(cache_utils, name), "__init__", _static)
