@@ -20,7 +20,9 @@ def select_rows(model: Any, cache: Any, rows: torch.Tensor, of: int) -> Any:
     elif hasattr(cache, "reorder_cache"):
         cache.reorder_cache(rows)
     elif cache is not None:
+        evicted = PairCache(list(cache[:1])).evicted
         cache = _of_tuples(model, cache, rows, of)
+        cache = tuple(PairCache(cache, evicted)) if evicted else cache
     if memory:
         remember(cache, memory.with_rows(rows))
     return cache
