@@ -102,8 +102,11 @@ def test_attention_that_leaves_its_cache_unwritten(installed):
         past_key_value.get_usable_length(hidden_states.shape[1], self.layer_idx)
         return hidden_states, None
 
+    model = attach(forward)
+    if RELEASE == (4, 48):  # it is in step with this release, so install() alone leaves the model alone
+        kvcompat.patch(model)
     with pytest.raises(CompatError, match="did not write"):
-        attach(forward)(tokens(3))
+        model(tokens(3))
 
 
 def test_only_an_inactive_backend_was_patched(installed):
