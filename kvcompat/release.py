@@ -1,5 +1,7 @@
 """Releases of transformers, as (major, minor)."""
 
+from dataclasses import dataclass
+
 from packaging.version import InvalidVersion, Version
 
 from kvcompat.errors import CompatError
@@ -8,6 +10,18 @@ Release = tuple[int, int]
 
 OLDEST: Release = (4, 33)
 NEWEST: Release = (5, 27)
+NEVER: Release = (99, 0)
+
+
+@dataclass(frozen=True)
+class Period:
+    """The releases from `first` up to, but not including, `end`."""
+
+    first: Release
+    end: Release
+
+    def __contains__(self, release: Release | None) -> bool:
+        return release is not None and self.first <= release < self.end
 
 
 def parse(version: str) -> Release:
@@ -22,3 +36,7 @@ def parse(version: str) -> Release:
 
 def spell(release: Release) -> str:
     return f"{release[0]}.{release[1]}"
+
+
+def before(release: Release) -> Release:
+    return (4, 57) if release == (5, 0) else NEVER if release == NEVER else (release[0], release[1] - 1)

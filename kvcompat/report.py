@@ -6,17 +6,19 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.api import models_in
 from kvcompat.bridge import state
 from kvcompat.bridge.dialect import OLD_KINDS, Dialect, Kind
-from kvcompat.bridge.families import Family, decoders
+from kvcompat.bridge.families import decoders
+from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.lending import meaning_of
 from kvcompat.bridge.survey import Survey, survey
 from kvcompat.caches.pairs import Meaning
 from kvcompat.errors import CompatError
 from kvcompat.generation.conventions import PREPARE, UPDATE, era_of, own_hook
 from kvcompat.host.generation import ERA, end_of
-from kvcompat.host.version import LOADS_SAVED_DTYPE_FROM, RELEASE, VERSION
+from kvcompat.host.version import VERSION, has
 from kvcompat.legacy.origin import users_method
 from kvcompat.process import process
 from kvcompat.release import spell
@@ -98,7 +100,7 @@ def _hooks(model: Any) -> list[str]:
 
 
 def _dtype(model: Any) -> list[str]:
-    if RELEASE < LOADS_SAVED_DTYPE_FROM or process.written_for is not None:
+    if not has(history.LOADS_SAVED_DTYPE) or process.written_for is not None:
         return []
     caveat = "" if model.dtype == torch.float32 else f"; this model is {model.dtype}"
     return [

@@ -8,7 +8,8 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 
-from kvcompat_migrate import releases
+from kvcompat import history
+from kvcompat.release import Release
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.source import parse
 
@@ -17,7 +18,7 @@ _TOKEN_AXIS = re.compile(r"seq_(?:dim|axis)$")
 _TRIGGER = re.compile(rb"(?:Model|ForC)\w*\.from_pretrained|output_attentions *= *True|seq_(?:dim|axis)")
 
 
-def cautions(code: str, target: releases.Release) -> list[tuple[int, str]]:
+def cautions(code: str, target: Release) -> list[tuple[int, str]]:
     """The first line of each kind, and its note."""
     lines: dict[str, int] = {}
     wanted = [number for number, line in enumerate(code.encode().splitlines(), 1) if _TRIGGER.search(line)]
@@ -37,11 +38,11 @@ def _nodes_on(parent: ast.AST, lines: list[int]) -> Iterator[ast.AST]:
             yield from _nodes_on(node, lines)
 
 
-def _texts(node: ast.Call | ast.Subscript, code: str, target: releases.Release) -> Iterator[str]:
+def _texts(node: ast.Call | ast.Subscript, code: str, target: Release) -> Iterator[str]:
     if match.calls(node, "from_pretrained") and isinstance(node.func, ast.Attribute):
         names_dtype = match.keyword(node, "dtype", "torch_dtype", "quantization_config", "load_in_4bit", "load_in_8bit")
         is_model = _MODEL_CLASS.search(match.last_name(node.func.value))
-        if is_model and not names_dtype and target >= releases.LOADS_SAVED_DTYPE:
+        if is_model and not names_dtype and target >= history.LOADS_SAVED_DTYPE:
             yield "this loaded float32 before 5.0, and now loads the checkpoint's dtype; name the one that you want"
     asked = match.keyword(node, "output_attentions") if isinstance(node, ast.Call) else None
     if asked and getattr(asked.value, "value", None) is True:

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
+from kvcompat import history
 from kvcompat.errors import CompatError
 from kvcompat.release import parse, spell
-from kvcompat_migrate import discovery, files, releases, report, runner, settings
+from kvcompat_migrate import discovery, files, report, runner, settings
 from kvcompat_migrate.analysis.project import Project
 from kvcompat_migrate.plan import Options
 from kvcompat_migrate.rules import RULES
@@ -101,11 +102,11 @@ def _run(args: argparse.Namespace) -> int:
 def _options(args: argparse.Namespace, config: Settings) -> Options:
     spelled = args.target if args.target is not None else config.target
     try:
-        target = releases.default_target() if spelled is None else parse(spelled)
+        target = settings.default_target() if spelled is None else parse(spelled)
     except CompatError:
         raise UsageError(f"the target {spelled!r} is not a version such as 5.27") from None
-    if target < releases.OLDEST_TARGET:
-        raise UsageError(f"the target must be {spell(releases.OLDEST_TARGET)} or later, not {spelled}")
+    if target < history.OLDEST_TARGET:
+        raise UsageError(f"the target must be {spell(history.OLDEST_TARGET)} or later, not {spelled}")
     only = _rule_names(args.only or config.only)
     skip = _rule_names(args.skip or ([] if args.only else config.skip))
     return Options(target, RULES, frozenset(skip | ({rule.name for rule in RULES} - only if only else set())))

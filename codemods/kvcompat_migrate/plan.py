@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from kvcompat.release import Release
 from kvcompat_migrate.analysis.project import Module
-from kvcompat_migrate.releases import Release
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.editor import Editor
 from kvcompat_migrate.syntax.source import Span, first_line, parse

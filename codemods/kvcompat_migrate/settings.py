@@ -2,12 +2,16 @@
 
 import sys
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
+
+from kvcompat import history
+from kvcompat.release import NEWEST, Release, parse
 
 TABLE = "kvcompat-migrate"
 _TYPES = {"target": str, "only": list, "skip": list, "exclude": list}
@@ -50,3 +54,11 @@ def _table(path: Path) -> dict | None:
         if not isinstance(value, _TYPES[key]) or not all(isinstance(item, str) for item in value):
             raise UsageError(f"{path}: {key} must be {'a string' if _TYPES[key] is str else 'a list of strings'}")
     return table
+
+
+def default_target() -> Release:
+    try:
+        installed = parse(metadata.version("transformers"))
+    except metadata.PackageNotFoundError:
+        return NEWEST
+    return installed if installed >= history.OLDEST_TARGET else NEWEST

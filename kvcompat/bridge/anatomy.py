@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.families.falcon import Falcon
 from kvcompat.bridge.families.gpt2 import GPT2
 from kvcompat.bridge.families.gpt_neox import GPTNeoX

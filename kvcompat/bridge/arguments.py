@@ -4,18 +4,16 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.bridge import conventions, parts, state
 from kvcompat.bridge.dialect import Dialect
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.step import LayerCall, Step, context_for
 from kvcompat.host.cache import CACHE_KEYWORDS
-from kvcompat.host.version import EXACT_MASK_FROM, PASSES_KEYWORDS_FROM, RELEASE
+from kvcompat.host.version import came_after
 from kvcompat.legacy import backends, causal_masks, masks
 from kvcompat.legacy.caller import OldCall
 
-# From here, eager GPT-NeoX was given the causal mask too.
-_WHOLE_MASK_FROM = (4, 44)
-_WIDER_WINDOW = (4, 41)
 _HOSTS_OWN = {
     *CACHE_KEYWORDS,
     *("hidden_states", "alibi", "head_mask", "layer_head_mask", "padding_mask", "return_dict", "output_hidden_states"),
@@ -38,7 +36,7 @@ def prepare(
         if conventions.takes_cache(family, dialect.release):
             others = {name: value for name, value in from_host.items() if name not in arguments.keys() | _HOSTS_OWN}
             arguments |= {**others, conventions.PAST: call.past}
-            usual = usual.union(others) if dialect.release >= PASSES_KEYWORDS_FROM else usual
+            usual = usual.union(others) if dialect.release >= history.PASSES_KEYWORDS else usual
         accepted = dialect.accepted(arguments, usual, conventions.keyword(family, dialect.release))
         step.prepared[key] = context_for(step.decoder, dialect.release, hidden.device), accepted
     return step.prepared[key]
@@ -80,7 +78,7 @@ def _tuple_mask(step: Step, call: LayerCall, mask: torch.Tensor | None, hidden: 
     family, dialect = step.family, call.dialect
     if mask is not None and mask.dim() == 4:
         return family.in_form(as_additive(mask, hidden), dialect.release)
-    if family.applies_causality and not dialect.uses_sdpa and dialect.release < _WHOLE_MASK_FROM:
+    if family.applies_causality and not dialect.uses_sdpa and dialect.release < history.CAUSAL_MASK_FOR_ALL:
         return None if mask is None else masks.expand_mask(mask, step.decoder.dtype, 1)
     return causal_mask(family, step.decoder, mask, hidden, call.stored, dialect, call.window)
 
@@ -108,14 +106,14 @@ def _later_mask(step: Step, call: LayerCall, mask: Any, hidden: torch.Tensor, ar
         whole = as_additive(mask, hidden)
     else:
         stored = call.stored if mask is None else mask.shape[1] - queries
-        window = call.window and call.window + (state.written_for(step.decoder) == _WIDER_WINDOW)
+        window = call.window and call.window + (state.written_for(step.decoder) in history.WIDER_WINDOW)
         if not (capacity or dialect.picks_mask_rows or arguments.get("alibi") is not None):
             backend = backends.of(step.decoder.config)
             is_fused = not step.output_attentions and step.head_mask is None
             if "flash" in backend and "flash" in dialect.backends and (is_fused or not dialect.delegates):
                 return mask if _is_padded(mask) else None
             # With nothing to hide, no mask also fits however many keys the attention ends up with.
-            hands_on = len(dialect.backends) > 1 and queries == 1 and dialect.release < EXACT_MASK_FROM <= RELEASE
+            hands_on = len(dialect.backends) > 1 and queries == 1 and came_after(dialect.release, history.EXACT_MASK)
             skips = (backend == "sdpa" and is_fused and "sdpa" in dialect.backends) or (
                 hands_on and not dialect.delegates
             )

@@ -6,12 +6,12 @@ import torch
 
 from kvcompat.bridge import arguments, conventions, padding
 from kvcompat.bridge.dialect import Dialect
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.links import Link
 from kvcompat.bridge.step import LayerCall, Step, current_step, speak, takeover
 from kvcompat.errors import CompatError
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import RELEASE
+from kvcompat.host.version import has
 from kvcompat.legacy.caller import OldCall, module_called_by_host, old_call
 
 
@@ -66,7 +66,7 @@ class AttentionLink(Link):
             output, call.weights, present = _unpack(family, dialect, results, step.output_attentions)
             keep_present(step, call, dialect, present)
         # The layer is told that there is neither a cache nor weights to pass on; the step collects both.
-        return (output, None) if family.milestones.two_results <= RELEASE else (output, None, None)
+        return (output, None) if has(family.milestones.two_results) else (output, None, None)
 
     def _blame(
         self, step: Step, call: LayerCall, queries: int, error: Exception, takes_cache: bool

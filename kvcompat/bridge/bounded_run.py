@@ -21,7 +21,7 @@ from kvcompat.caches.unpatched import without_gradient
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import given_cache, without_cache
 from kvcompat.host.sinks import HOST_SINK_CACHES
-from kvcompat.host.version import RELEASE
+from kvcompat.host.version import has
 from kvcompat.legacy.origin import users_method
 
 
@@ -152,4 +152,4 @@ class _Run:
         scoring = anatomy.scoring(family, decoder.config, module, self.done, qkv[0].shape[3])
         output = anatomy.project_back(family, module, self.cache.attend(self.done, qkv, feed, scoring))
         self.done += 1
-        return (output, None) if family.milestones.two_results <= RELEASE else (output, None, None)
+        return (output, None) if has(family.milestones.two_results) else (output, None, None)

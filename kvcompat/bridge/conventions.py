@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge.families import Family
+from kvcompat import history
+from kvcompat.bridge.families.base import Family
+from kvcompat.history.families import attention_cache_keyword
 from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache
-from kvcompat.host.version import NO_CACHE_POSITION_FROM, NO_HEAD_MASK_FROM, attention_cache_keyword
 from kvcompat.release import Release
 
 #: The name under which the bridge carries the cache among arguments, whatever a release calls it.
 PAST = "PAST"
-
-_LAST_WITH_ALIBI: Release = (5, 24)
-_OPT_DROPS_CROSS_ATTENTION: Release = (4, 49)
 
 
 def takes_cache(family: Family, release: Release) -> bool:
@@ -25,15 +23,15 @@ def takes_cache(family: Family, release: Release) -> bool:
 def _had(family: Family, name: str, release: Release) -> bool:
     first = family.milestones
     conditions = {
-        "cache_position": first.cache_position <= release < NO_CACHE_POSITION_FROM,
+        "cache_position": first.cache_position <= release < history.NO_CACHE_POSITION,
         "position_embeddings": first.angles <= release,
         "position_ids": family.name != "falcon" or "position_ids" in family.keywords_in(release),
         "output_attentions": release < first.bare_layer,
         "return_dict": release < first.no_return_dict,
-        "head_mask": release < NO_HEAD_MASK_FROM,
-        "layer_head_mask": release < NO_HEAD_MASK_FROM,
-        "key_value_states": release < _OPT_DROPS_CROSS_ATTENTION,
-        "alibi": release <= _LAST_WITH_ALIBI,
+        "head_mask": release < history.NO_HEAD_MASK,
+        "layer_head_mask": release < history.NO_HEAD_MASK,
+        "key_value_states": release < history.OPT_NO_CROSS_ATTENTION,
+        "alibi": release < history.FALCON_NO_ALIBI,
     }
     return conditions.get(name, True)
 

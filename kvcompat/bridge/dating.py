@@ -3,23 +3,15 @@
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from kvcompat import history
 from kvcompat.bridge.bytecode import indexes_output
 from kvcompat.bridge.conventions import PAST
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.usage import Usage, strings_in
 from kvcompat.host.cache import acts_as_cache
-from kvcompat.host.version import (
-    NEVER,
-    NO_CACHE_POSITION_FROM,
-    NO_HEAD_MASK_FROM,
-    PLAIN_NAME_FROM,
-    PLURAL_FROM,
-    RELEASE,
-    SQUARE_MASK,
-    before,
-)
+from kvcompat.host.version import RELEASE
 from kvcompat.legacy.origin import users_function
-from kvcompat.release import OLDEST, Release
+from kvcompat.release import NEVER, OLDEST, Release, before
 
 _CONVERTERS = {"from_legacy_cache", "to_legacy_cache"}
 _CACHE_MEMBERS = {"key_cache", "value_cache", "seen_tokens", "update", "crop", "layers"}
@@ -50,16 +42,18 @@ class Span(NamedTuple):
 def by_names(family: Family, keywords: set[str], names: set[str], span: Span = Span()) -> Span:  # noqa: B008
     """`keywords` are those under which layers and attention get the cache."""
     if "cache" in keywords:
-        return Span(PLAIN_NAME_FROM)
+        return Span(history.PLAIN_KEYWORD)
     if "past_key_values" in keywords:
-        span = span.since(PLURAL_FROM).until(PLAIN_NAME_FROM)
+        span = span.since(history.PLURAL_KEYWORD).until(history.PLAIN_KEYWORD)
     elif "past_key_value" in keywords:
-        span = (span.since(family.milestones.takes_cache) if family.name == "gpt2" else span).until(PLURAL_FROM)
+        span = (span.since(family.milestones.takes_cache) if family.name == "gpt2" else span).until(
+            history.PLURAL_KEYWORD
+        )
     elif "layer_past" in keywords and family.name == "gpt2":
         span = span.until(family.milestones.takes_cache)
     if "cache_position" in names:
-        span = span.since(family.milestones.cache_position).until(NO_CACHE_POSITION_FROM)
-    return span.until(NO_HEAD_MASK_FROM) if names & {"head_mask", "layer_head_mask"} else span
+        span = span.since(family.milestones.cache_position).until(history.NO_CACHE_POSITION)
+    return span.until(history.NO_HEAD_MASK) if names & {"head_mask", "layer_head_mask"} else span
 
 
 def span_of(family: Family, usage: Usage, level: Level, delegates: bool) -> Span:
@@ -74,7 +68,7 @@ def span_of(family: Family, usage: Usage, level: Level, delegates: bool) -> Span
         return span  # what it does not name, it may still pass on
     if "position_embeddings" not in usage.own_names:
         span = span.until(first.angles)
-        if "cache_position" not in usage.own_names and span.last < PLURAL_FROM:
+        if "cache_position" not in usage.own_names and span.last < history.PLURAL_KEYWORD:
             span = span.until(first.cache_position)
     return span
 
@@ -82,7 +76,7 @@ def span_of(family: Family, usage: Usage, level: Level, delegates: bool) -> Span
 def _attention(family: Family, usage: Usage, delegates: bool, span: Span) -> Span:
     change, sizes = family.milestones.no_present, usage.returned_sizes
     if usage.picks_mask_rows:
-        return Span(SQUARE_MASK, SQUARE_MASK)
+        return Span(history.SQUARE_MASK, history.SQUARE_MASK)
     if usage.returns_cache or (not family.present_comes_second and (3 in sizes or usage.unpacks_three)):
         return span.until(change)
     if 2 in sizes:
@@ -113,20 +107,20 @@ def _decoder(family: Family, usage: Usage, delegates: bool) -> Span:
     first, names = family.milestones, usage.own_names
     span = by_names(family, set(), usage.read_keywords | usage.parameters)
     if "cache" in usage.cache_keywords:
-        return Span(PLAIN_NAME_FROM)
+        return Span(history.PLAIN_KEYWORD)
     if usage.cache_keywords:
-        span = span.until(PLAIN_NAME_FROM)
+        span = span.until(history.PLAIN_KEYWORD)
     if delegates:
         is_early = not usage.takes_any_keyword and "cache_position" not in names and "return_dict" in names
         return span.until(first.cache_position) if is_early else span
     if "past_key_value" in names:
-        span = span.until(PLURAL_FROM)
+        span = span.until(history.PLURAL_KEYWORD)
     if usage.indexes_layer_results or usage.keeps_first:
         span = span.until(first.bare_layer)
     elif usage.indexes_layer_results is False and first.bare_layer != NEVER:
         span = span.since(first.bare_layer)
     if names & _CONVERTERS:
-        span = span.until(NO_HEAD_MASK_FROM if family.name == "gpt2" else first.returns_cache)
+        span = span.until(history.NO_HEAD_MASK if family.name == "gpt2" else first.returns_cache)
     if names & _KNOWS_CACHES or "create_causal_mask" in names:
         return span.since(first.takes_cache)
     return span.until(first.takes_cache) if usage.cache_keywords else span
@@ -184,7 +178,9 @@ def of_call(
     mask = given.get("attention_mask")
     if getattr(mask, "ndim", 0) == 4 and given["attention_mask"].shape[2] > given["hidden_states"].shape[1]:
         # 4.38's square, caught by code that knows nothing of the `cache_position` which goes with it.
-        span = span.until(first.takes_cache) if RELEASE == SQUARE_MASK and "cache_position" not in given else span
+        span = (
+            span.until(first.takes_cache) if RELEASE == history.SQUARE_MASK and "cache_position" not in given else span
+        )
     if given.get("output_attentions"):
         span = span.until(first.bare_layer)
     if span.last < RELEASE and written_for is None:

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.bridge import bounded_run, cache_run, host_run, links, own_decoder, positional, state, stock, tuple_run
 from kvcompat.bridge.attention import AttentionLink
 from kvcompat.bridge.call import Call, HostForward, Result, option
 from kvcompat.bridge.dialect import OLD_KINDS, Kind, stock_release, warn_of_other_base
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.layout import check_depth
 from kvcompat.bridge.lending import Lending, meaning_of
 from kvcompat.bridge.ownership import Loan, calls_for_pairs
@@ -20,13 +21,13 @@ from kvcompat.caches.pairs import PairCache
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import HAS_LAYERS, Cache, given_cache, is_plain, without_cache
 from kvcompat.host.compiler import constant_when_compiled, is_compiling
-from kvcompat.host.version import HAS_CHECKPOINT_FUNCTION, RELEASE, before
+from kvcompat.host.version import RELEASE, has
 from kvcompat.legacy import backends
 from kvcompat.legacy.cache import subclasses
 from kvcompat.legacy.journal import journal
 from kvcompat.legacy.origin import users_function, users_method
 from kvcompat.process import process
-from kvcompat.release import Release
+from kvcompat.release import Release, before
 
 
 def restore(family: Family) -> None:
@@ -131,7 +132,7 @@ def _release_of_cache(family: Family, decoder: Any, cache: Any) -> Release | Non
     if written_for and first.takes_cache <= written_for:
         return min(written_for, RELEASE)
     is_early = subclasses.takes_tables(cache.__class__)
-    if not (HAS_LAYERS or state.is_bridged(decoder) or (is_early and first.rotates_rows <= RELEASE)):
+    if not (HAS_LAYERS or state.is_bridged(decoder) or (is_early and has(first.rotates_rows))):
         return None
     return min(max(before(first.cache_position if is_early else first.no_present), first.takes_cache), RELEASE)
 
@@ -188,7 +189,7 @@ def _translate(host: HostForward, decoder: Any, arguments: dict[str, Any], found
 
 def _run(call: Call, found: Survey, cache: PairCache) -> Result:
     # Up to 4.34 nothing can be put between the model and torch's checkpointing, but those releases speak tuples.
-    is_reachable = HAS_CHECKPOINT_FUNCTION or not call.checkpoints
+    is_reachable = has(history.CHECKPOINT_FUNCTION) or not call.checkpoints
     if found.is_legacy:
         if not is_reachable:
             return host_run.run_as_given(call, found, cache.slots, cache.seen, call.mask)

@@ -6,14 +6,15 @@ from types import FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
+from kvcompat import history
 from kvcompat.bridge import conventions, dating
 from kvcompat.bridge.dating import Level
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.usage import Usage
 from kvcompat.errors import CompatError, CompatWarning
 from kvcompat.host import rope
 from kvcompat.host.cache import CACHE_KEYWORDS, find_keyword
-from kvcompat.host.version import RELEASE, SQUARE_MASK
+from kvcompat.host.version import RELEASE, has
 from kvcompat.legacy.attributes import own
 from kvcompat.release import OLDEST, Release
 
@@ -144,7 +145,8 @@ def _attention(family: Family, usage: Usage, written_for: Release | None, is_bri
         delegates=delegates,
         backends=_backends(usage, delegates),
         slices_mask=usage.slices_mask,
-        picks_mask_rows=usage.picks_mask_rows or (not usage.source and not delegates and release == SQUARE_MASK),
+        picks_mask_rows=usage.picks_mask_rows
+        or (not usage.source and not delegates and release == history.SQUARE_MASK),
     )
 
 
@@ -171,7 +173,7 @@ def _attention_kind(family: Family, usage: Usage, written_for: Release | None, d
     if not usage.cache_keywords:
         if said_tuple and not later_signature:
             return Kind.TUPLE
-        expects_three = usage.unpacks_three and family.milestones.two_results <= RELEASE
+        expects_three = usage.unpacks_three and has(family.milestones.two_results)
         is_dated = "cache_position" in named or 3 in usage.returned_sizes
         if (written_for is not None and said_cache and written_for < RELEASE) or (later_signature and is_dated):
             return Kind.CACHE

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.bridge import positional, state
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families.base import Family
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import find_keyword, given_cache, without_cache
-from kvcompat.host.version import FLOAT_LOGITS_UNTIL, VERSION, drops_head_mask
+from kvcompat.host.version import VERSION
 
 
 def wrap(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -19,7 +20,7 @@ def wrap(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         decoder = family.decoder_of(self)
-        if kwargs.get("head_mask") is not None and drops_head_mask(family.name) and state.is_bridged(decoder):
+        if kwargs.get("head_mask") is not None and family.drops_head_mask and state.is_bridged(decoder):
             raise CompatError(
                 f"{type(self).__name__} of transformers {VERSION} drops head_mask. Pass it to the inner model."
             )
@@ -36,7 +37,7 @@ def wrap(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _expects_float(decoder: Any) -> bool:
     written_for, record = state.written_for(decoder), state.bridged(decoder)
-    return written_for <= FLOAT_LOGITS_UNTIL if written_for else record is not None and record.is_legacy
+    return written_for < history.UNCAST_LOGITS if written_for else record is not None and record.is_legacy
 
 
 def _with_float_logits(outputs: Any) -> Any:

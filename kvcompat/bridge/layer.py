@@ -8,7 +8,7 @@ import torch
 
 from kvcompat.bridge import arguments, conventions
 from kvcompat.bridge.attention import keep_present
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.links import Link
 from kvcompat.bridge.step import Step, current_step, speak
 from kvcompat.host.compiler import is_compiling

@@ -2,15 +2,15 @@
 
 from typing import Any
 
+from kvcompat import history
 from kvcompat.bridge import state
 from kvcompat.bridge.call import Call
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.layout import check_depth
 from kvcompat.bridge.ownership import Loan, meaning_for
 from kvcompat.bridge.survey import Survey
 from kvcompat.caches.pairs import Meaning, PairCache
 from kvcompat.host.cache import DynamicCache, acts_as_cache, is_plain, is_sliding, plain_layer, read_pairs
-from kvcompat.host.version import PREFILLED_LAYERS_FROM
 from kvcompat.legacy.cache import lists
 from kvcompat.release import OLDEST
 
@@ -38,7 +38,7 @@ def _keep_all_tokens(cache: Any) -> None:
 class Lending:
     def __init__(self, call: Call, found: Survey, given: Any) -> None:
         meaning = meaning_of(call.family, call.decoder, found)
-        knows_sliding = (found.release or OLDEST) >= PREFILLED_LAYERS_FROM and meaning is not Meaning.VALUE
+        knows_sliding = (found.release or OLDEST) >= history.PREFILLED_LAYERS and meaning is not Meaning.VALUE
         if given is None and knows_sliding and call.use_cache:
             made = DynamicCache(config=call.decoder.config)
             given = made if _slides(made) else None

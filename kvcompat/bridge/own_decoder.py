@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers.utils import ModelOutput
 
+from kvcompat import history
 from kvcompat.bridge import conventions, state
 from kvcompat.bridge.call import Call, HostForward, option
 from kvcompat.bridge.conventions import PAST
@@ -18,14 +19,13 @@ from kvcompat.bridge.survey import Survey
 from kvcompat.caches.pairs import Meaning
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import Cache, find_keyword, given_cache, is_plain, without_cache
-from kvcompat.host.version import PASSES_KEYWORDS_FROM
 
 _OPTIONS = {"use_cache", "output_attentions", "output_hidden_states", "return_dict", "cache_position"}
 
 
 def _accepted(host: HostForward, dialect: Dialect, given: dict[str, Any]) -> dict[str, Any]:
     usual = set(conventions.order(host.family, host.family.decoder_order, dialect.release))
-    passes_all = dialect.release >= PASSES_KEYWORDS_FROM or dialect.delegates
+    passes_all = dialect.release >= history.PASSES_KEYWORDS or dialect.delegates
     accepted = dialect.accepted(given, frozenset(usual.union(given) if passes_all else usual), "past_key_values")
     lost = given.keys() - accepted.keys() - _OPTIONS - {PAST}
     for name in lost.intersection(host.parameters) - {"position_ids"}:

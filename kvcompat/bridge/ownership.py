@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.bridge import state
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families.base import Family
 from kvcompat.caches.pairs import Line, Meaning, PairCache, Slot, is_pair, length_of
 from kvcompat.errors import CompatError
+from kvcompat.history.families import MILESTONES
 from kvcompat.host.cache import Cache, is_plain, read_pairs, write_pairs
-from kvcompat.host.generation import COPIES_GIVEN_CACHE
-from kvcompat.host.version import MILESTONES
-from kvcompat.release import spell
+from kvcompat.host.version import has
+from kvcompat.release import before, spell
 
 
 def is_pairs(cache: Any) -> bool:
@@ -28,7 +29,11 @@ def calls_for_pairs(family: Family, decoder: Any, cache: Any) -> bool:
         return True
     if not state.is_bridged(decoder):
         return False
-    return not isinstance(cache, Cache) or family.host_speaks_tuples or (COPIES_GIVEN_CACHE and is_plain(cache))
+    return (
+        not isinstance(cache, Cache)
+        or family.host_speaks_tuples
+        or (has(history.COPIES_GIVEN_CACHE) and is_plain(cache))
+    )
 
 
 def slots_of(cache: Any) -> list[Slot]:
@@ -109,9 +114,9 @@ class Loan:
 
 def _ambiguous(family: Family | None) -> str:
     changed_in = (family.milestones if family else MILESTONES["llama"]).returns_cache
-    before = spell((changed_in[0], changed_in[1] - 1))
+    last = spell(before(changed_in))
     return (
-        f"This cache has already been through the model. Up to transformers {before} that left it as it was, and "
+        f"This cache has already been through the model. Up to transformers {last} that left it as it was, and "
         f"from {spell(changed_in)} it is updated in place. Say which your code expects: "
-        f'kvcompat.patch(model, written_for="{before}") or written_for="{spell(changed_in)}".'
+        f'kvcompat.patch(model, written_for="{last}") or written_for="{spell(changed_in)}".'
     )

@@ -5,16 +5,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kvcompat import history
 from kvcompat.bridge.dialect import stock_release
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.usage import parameters_of
 from kvcompat.host.cache import DynamicCache
-from kvcompat.host.version import NO_CACHE_POSITION_FROM, PASSES_CACHE_KWARGS, before
+from kvcompat.host.version import has
 from kvcompat.legacy.attributes import KEPT, own
 from kvcompat.legacy.origin import users_function, users_method
 from kvcompat.legacy.rotary import RotaryEmbedding, is_altered
 from kvcompat.legacy.rotary_classes import takes_seq_len
-from kvcompat.release import Release
+from kvcompat.release import Release, before
 
 _METHOD, _BUILDER = "_prepare_decoder_attention_mask", "_prepare_4d_causal_attention_mask"
 _LATER_METHOD, _LATER_BUILDER = "_update_causal_mask", "create_causal_mask"
@@ -87,11 +88,11 @@ def in_model(family: Family, decoder: Any, written_for: Release | None) -> Part 
         had_it = written_for is not None and first.cache_position <= written_for < first.bare_layer
         return Part(f"its own {_LATER_METHOD}", written_for if written_for and had_it else first.no_present)
     if (
-        not PASSES_CACHE_KWARGS
+        has(history.NO_CACHE_KWARGS)
         and (update := users_method(DynamicCache, "update"))
         and "cache_kwargs" in parameters_of(update)
     ):
-        is_said = written_for is not None and family.milestones.takes_cache <= written_for < NO_CACHE_POSITION_FROM
+        is_said = written_for is not None and family.milestones.takes_cache <= written_for < history.NO_CACHE_POSITION
         latest = max(before(family.milestones.no_present), family.milestones.takes_cache)
         return Part("its own DynamicCache.update", written_for if written_for and is_said else latest)
     apply = None if family.host_indexes_tables else users_method(family.modeling, "apply_rotary_pos_emb")

@@ -4,7 +4,7 @@ from typing import Any
 
 from kvcompat.bridge import conventions, state
 from kvcompat.bridge.dating import Level, span_of
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.usage import Usage
 from kvcompat.host.version import RELEASE
 from kvcompat.legacy.caller import old_call

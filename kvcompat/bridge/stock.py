@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+from kvcompat import history
 from kvcompat.bridge import state, stock_attention, stock_layer
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.survey import attention_of
 from kvcompat.host.compiler import is_compiling
 from kvcompat.legacy import backends
@@ -17,8 +18,6 @@ from kvcompat.legacy.journal import journal
 from kvcompat.legacy.origin import is_users_module, users_method
 from kvcompat.process import process
 from kvcompat.release import Release
-
-_TRANSPOSED_FROM: Release = (4, 48)  # the methods that attend return [batch, tokens, heads, size]
 
 _swapping = threading.RLock()
 
@@ -47,7 +46,7 @@ def restore(family: Family) -> None:
 def _in_old_calls(old: Any, original: Any) -> Any:
     def method(*args: Any, **kwargs: Any) -> Any:
         call = None if is_compiling() else old_call.get()
-        return (old if call and call.release < _TRANSPOSED_FROM else original)(*args, **kwargs)
+        return (old if call and call.release < history.TRANSPOSED_ATTENTION else original)(*args, **kwargs)
 
     return method
 
@@ -121,7 +120,7 @@ def _takes(cls: type, name: str) -> bool:
 def activate_backend(family: Family, config: Any, attentions: Iterable[Any], written_for: Release | None) -> None:
     """Make stock attention an instance of its backend's restored class, where old code has changed or expects that."""
     active = backends.active_class(family.modeling, family.prefix, config)
-    if active and (backends.is_patched(active) or (written_for and backends.FIRST <= written_for <= backends.LAST)):
+    if active and (backends.is_patched(active) or written_for in history.BACKEND_CLASSES):
         for module in attentions:
             if type(module) is family.attention_class:
                 module.__class__ = active

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.bridge import arguments, conventions, dating, parts
 from kvcompat.bridge.conventions import PAST
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.step import as_host, hosting, speak, takeover
 from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache, find_keyword
 from kvcompat.host.compiler import is_compiling
@@ -40,7 +41,7 @@ def wrap(family: Family, cls: type, original: Callable[..., Any]) -> Callable[..
             return family.attention_class.forward(module, *args, **kwargs)  # written before there were subclasses
         release, values = context.release, (*args, *kwargs.values())
         is_pair = not conventions.takes_cache(family, release) and not any(acts_as_cache(it) for it in values)
-        if is_pair and release < backends.FIRST:
+        if is_pair and release < history.BACKEND_CLASSES.first:
             return family.forward(module, *args, **kwargs)
         release = release if is_pair else max(release, family.milestones.takes_cache)
         given = conventions.by_name(("hidden_states", *conventions.attention_order(family, release)), args, kwargs)

@@ -7,19 +7,20 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.bridge import arguments, conventions, dating, links, state
 from kvcompat.bridge.attention import AttentionLink
 from kvcompat.bridge.bytecode import takes_tuple
 from kvcompat.bridge.conventions import PAST
 from kvcompat.bridge.dialect import OLD_KINDS, STOCK, Dialect, Kind, dialect_of
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.step import LayerCall, Step, hosting
 from kvcompat.bridge.stock_attention import new_positions, stored_in, with_angles
 from kvcompat.bridge.survey import users_forwards
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import acts_as_cache
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import PASSES_KEYWORDS_FROM, RELEASE, checkpoints_itself
+from kvcompat.host.version import RELEASE, checkpoints_itself
 from kvcompat.legacy import backends
 from kvcompat.legacy.caller import OldCall, module_caller, old_call
 from kvcompat.legacy.journal import journal
@@ -117,7 +118,7 @@ def _relay(
     given = _completed(family, attention, hidden, given, dialect, is_exact)
     given |= {"use_cache": use_cache, "output_attentions": wants_weights}
     usual = conventions.attention_keywords(family, dialect.release)
-    if dialect.release >= PASSES_KEYWORDS_FROM:
+    if dialect.release >= history.PASSES_KEYWORDS:
         usual = usual.union(given.keys() - set(family.layer_order.split()))
     outer = old_call.get() or OldCall(release, hidden.device, {})
     context = outer._replace(release=dialect.release, device=hidden.device)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 
+from kvcompat import history
 from kvcompat.cli.inside.settings import Setting
 from kvcompat.cli.processes import execute, say
 from kvcompat.errors import CompatError
@@ -20,8 +21,8 @@ from kvcompat.release import parse
 
 # These go with transformers, and share its dependencies. pip keeps the installed ones where they fit the old release.
 _COMPANIONS = ("accelerate", "datasets", "peft")
-# 4.34 holds huggingface_hub below 0.18, and accelerate began to need a later one before it said so.
-_UNDECLARED = {((4, 34), "accelerate"): "<0.31"}
+# accelerate began to need a later huggingface_hub before it said so.
+_BESIDE_OLD_HUB = {"accelerate": "<0.31"}
 
 
 def _find(name: str, path: list[str]) -> metadata.Distribution | None:
@@ -58,7 +59,8 @@ def settings_for(release: str, extras: Sequence[str] = ()) -> dict[Setting, str]
 def packages_for(release: str, extras: Sequence[str] = ()) -> Path:
     companions = [name for name in _COMPANIONS if installed(name)]
     wanted = [Requirement(f"transformers=={release}"), *map(_requirement, extras)]
-    wanted += [Requirement(name + _UNDECLARED.get((parse(release), name), "")) for name in companions]
+    limits = _BESIDE_OLD_HUB if parse(release) in history.HOLDS_HUB_BACK else {}
+    wanted += [Requirement(name + limits.get(name, "")) for name in companions]
     identity = repr((sys.prefix, sys.implementation.cache_tag, sysconfig.get_platform(), list(map(str, wanted))))
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kvcompat").absolute()
     folder = home / f"transformers-{release}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"

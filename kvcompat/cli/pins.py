@@ -15,7 +15,7 @@ from packaging.markers import InvalidMarker, Marker
 from packaging.version import Version
 
 from kvcompat.errors import CompatError
-from kvcompat.release import parse
+from kvcompat.release import before, parse
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -35,7 +35,6 @@ _LEAD = re.compile(r"^(?:-\s+|-e\s+|install_requires\s*=\s*)?[\"']?(?:[\w-]+::)?
 
 # A bound older than Llama's first release says nothing about the code.
 _OLDEST_USEFUL_BOUND = Version("4.28")
-_LAST_MINOR = {4: 57}
 
 
 @dataclass(frozen=True)
@@ -107,9 +106,8 @@ def _bound(clauses: dict[str, str]) -> str | None:
     limit = Version(clauses["<"])
     if limit.micro:
         return f"{limit.major}.{limit.minor}"
-    if limit.minor:
-        return f"{limit.major}.{limit.minor - 1}"
-    return f"{limit.major - 1}.{_LAST_MINOR[limit.major - 1]}" if limit.major - 1 in _LAST_MINOR else None
+    major, minor = before((limit.major, limit.minor))
+    return f"{major}.{minor}" if minor >= 0 else None
 
 
 def _applies(marker: str | None) -> bool:

@@ -6,15 +6,19 @@ from functools import cached_property
 from types import FunctionType
 from typing import Any
 
+from kvcompat import history
 from kvcompat.bridge import state
-from kvcompat.bridge.families import Family, family_of
+from kvcompat.bridge.families import family_of
+from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.links import Link
 from kvcompat.bridge.survey import Survey, survey
-from kvcompat.bridge.usage import names_in, parameters_of
+from kvcompat.bridge.usage import parameters_of
 from kvcompat.host import generation as host
 from kvcompat.host.cache import find_keyword
 from kvcompat.host.generation import Era
-from kvcompat.legacy.origin import users_function
+from kvcompat.host.version import has
+from kvcompat.legacy.origin import names_in, users_function
+from kvcompat.release import OLDEST
 
 PREPARE, UPDATE, REORDER = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_reorder_cache"
 _OLD_WORDS = ("past_key_values", "cache_position", "_extract_past_from_model_output")
@@ -86,15 +90,15 @@ class Conventions:
         """Whether the host would call the model in a way that its code does not expect."""
         if self.release is not None or min(self.prepare_era, self.update_era) < host.ERA:
             return True
-        if "cache_position" in self.prepare_words and not host.MAKES_A_CACHE_BY_DEFAULT:
+        if "cache_position" in self.prepare_words and has(history.NO_DEFAULT_CACHE):
             return True
         if self.forward is None or find_keyword({self.keyword} & words_of(self.forward)) is None:
             return False
         return (
             self.keyword != host.CACHE_KEYWORD
-            or ("cache_position" in parameters_of(self.forward) and not host.PASSES_CACHE_POSITION)
-            or ("num_logits_to_keep" in parameters_of(self.forward) and not host.PASSES_NUM_LOGITS)
-            or (host.GIVES_EVERY_MODEL_A_CACHE and not self.knows_cache_objects)
+            or ("cache_position" in parameters_of(self.forward) and not has(history.PASSES_CACHE_POSITION))
+            or ("num_logits_to_keep" in parameters_of(self.forward) and not has(history.PASSES_NUM_LOGITS))
+            or (has(history.CACHE_FOR_EVERY_MODEL) and not self.knows_cache_objects)
         )
 
     @property
@@ -111,7 +115,7 @@ class Conventions:
     def trims_mask(self) -> bool:
         """Whether the stock hook once cut the mask to what the cache can hold, before it took positions from it."""
         release = self.release or state.written_for(self.model)
-        return self.prepare is None and release is not None and release <= host.TRIMS_MASK_UNTIL
+        return self.prepare is None and release is not None and release < history.UNTRIMMED_MASK
 
     @property
     def is_bridged(self) -> bool:
@@ -125,7 +129,7 @@ class Conventions:
     def branches_on_tuples(self) -> bool:
         """Whether the model's own preparation got tuples back from the stock forward, and tells them from a Cache."""
         written_for = state.written_for(self.model)
-        is_early = self.prepare_era is Era.PAST_LENGTH and host.era_of(written_for or (0, 0)) is Era.PAST_LENGTH
+        is_early = self.prepare_era is Era.PAST_LENGTH and host.era_of(written_for or OLDEST) is Era.PAST_LENGTH
         return is_early and "Cache" in self.prepare_words
 
     @property

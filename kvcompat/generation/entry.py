@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.bridge import bounded_run, state
 from kvcompat.bridge.ownership import calls_for_pairs, is_pairs
 from kvcompat.caches.memory import Memory, recall, remember, reported_length
@@ -19,6 +20,7 @@ from kvcompat.generation.reversal import copied
 from kvcompat.generation.run import Run, current_run
 from kvcompat.host import generation as host
 from kvcompat.host.cache import given_cache
+from kvcompat.host.version import came_after, has
 from kvcompat.process import process
 
 
@@ -61,7 +63,7 @@ def _concerns_us(conventions: Conventions, cache: Any, kwargs: dict[str, Any]) -
     family, decoder = conventions.family, conventions.decoder
     if family is not None and (bounded_run.claim(decoder, cache) or calls_for_pairs(family, decoder, cache)):
         return True
-    is_refused = is_pairs(cache) and host.REFUSES_TUPLES
+    is_refused = is_pairs(cache) and has(history.REFUSES_TUPLES)
     return conventions.is_bridged or conventions.is_old or is_refused or "cache_input" in kwargs
 
 
@@ -73,7 +75,7 @@ def _has_work(request: Request, conventions: Conventions, is_drafting: bool) -> 
     if host.has_no_key_value_cache(model) or model.config.is_encoder_decoder or getattr(request.ids, "ndim", 2) != 2:
         return False
     uses_cache = request.cache is not None or request.cache_input or request.setting("return_dict_in_generate")
-    return bool(uses_cache or (request.has("stop_strings") and not host.HAS_STOP_STRINGS))
+    return bool(uses_cache or (request.has("stop_strings") and not has(history.STOP_STRINGS)))
 
 
 def _generate(original: Callable[..., Any], request: Request, conventions: Conventions, is_drafting: bool) -> Any:
@@ -137,7 +139,7 @@ def _with_own_loop(original: Callable[..., Any], request: Request) -> Any:
     cache = request.cache
     if request.cache_input is not None or speculation.wants_drafts(request):
         raise CompatError("This model has a decoding loop of its own, which knows neither cache_input nor drafts.")
-    if isinstance(cache, tuple) and host.REFUSES_TUPLES:
+    if isinstance(cache, tuple) and has(history.REFUSES_TUPLES):
         cache = PairCache(cache)
     return original(request.model, **request.arguments, **({} if cache is None else {host.CACHE_KEYWORD: cache}))
 
@@ -154,7 +156,7 @@ def _with_last_token(request: Request, outputs: Any) -> Any:
 def _with_leading_bos(request: Request, outputs: Any) -> Any:
     model, bos = request.model, request.setting("bos_token_id")
     is_embedded = request.ids is None and request.embeddings is not None and not model.config.is_encoder_decoder
-    if not (is_embedded and bos is not None and host.dropped_leading_bos(state.written_for(model))):
+    if not (is_embedded and bos is not None and came_after(state.written_for(model), history.NO_LEADING_BOS)):
         return outputs
     if not isinstance(outputs, Mapping):
         return torch.nn.functional.pad(outputs, (1, 0), value=bos)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.caches.bounded import BoundedCache
 from kvcompat.caches.crop import tensors_in
 from kvcompat.errors import CompatError
@@ -23,7 +24,7 @@ from kvcompat.host import generation as host
 from kvcompat.host import layers as host_layers
 from kvcompat.host import rope
 from kvcompat.host.cache import given_cache
-from kvcompat.host.version import VERSION
+from kvcompat.host.version import VERSION, has
 
 _PER_TOKEN = ("hidden_states", "attentions", "decoder_hidden_states", "decoder_attentions", "cross_attentions")
 
@@ -40,7 +41,7 @@ def host_assists_rightly(request: Request, conventions: Conventions) -> bool:
     is_ordinary = conventions.is_stock and not request.has_other_stops
     is_fresh = request.cache is None and (request.ids is None or len(request.ids) == 1)
     is_lookup = request.setting("prompt_lookup_num_tokens") is not None
-    return not is_lookup and is_ordinary and is_fresh and (host.ASSISTS_WITH_A_CACHE or _is_exotic(request))
+    return not is_lookup and is_ordinary and is_fresh and (has(history.ASSISTS_WITH_A_CACHE) or _is_exotic(request))
 
 
 def _is_exotic(request: Request) -> bool:

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
+from kvcompat import history
 from kvcompat.errors import CompatError
 from kvcompat.generation.request import Request
-from kvcompat.host.generation import HAS_STOP_STRINGS
+from kvcompat.host.version import has
 
 
 class _Stops:
@@ -36,7 +37,7 @@ class _Stops:
 
 
 def supply(request: Request) -> None:
-    if HAS_STOP_STRINGS:
+    if has(history.STOP_STRINGS):
         return
     arguments = request.arguments
     strings, tokenizer = request.take("stop_strings"), arguments.pop("tokenizer", None)

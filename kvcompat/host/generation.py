@@ -4,7 +4,8 @@ import copy
 from enum import IntEnum, auto
 from typing import Any
 
-from kvcompat.host.version import NO_CACHE_POSITION_FROM, PLAIN_NAME_FROM, RELEASE
+from kvcompat import history
+from kvcompat.host.version import RELEASE, has
 from kvcompat.release import Release
 
 
@@ -17,7 +18,11 @@ class Era(IntEnum):
     CACHE_KEYWORD = auto()  # the same, with `cache` for `past_key_values`
 
 
-_FIRST = {Era.CACHE_KEYWORD: PLAIN_NAME_FROM, Era.NEXT_LENGTH: (5, 3), Era.CACHE_POSITION: (4, 42)}
+_FIRST = {
+    Era.CACHE_KEYWORD: history.PLAIN_KEYWORD,
+    Era.NEXT_LENGTH: history.NEXT_SEQUENCE_LENGTH,
+    Era.CACHE_POSITION: history.STARTS_WITH_A_CACHE,
+}
 
 
 def era_of(release: Release) -> Era:
@@ -30,28 +35,14 @@ def end_of(era: Era) -> Release:
 
 
 ERA = era_of(RELEASE)
-CACHE_KEYWORD = "cache" if RELEASE >= PLAIN_NAME_FROM else "past_key_values"
+CACHE_KEYWORD = history.cache_keyword(RELEASE)
 
-PASSES_CACHE_POSITION = (4, 38) <= RELEASE < NO_CACHE_POSITION_FROM
-#: Whether a model works on a copy of the DynamicCache that it is given, and returns tuples.
-COPIES_GIVEN_CACHE = (4, 38) <= RELEASE < (4, 41)
-MAKES_A_CACHE_BY_DEFAULT = RELEASE != (5, 0)  # of the releases whose hooks expect one
-PREPARES_WITHOUT_MASK = RELEASE != (4, 38)
-TRIMS_MASK_UNTIL: Release = (4, 42)
-PASSES_NUM_LOGITS = (4, 45) <= RELEASE < (4, 49)
-GIVES_EVERY_MODEL_A_CACHE = RELEASE >= (4, 54)
-REFUSES_TUPLES = RELEASE >= (5, 0)
-INHERITS_GENERATE = RELEASE < (4, 50)
-#: Whether an assistant's drafts are taken back from a Cache that `generate` itself made.
-ASSISTS_WITH_A_CACHE = RELEASE >= (4, 47)
-HAS_STOP_STRINGS = RELEASE >= (4, 41)
-WARPER_TAKES_DEVICE = RELEASE >= (4, 42)
 
 #: The decoding loops that `generate` calls, and the public ones that it called for greedy and for sampled steps.
 LOOPS: dict[str, tuple[str, ...]] = {}
-if RELEASE >= (4, 41):
+if has(history.MERGED_LOOPS):
     LOOPS = {"_sample": ("greedy_search", "sample"), "_beam_search": ("beam_search", "beam_sample")}
-elif RELEASE >= (4, 39):
+elif has(history.PRIVATE_LOOPS):
     LOOPS = {f"_{name}": (name,) for name in ("greedy_search", "sample", "beam_search", "beam_sample")}
 
 _RECURRENT = ("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm", "recurrent_gemma", "reformer", "xlnet")
@@ -68,15 +59,14 @@ def has_recurrent_state(model: Any) -> bool:
     return is_mixed or has_no_key_value_cache(model)
 
 
-def dropped_leading_bos(written_for: Release | None) -> bool:
-    """What was generated from embeddings alone once began with a BOS, which scripts cut off."""
-    return (written_for or RELEASE) < (4, 38) <= RELEASE
-
-
 def setting(model: Any, config: Any, name: str) -> Any:
     """A generation setting that the call does not name. From 4.50, the model's own fill the gaps of a given config."""
     value = getattr(config or model.generation_config, name, None)
-    return getattr(model.generation_config, name, None) if value is None and RELEASE >= (4, 50) else value
+    return (
+        getattr(model.generation_config, name, None)
+        if value is None and has(history.MODEL_FILLS_GIVEN_CONFIG)
+        else value
+    )
 
 
 def completed(model: Any, config: Any) -> Any:

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from kvcompat.host.version import RELEASE
+from kvcompat import history
+from kvcompat.host.version import has
 
 UNLIMITED = 1 << 62
-# Before this, a static layer with a window took one token at a time once it was full.
-_SLIDES_BY_MANY_FROM = (4, 56)
 _RECURRENT_STATES = ("conv_states", "conv_cache", "recurrent_states", "linear_cache")
 _COUNTERS = ("seen_tokens", "_seen_tokens", "cumulative_length", "cumulative_length_int")
 
@@ -211,7 +210,7 @@ def takes_many(cache: Any, total: int) -> bool:
     """Whether the cache can be given several tokens at once, to reach `total`."""
     if is_recurrent(cache):  # many such layers then start from no state, without a sign
         return False
-    if RELEASE >= _SLIDES_BY_MANY_FROM:
+    if has(history.STATIC_SLIDES_BY_MANY):
         return True
     return not any(isinstance(layer, StaticLayer) and 0 < layer.stored <= total for layer in layers_of(cache))
 

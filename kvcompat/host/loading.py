@@ -4,16 +4,11 @@ from typing import Any
 
 import torch
 
-from kvcompat.host.version import RELEASE
+from kvcompat import history
+from kvcompat.host.version import has
 
-BUILDS_WITHOUT_WEIGHTS = RELEASE >= (4, 51)
-#: Any `lm_head` counts as the output embedding, and is tied to the input's by default.
-TIES_ANY_HEAD_FROM = (4, 54)
-TIES_ANY_HEAD = TIES_ANY_HEAD_FROM <= RELEASE < (5, 0)
-#: A checkpoint is converted by its `model_type`, even for a class that is not transformers' own.
-CONVERTS_OWN_CHECKPOINTS = (5, 0) <= RELEASE < (5, 15)
-DOCSTRING_MODULE = f"transformers.utils.{'auto_docstring' if RELEASE >= (4, 54) else 'args_doc'}"
-CHECKS_BACKEND_IN_CONSTRUCTOR = RELEASE >= (4, 54)
+DTYPE_KEYWORD = "dtype" if has(history.DTYPE_KEYWORD) else "torch_dtype"
+DOCSTRING_MODULE = f"transformers.utils.{'auto_docstring' if has(history.AUTO_DOCSTRING_MODULE) else 'args_doc'}"
 
 
 def withholds_weights(context: Any) -> bool:

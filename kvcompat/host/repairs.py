@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
-from kvcompat.host.version import RELEASE
+from kvcompat import history
+from kvcompat.host.version import has
 from kvcompat.legacy.journal import journal
 
 
 def apply() -> None:
-    if (4, 36) <= RELEASE < (4, 39):
+    if has(history.UNMASKS_WRONG_ROWS):
         _unmask_the_right_rows()
 
 

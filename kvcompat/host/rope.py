@@ -4,15 +4,16 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.errors import CompatError
-from kvcompat.host.version import HAS_ROPE_PARAMETERS, VERSION
+from kvcompat.host.version import VERSION, has
 
 _NOT_SCALING = ("rope_theta", "partial_rotary_factor")
 
 
 def parameters(config: Any) -> dict[str, Any]:
     """The 5.x dictionary, which is empty on earlier releases."""
-    return (getattr(config, "rope_parameters", None) or {}) if HAS_ROPE_PARAMETERS else {}
+    return (getattr(config, "rope_parameters", None) or {}) if has(history.ROPE_PARAMETERS) else {}
 
 
 def _setting(config: Any, key: str, *attributes: str, default: Any) -> Any:

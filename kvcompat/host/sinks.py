@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from kvcompat import history
 from kvcompat.host.cache import cache_utils
-from kvcompat.host.version import RELEASE
+from kvcompat.host.version import has
 
 #: Its own SinkCache, if it has one that can be built.
-HOST_SINK_CACHES: tuple[Any, ...] = (cache_utils.SinkCache,) if (4, 36) <= RELEASE < (4, 53) else ()
+HOST_SINK_CACHES: tuple[Any, ...] = (cache_utils.SinkCache,) if has(history.SINK_CACHE) else ()
 
 #: What a stack of layers builds its mask with, on one release or another: a method, or a name in its module.
 MASK_BUILDERS = frozenset(

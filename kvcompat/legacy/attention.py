@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from kvcompat import history
 from kvcompat.host.cache import Pair
-from kvcompat.host.version import SQUARE_MASK
 from kvcompat.legacy.attributes import Changed, Restored, kept, own
 from kvcompat.legacy.caller import old_call
 from kvcompat.legacy.rope import Rope, shared
@@ -46,7 +46,7 @@ def tables_for(module: Any, values: torch.Tensor, past: Any, positions: torch.Te
 def cut(mask: Any, keys: torch.Tensor) -> Any:
     """From 4.38 a mask could be wider than the keys."""
     call = old_call.get()
-    return mask if mask is None or call is None or call.release < SQUARE_MASK else mask[..., : keys.shape[-2]]
+    return mask if mask is None or call is None or call.release < history.SQUARE_MASK else mask[..., : keys.shape[-2]]
 
 
 def split_heads(tensor: torch.Tensor, num_attention_heads: int, attn_head_size: int) -> torch.Tensor:

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import NEVER
 from kvcompat.legacy.caller import called_by_host, old_call
-from kvcompat.release import Release
+from kvcompat.release import NEVER, Release
 
 KEPT = "_kvcompat_kept"
 

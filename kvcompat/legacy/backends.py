@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from kvcompat.host.version import FLASH_FUNCTION_FROM, RELEASE
+from kvcompat import history
+from kvcompat.host.version import has
 from kvcompat.legacy.caller import called_by_old_code
 from kvcompat.legacy.journal import journal
 from kvcompat.legacy.origin import is_users_module, users_function
 
 SUFFIXES = {"flash_attention_2": "FlashAttention2", "sdpa": "SdpaAttention"}
-FIRST, LAST = (4, 36), (4, 47)  # in which a model was built from them by default
 RESTORED = "_kvcompat_restored"
 _KNOWS_BACKENDS = "Sdpa|FlashAttention2"
 
@@ -102,7 +102,7 @@ def restore(modeling: Any, prefix: str, attention_class: type) -> None:
         if not is_users_module(cls.__module__):
             _answer_to(cls, attention_class.__name__)
     journal.add(modeling, registry_name(prefix), Registry(eager=attention_class, **subclasses(modeling, prefix)))
-    if RELEASE >= FLASH_FUNCTION_FROM:
+    if has(history.FLASH_FUNCTION):
         journal.add(attention_class, "_flash_attention_forward", _flash_attention_forward)
         journal.add(attention_class, "_flash_attn_uses_top_left_mask", False)
 

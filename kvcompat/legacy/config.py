@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from kvcompat import history
 from kvcompat.host import rope
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import HAS_ROPE_PARAMETERS
+from kvcompat.host.version import has
 from kvcompat.legacy.caller import called_by_host, called_by_old_code
 from kvcompat.legacy.journal import journal
 
@@ -75,7 +76,7 @@ class _RopeScaling:
 
 
 def restore(config_class: Any, moved: dict[str, str]) -> None:
-    if not (HAS_ROPE_PARAMETERS and moved):
+    if not (has(history.ROPE_PARAMETERS) and moved):
         return
     for name, key in moved.items():
         journal.set(config_class, name, _Moved(name, key))

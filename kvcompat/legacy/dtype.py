@@ -9,7 +9,9 @@ from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
-from kvcompat.host.version import BUILDS_SAVED_DTYPE_FROM, DTYPE_KEYWORD, LOADS_SAVED_DTYPE_FROM, RELEASE
+from kvcompat import history
+from kvcompat.host.loading import DTYPE_KEYWORD
+from kvcompat.host.version import came_after, has
 from kvcompat.legacy.journal import journal
 from kvcompat.process import process
 from kvcompat.release import Release
@@ -20,19 +22,19 @@ _is_building = ContextVar("is_building", default=False)
 
 
 def restore() -> None:
-    if RELEASE < BUILDS_SAVED_DTYPE_FROM:
+    if not has(history.BUILDS_SAVED_DTYPE):
         return
-    journal.wrap(PreTrainedModel, "from_pretrained", partial(_in_default_dtype, LOADS_SAVED_DTYPE_FROM))
+    journal.wrap(PreTrainedModel, "from_pretrained", partial(_in_default_dtype, history.LOADS_SAVED_DTYPE))
     for auto in vars(modeling_auto).values():  # each has its own copy of both methods
         if isinstance(auto, type) and issubclass(auto, _BaseAutoModelClass):
-            journal.wrap(auto, "from_pretrained", partial(_in_default_dtype, LOADS_SAVED_DTYPE_FROM))
-            journal.wrap(auto, "from_config", partial(_in_default_dtype, BUILDS_SAVED_DTYPE_FROM))
+            journal.wrap(auto, "from_pretrained", partial(_in_default_dtype, history.LOADS_SAVED_DTYPE))
+            journal.wrap(auto, "from_config", partial(_in_default_dtype, history.BUILDS_SAVED_DTYPE))
 
 
 def _in_default_dtype(changed_in: Release, original: Any) -> Any:
     def build(cls: type, *args: Any, **kwargs: Any) -> Any:
         is_named = any(kwargs.get(name) is not None for name in ("dtype", "torch_dtype", "quantization_config"))
-        if (process.written_for or RELEASE) < changed_in <= RELEASE and not (is_named or _is_building.get()):
+        if came_after(process.written_for, changed_in) and not (is_named or _is_building.get()):
             kwargs[DTYPE_KEYWORD] = torch.get_default_dtype()
         token = _is_building.set(True)
         try:

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.host import rope
-from kvcompat.host.version import HAS_ROPE_PARAMETERS
+from kvcompat.host.version import has
 from kvcompat.legacy.journal import journal
 from kvcompat.legacy.rope import Rope, head_dim
 
@@ -39,7 +40,7 @@ class _WithDefault(dict[str, Any]):
 
 
 def restore() -> None:
-    if HAS_ROPE_PARAMETERS:
+    if has(history.ROPE_PARAMETERS):
         from transformers import modeling_rope_utils
 
         journal.set(modeling_rope_utils, "ROPE_INIT_FUNCTIONS", _WithDefault(modeling_rope_utils.ROPE_INIT_FUNCTIONS))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kvcompat import history
 from kvcompat.legacy.attributes import Restored, kept, own
 from kvcompat.legacy.caller import is_library, old_call
 from kvcompat.legacy.rope import Rope
@@ -18,10 +19,6 @@ from kvcompat.process import process
 from kvcompat.release import OLDEST, Release
 
 Tables = tuple[torch.Tensor, torch.Tensor]
-
-FLAT_TABLES_FROM: Release = (4, 35)
-_NEOX_UNCAST_FROM: Release = (4, 37)
-_DYNAMIC_RESETS_FROM: Release = (4, 43)
 
 
 def rope_of(rotary: Any) -> Rope:
@@ -48,7 +45,7 @@ def _release(rotary: Any) -> Release:
 
 def _shaped(rotary: Any, table: torch.Tensor) -> torch.Tensor:
     table = table.flatten(0, -2)
-    return table if _release(rotary) >= FLAT_TABLES_FROM else table[None, None]
+    return table if _release(rotary) >= history.FLAT_TABLES else table[None, None]
 
 
 def _shared_table(rotary: Any, length: int, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
@@ -155,7 +152,7 @@ def _rows(rotary: Any, x: torch.Tensor, positions: torch.Tensor) -> Tables:
     rope = rope_of(rotary)
     length = int(positions.max()) + 1 if rope.depends_on_length else 0
     if rope.kind == "dynamic":
-        starts_over = length < rope.max_positions and _release(rotary) >= _DYNAMIC_RESETS_FROM
+        starts_over = length < rope.max_positions and _release(rotary) >= history.DYNAMIC_ROPE_RESETS
         length = vars(rotary)["max_seq_len_cached"] = max(length, 0 if starts_over else rotary.max_seq_len_cached)
     frequencies = None if rope.depends_on_length else own(rotary, "inv_freq")
     call = old_call.get()
@@ -169,9 +166,9 @@ def _rows(rotary: Any, x: torch.Tensor, positions: torch.Tensor) -> Tables:
 
 def _first_rows(rotary: Any, x: torch.Tensor, length: int) -> Tables:
     release, is_neox = _release(rotary), getattr(rotary, "has_neox_quirks", False)
-    is_cast = not is_neox or FLAT_TABLES_FROM <= release < _NEOX_UNCAST_FROM
+    is_cast = not is_neox or release in history.NEOX_CASTS_TABLES
     cos, sin = tables(rotary, x, length, x.dtype if is_cast else torch.float32)
-    if not is_neox or release >= FLAT_TABLES_FROM:
+    if not is_neox or release >= history.FLAT_TABLES:
         cos, sin = cos[:length], sin[:length]
     return _shaped(rotary, cos), _shaped(rotary, sin)
 

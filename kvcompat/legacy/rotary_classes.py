@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import RELEASE
+from kvcompat.host.version import RELEASE, came_after
 from kvcompat.legacy import rope
 from kvcompat.legacy.attributes import kept, own
 from kvcompat.legacy.caller import module_called_by_host, old_call
@@ -84,7 +84,7 @@ def _is_old_caller() -> bool:
     """A length means the same to every release that takes one, but the tables that it gets differ."""
     if old_call.get():
         return True
-    return (process.written_for or RELEASE) < RELEASE and not module_called_by_host()
+    return came_after(process.written_for, RELEASE) and not module_called_by_host()
 
 
 def _forward(original: Any, old: type[RotaryEmbedding]) -> Any:

@@ -9,9 +9,11 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from kvcompat import history
 from kvcompat.legacy.caller import is_library
 from kvcompat.legacy.journal import journal
 from kvcompat.process import process
+from kvcompat.release import OLDEST
 
 #: A file that says one of these knows 5.x.
 KNOWS_FIVE = (
@@ -32,7 +34,7 @@ def is_own(cls: type) -> bool:
 
 def is_old(cls: type) -> bool:
     """Whether this is a class of the user's, some of which was written without 5.x in mind."""
-    if not is_own(cls) or (process.written_for or (4, 0)) >= (5, 0):
+    if not is_own(cls) or (process.written_for or OLDEST) >= history.VERSION_FIVE:
         return False
     return not all(_knows_five(base.__module__) for base in users_classes(cls))
 

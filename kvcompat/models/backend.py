@@ -4,15 +4,16 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from kvcompat.host.families import RUNS_SDPA
-from kvcompat.host.loading import CHECKS_BACKEND_IN_CONSTRUCTOR
+from kvcompat import history
+from kvcompat.history.families import RUNS_SDPA
+from kvcompat.host.version import has
 from kvcompat.legacy.journal import journal
 from kvcompat.models.authorship import is_old
 from kvcompat.process import process
 
 
 def restore() -> None:
-    if CHECKS_BACKEND_IN_CONSTRUCTOR:
+    if has(history.BACKEND_CHECKED_IN_CONSTRUCTOR):
         journal.wrap(PreTrainedModel, "_check_and_adjust_attn_implementation", _choosing_as_before)
     elif hasattr(PreTrainedModel, "_check_and_enable_sdpa"):
         journal.wrap(PreTrainedModel, "_check_and_enable_sdpa", _checking_as_before)

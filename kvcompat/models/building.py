@@ -15,8 +15,9 @@ from torch import nn
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from kvcompat.host.loading import BUILDS_WITHOUT_WEIGHTS, withholds_weights
-from kvcompat.host.version import LOADS_ON_META_DEVICE
+from kvcompat import history
+from kvcompat.host.loading import withholds_weights
+from kvcompat.host.version import has
 from kvcompat.legacy.journal import journal
 from kvcompat.models import tying
 from kvcompat.models.authorship import is_old, is_own, parts_of
@@ -36,7 +37,7 @@ _build: ContextVar[_Build | None] = ContextVar("build", default=None)
 
 
 def restore(has_old_modules: Callable[[type], bool]) -> None:
-    if not BUILDS_WITHOUT_WEIGHTS:
+    if not has(history.BUILDS_WITHOUT_WEIGHTS):
         return
 
     def building_for_real(original: Any) -> Any:
@@ -50,7 +51,7 @@ def restore(has_old_modules: Callable[[type], bool]) -> None:
 
     journal.wrap(PreTrainedModel, "get_init_context", building_for_real)
     journal.wrap(PreTrainedModel, "from_pretrained", _outside_any_build)
-    if LOADS_ON_META_DEVICE:
+    if has(history.LOADS_ON_META_DEVICE):
         journal.wrap(PreTrainedModel, "__init__", _noting_model)
         journal.wrap(PreTrainedModel, "init_weights", _unless_building)
         journal.wrap(PreTrainedModel, "_move_missing_keys_from_meta_to_device", _keeping_computed)
@@ -89,7 +90,9 @@ def _building() -> Iterator[None]:
     with (
         _within(build),
         torch.nn.modules.module.register_module_parameter_registration_hook(withhold),
-        torch.random.fork_rng(devices=[], enabled=LOADS_ON_META_DEVICE),  # building on that device draws no numbers
+        torch.random.fork_rng(
+            devices=[], enabled=has(history.LOADS_ON_META_DEVICE)
+        ),  # building on that device draws no numbers
     ):
         yield
     if build.models and any(is_old(type(model)) for model in build.models):

@@ -5,16 +5,16 @@ from typing import Any
 import transformers
 from transformers import PreTrainedModel, modeling_utils
 
-from kvcompat.host.loading import CONVERTS_OWN_CHECKPOINTS
-from kvcompat.host.version import LOADS_ON_META_DEVICE
+from kvcompat import history
+from kvcompat.host.version import has
 from kvcompat.legacy.journal import journal
 from kvcompat.models.authorship import is_old, is_own, parts_of
 
 
 def restore() -> None:
-    if LOADS_ON_META_DEVICE:
+    if has(history.LOADS_ON_META_DEVICE):
         journal.wrap(PreTrainedModel, "from_pretrained", _taking_old_keywords)
-    if CONVERTS_OWN_CHECKPOINTS:
+    if has(history.CONVERTS_OWN_CHECKPOINTS):
         from transformers import conversion_mapping
 
         for module in (conversion_mapping, modeling_utils):

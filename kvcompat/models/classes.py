@@ -6,9 +6,10 @@ from weakref import WeakSet
 
 from transformers import PreTrainedModel
 
+from kvcompat import history
 from kvcompat.bridge.families import FAMILIES
 from kvcompat.host.generation import CACHE_KEYWORD
-from kvcompat.host.version import LOADS_ON_META_DEVICE
+from kvcompat.host.version import has
 from kvcompat.legacy.journal import journal
 from kvcompat.models import other_families, tying
 from kvcompat.models.authorship import defines, descendants
@@ -38,7 +39,7 @@ def _adapt(cls: Any) -> None:
         return
     _adapted.add(cls)
     other_families.adapt(cls)
-    if LOADS_ON_META_DEVICE:
+    if has(history.LOADS_ON_META_DEVICE):
         tying.adapt(cls)
     if CACHE_KEYWORD == "cache" and _takes_old_keyword(cls):
         journal.set(cls, "__call__", _renaming_cache(cls))

@@ -7,8 +7,9 @@ from typing import Any, NoReturn
 
 from transformers import PretrainedConfig
 
+from kvcompat import history
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import HAS_ROPE_PARAMETERS
+from kvcompat.host.version import has
 from kvcompat.imports.probes import is_probe
 from kvcompat.legacy import config as stock_config
 from kvcompat.legacy.caller import called_by_host, is_library, is_outside, past_accessors
@@ -41,7 +42,7 @@ _GENERATION_DEFAULTS: dict[str, Any] = {
 
 
 def restore() -> None:
-    if not HAS_ROPE_PARAMETERS:
+    if not has(history.ROPE_PARAMETERS):
         return
     for name, value in (_MODEL_DEFAULTS | _GENERATION_DEFAULTS).items():
         journal.add(PretrainedConfig, name, _Default(name, value))

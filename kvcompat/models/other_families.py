@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from kvcompat import history
 from kvcompat.bridge import state
 from kvcompat.bridge.families import KNOWN
 from kvcompat.bridge.ownership import Loan, is_pairs, slots_of
@@ -16,10 +17,10 @@ from kvcompat.bridge.usage import Usage
 from kvcompat.caches.pairs import Meaning, PairCache, Slot, length_of
 from kvcompat.errors import CompatError
 from kvcompat.generation.run import current_run
+from kvcompat.history.families import RETURNS_CACHE
 from kvcompat.host.cache import CACHE_KEYWORDS, Cache, find_keyword, given_cache, without_cache
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.families import BLOOM_UNFOLDS_FROM, RETURNS_CACHE
-from kvcompat.host.version import RELEASE, VERSION
+from kvcompat.host.version import VERSION, came_after
 from kvcompat.legacy.journal import journal
 from kvcompat.legacy.origin import users_function, users_methods
 from kvcompat.models import layouts
@@ -88,11 +89,11 @@ def _returns_pairs(model: Any, family: str) -> bool:
     if not state.is_bridged(model):
         return False
     written_for = state.written_for(model) or OLDEST
-    return written_for < changed_in <= RELEASE or (family == "bloom" and _expects_folded(model))
+    return came_after(written_for, changed_in) or (family == "bloom" and _expects_folded(model))
 
 
 def _expects_folded(model: Any) -> bool:
-    return (state.written_for(model) or RELEASE) < BLOOM_UNFOLDS_FROM <= RELEASE
+    return came_after(state.written_for(model), history.BLOOM_UNFOLDED)
 
 
 def _run(model: Any, family: str, given: Any, arguments: dict[str, Any], host: Callable[..., Any], keyword: str) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, modeling_utils
 
-from kvcompat.host.loading import TIES_ANY_HEAD, TIES_ANY_HEAD_FROM
-from kvcompat.host.version import LOADS_ON_META_DEVICE
+from kvcompat import history
+from kvcompat.host.version import came_after, has
 from kvcompat.legacy.journal import journal
 from kvcompat.models.authorship import defines, is_old, is_own, parts_of
 from kvcompat.process import process
@@ -19,11 +19,11 @@ _head_is_loaded = ContextVar("head_is_loaded", default=False)
 
 
 def restore() -> None:
-    if TIES_ANY_HEAD:
+    if has(history.TIES_ANY_HEAD):
         journal.wrap(PreTrainedModel, "from_pretrained", _noting_load)
         journal.wrap(PreTrainedModel, "_move_missing_keys_from_meta_to_cpu", _noting_missing_head)
         journal.wrap(PreTrainedModel, "_tie_or_clone_weights", _sparing_undeclared_head)
-    if LOADS_ON_META_DEVICE:
+    if has(history.LOADS_ON_META_DEVICE):
         journal.set(PreTrainedModel, "_tie_or_clone_weights", _tie_or_clone_weights)
         journal.wrap(PreTrainedModel, "get_expanded_tied_weights_keys", _reading_ties)
         journal.wrap(PreTrainedModel, "tie_weights", _tying_by_methods)
@@ -162,7 +162,7 @@ def _sparing_undeclared_head(original: Any) -> Any:
 
     def _tie_or_clone_weights(model: Any, output_embeddings: Any, input_embeddings: Any) -> None:
         is_head = is_own(type(model)) and output_embeddings is model._modules.get("lm_head")
-        is_spared = _head_is_loaded.get() or (process.written_for or TIES_ANY_HEAD_FROM) < TIES_ANY_HEAD_FROM
+        is_spared = _head_is_loaded.get() or came_after(process.written_for, history.TIES_ANY_HEAD.first)
         if not (is_head and is_spared) or _declares_head(model):
             original(model, output_embeddings, input_embeddings)
 

@@ -11,6 +11,7 @@ from transformers.models.llama import modeling_llama
 
 import kvcompat
 from kvcompat.bridge.families import FAMILIES as BRIDGED
+from kvcompat.history.families import attention_cache_keyword
 from kvcompat.host import version
 from tests.bridge.models import FAMILIES, RELEASE, generate, old_code, padded, tiny, tokens
 
@@ -53,7 +54,7 @@ def test_wrappers_written_for_the_host_are_left_alone(installed):
     stock = model.model.layers[0].self_attn.forward
     model.model.layers[0].self_attn.forward = lambda *args, **kwargs: keywords.extend(kwargs) or stock(*args, **kwargs)
     assert torch.equal(kvcompat.patch(model)(tokens(4)).logits, tiny()(tokens(4)).logits)
-    assert version.attention_cache_keyword("llama") in keywords
+    assert attention_cache_keyword("llama", version.RELEASE) in keywords
 
 
 def everything():

@@ -6,7 +6,7 @@ import torch
 import kvcompat
 from kvcompat import CompatError
 from kvcompat.caches.sink import SinkCache
-from kvcompat.host.version import MILESTONES
+from kvcompat.history.families import MILESTONES
 from kvcompat.process import process
 from tests.bridge.models import RELEASE, close, generate, padded, tiny, tokens
 from tests.caches.reference import Sinks

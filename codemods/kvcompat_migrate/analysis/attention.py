@@ -4,7 +4,8 @@ import ast
 from enum import Enum, auto
 from functools import cached_property
 
-from kvcompat_migrate import releases
+from kvcompat import history
+from kvcompat.release import Release
 from kvcompat_migrate.analysis import families, partners, relevance
 from kvcompat_migrate.analysis.exits import Exit, find_exits
 from kvcompat_migrate.analysis.families import GPT_NEOX, LLAMA, OPT, Family
@@ -136,17 +137,17 @@ class Forward:
     def exits(self) -> list[Exit] | None:
         return find_exits(self.module, self.scope, is_neox=self.past == "layer_past")
 
-    def cache(self, target: releases.Release) -> str:
+    def cache(self, target: Release) -> str:
         """The parameter that holds the `Cache` after the rewrite."""
-        return (self.family and self.family.cache_keyword) or releases.cache_keyword(target)
+        return (self.family and self.family.cache_keyword) or history.cache_keyword(target)
 
-    def takes_keyword(self, target: releases.Release) -> bool:
+    def takes_keyword(self, target: Release) -> bool:
         """Whether the forward already looks for the cache under the target's keyword."""
         keyword = "layer_past" if self.past == "layer_past" else self.cache(target)
         words = {*self.scope.parameters, *map(match.string, self.scope.nodes(ast.Constant))}
         return self.era is Era.INTERFACE and keyword in words
 
-    def pair(self, target: releases.Release) -> str:
+    def pair(self, target: Release) -> str:
         """The variable that holds a tuple-era layer's own (key, value) after the rewrite."""
         return self.past if self.past != self.cache(target) else "past_pair"
 

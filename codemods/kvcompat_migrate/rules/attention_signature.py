@@ -2,7 +2,8 @@
 
 import ast
 
-from kvcompat_migrate import releases
+from kvcompat import history
+from kvcompat.release import spell
 from kvcompat_migrate.analysis import attention, families
 from kvcompat_migrate.analysis.attention import Era, Forward
 from kvcompat_migrate.plan import Plan, Rule
@@ -53,10 +54,18 @@ def _keyword(plan: Plan, forward: Forward) -> None:
     if forward.past not in match.defaults(function) and cache != "layer_past":
         plan.default_to_none(function, forward.past, but="use_cache")
     if cache != "layer_past":
-        plan.insert_first(function, releases.other_keyword_line(cache, kwargs))
+        plan.insert_first(function, other_keyword_line(cache, kwargs))
     may_slide = families.may_slide(plan.module) or bool(forward.models - families.NEVER_SLIDE)
     if forward.era is not Era.INTERFACE and forward.family is families.LLAMA and may_slide:
         plan.insert_first(function, f"{plan.name('keep_all_tokens')}({cache})")
+
+
+def other_keyword_line(keyword: str, kwargs: str) -> str:
+    """Without this line, `**kwargs` would swallow the cache on the other side of the rename, with no error."""
+    other, when = ("past_key_values", "before") if keyword == "cache" else ("cache", "from")
+    return (
+        f'{keyword} = {kwargs}.pop("{other}", {keyword})  # its name {when} transformers {spell(history.PLAIN_KEYWORD)}'
+    )
 
 
 def _annotate(plan: Plan, parameter: ast.arg) -> None:

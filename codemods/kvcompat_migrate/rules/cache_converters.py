@@ -2,7 +2,7 @@
 
 import ast
 
-from kvcompat_migrate import releases
+from kvcompat import history
 from kvcompat_migrate.analysis import caches, members
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
@@ -13,7 +13,7 @@ def run(plan: Plan) -> None:
     for node in members.uses_of(module, "to_legacy_cache"):
         if not module.project.mentions(module, r"def to_legacy_cache\b") and (call := module.call_of(node)):
             plan.replace(call, plan.name("as_pairs"), "(", node.value, ")")
-        elif plan.target >= releases.NO_LEGACY_CONVERTERS and not module.definition(node):
+        elif plan.target not in history.LEGACY_CONVERTERS and not module.definition(node):
             plan.leave(node, "the stock caches no longer have `to_legacy_cache`", "use kvcompat.helpers.as_pairs")
     for node in members.uses_of(module, "batch_split", "from_batch_splits"):
         if not module.project.mentions(module, rf"def {node.attr}\b"):
@@ -24,7 +24,7 @@ def run(plan: Plan) -> None:
         call, own = module.call_of(node), module.definition(node.value)
         if module.stock_name(node.value) == "DynamicCache" and call and not match.has_unpacking(call):
             plan.replace(call, node.value, "(", *match.arguments(call)[:1], ")")
-        elif plan.target >= releases.NO_LEGACY_CONVERTERS and not (own and own.method(node.attr)):
+        elif plan.target not in history.LEGACY_CONVERTERS and not (own and own.method(node.attr)):
             plan.leave(node, "`from_legacy_cache` is gone", "build the cache, then call update() for each layer")
 
 

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from kvcompat_migrate import releases
+from kvcompat import history
 from kvcompat_migrate.analysis import members
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
@@ -18,7 +18,7 @@ def run(plan: Plan) -> None:
         amount = match.argument(call, 0, "max_length", "maximum_length") if call else None
         if not call or not amount or module.definition(node):
             continue
-        with plan.needed_from(releases.RELATIVE_CROP):
+        with plan.needed_from(history.RELATIVE_CROP):
             if not _removes(plan, amount):
                 plan.replace(call, plan.name("crop_cache"), "(", node.value, ", ", amount, ")")
             elif call.keywords:

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from kvcompat_migrate import releases
+from kvcompat import history
 from kvcompat_migrate.analysis import caches, members
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
@@ -52,8 +52,8 @@ def _is_modern_limit(plan: Plan, node: ast.Attribute) -> bool:
     ):
         return False
     if node.attr == "get_max_length":
-        return plan.target >= releases.MAX_LENGTH_IS_BACK and not _OLD_WORDS.search(module.text)
-    return plan.target < releases.NO_MAX_CACHE_SHAPE
+        return plan.target >= history.SIGNED_MAX_LENGTH and not _OLD_WORDS.search(module.text)
+    return plan.target < history.NO_MAX_CACHE_SHAPE
 
 
 def _seen_tokens(plan: Plan, node: ast.Attribute) -> None:

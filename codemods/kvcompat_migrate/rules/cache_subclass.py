@@ -2,7 +2,7 @@
 
 import ast
 
-from kvcompat_migrate import releases
+from kvcompat import history
 from kvcompat_migrate.analysis.project import Definition
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
@@ -31,13 +31,13 @@ def run(plan: Plan) -> None:
 def _update(plan: Plan, method: match.Function) -> None:
     scope = plan.module.scopes[method]
     for read in scope.reads("cache_kwargs"):
-        if not match.calls(plan.module.receiver(read), "update") and plan.target >= releases.NO_CACHE_POSITION:
+        if not match.calls(plan.module.receiver(read), "update") and plan.target >= history.NO_CACHE_POSITION:
             plan.leave(read, "update() no longer gets sin, cos or cache_position", "compute them in the cache")
     if not method.args.kwarg:
-        with plan.needed_from(releases.CACHE_KEYWORD):
+        with plan.needed_from(history.PLAIN_KEYWORD):
             plan.change_parameters(method, append=("**kwargs",))
     if "cache_kwargs" in scope.parameters:
-        with plan.needed_from(releases.NO_CACHE_POSITION):
+        with plan.needed_from(history.NO_CACHE_POSITION):
             plan.default_to_none(method, "cache_kwargs")
 
 

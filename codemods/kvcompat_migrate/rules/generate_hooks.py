@@ -2,7 +2,7 @@
 
 import ast
 
-from kvcompat_migrate import releases
+from kvcompat import history
 from kvcompat_migrate.analysis import relevance
 from kvcompat_migrate.analysis.project import Definition
 from kvcompat_migrate.plan import Plan, Rule
@@ -49,12 +49,12 @@ def _is_own(plan: Plan, call: ast.Call, name: str) -> bool:
 
 def _call(plan: Plan, call: ast.Call, name: str) -> None:
     if name in _GONE:
-        if name != "_get_initial_cache_position" or plan.target >= releases.NO_CACHE_POSITION:
+        if name != "_get_initial_cache_position" or plan.target >= history.NO_CACHE_POSITION:
             plan.leave(call, f"`{name}` is gone", _GONE[name])
     elif name == _EXTRACT and (outputs := match.argument(call, 0, "outputs")):
         found = match.assignment(plan.module.parent(call))
         with_name = found is not None and match.is_pair(found[0])  # from 4.42 it also returned the keyword
-        keyword = f'"{releases.cache_keyword(plan.target)}", ' * with_name
+        keyword = f'"{history.cache_keyword(plan.target)}", ' * with_name
         plan.replace(call, keyword, *atom(outputs), ".past_key_values")
     elif name == _CROP and not relevance.has_tuple_model(plan.module):
         cache, length = (
@@ -77,7 +77,7 @@ def _is_hand_written_loop(plan: Plan, call: ast.Call) -> bool:
     in_loop = any(isinstance(item, ast.For | ast.While) for item in plan.module.ancestors(call))
     words = {item.arg for item in scope.nodes(ast.keyword)} | set(map(match.string, scope.nodes(ast.Constant)))
     is_recent = bool(words & {"next_sequence_length", "is_first_iteration"}) or (
-        "cache_position" in words and plan.target < releases.NO_CACHE_POSITION
+        "cache_position" in words and plan.target < history.NO_CACHE_POSITION
     )
     return in_loop and not is_recent
 
@@ -93,14 +93,14 @@ def _hook(plan: Plan, scope: Scope, function: match.Function) -> None:
         words = {node.attr for node in scope.nodes(ast.Attribute)}
         crops = any(isinstance(plan.module.parent(read), ast.Subscript) for read in scope.reads("input_ids"))
         is_current = (
-            "cache_position" in names and plan.target < releases.NO_CACHE_POSITION and "seen_tokens" not in words
+            "cache_position" in names and plan.target < history.NO_CACHE_POSITION and "seen_tokens" not in words
         )
         if (crops or words & _OLD_SIGNS) and not is_current:
             reason = (
                 f"`{_PREPARE}` now gets an empty cache on the first step, full-length positions, and at times no mask"
             )
             plan.leave(function, reason, "delete it, or call super() and adjust the result")
-        elif plan.target >= releases.CACHE_KEYWORD:
+        elif plan.target >= history.PLAIN_KEYWORD:
             plan.leave(function, f"`{_PREPARE}` now gets the cache as `cache`", "rename the parameter")
     elif (function.name == _UPDATE or _is_assigned_to(plan, function, _UPDATE)) and not any(
         match.calls(call, _UPDATE) for call in scope.nodes(ast.Call)

@@ -3,7 +3,8 @@
 import ast
 import re
 
-from kvcompat_migrate import releases
+from kvcompat import history
+from kvcompat.release import Release
 from kvcompat_migrate.analysis import attention, families, relevance, slots
 from kvcompat_migrate.analysis.project import Definition
 from kvcompat_migrate.plan import Plan, Rule
@@ -12,10 +13,10 @@ from kvcompat_migrate.syntax.tree import Scope
 
 _OLD_CALL = "this calls a layer or its attention in the old way"
 _CONVENTION = "pass the Cache under its new keyword, with position_embeddings, and expect no cache in the result"
-_KEYWORD_ENDS: dict[object, releases.Release] = {
-    "past_key_value": releases.OLDEST_TARGET,
-    "cache_position": releases.NO_CACHE_POSITION,
-    "past_key_values": releases.CACHE_KEYWORD,
+_KEYWORD_ENDS: dict[object, Release] = {
+    "past_key_value": history.PLURAL_KEYWORD,
+    "cache_position": history.NO_CACHE_POSITION,
+    "past_key_values": history.PLAIN_KEYWORD,
 }
 
 

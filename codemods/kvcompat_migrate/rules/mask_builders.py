@@ -2,7 +2,7 @@
 
 import ast
 
-from kvcompat_migrate import releases
+from kvcompat import history
 from kvcompat_migrate.analysis.project import Definition
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
@@ -55,9 +55,9 @@ def _method(plan: Plan, node: ast.Attribute) -> None:
 
 
 def _keywords(plan: Plan, call: ast.Call) -> None:
-    if plan.target >= releases.INPUTS_EMBEDS_IN_MASKS and (old := match.keyword(call, "input_embeds")):
+    if plan.target >= history.INPUTS_EMBEDS_IN_MASKS and (old := match.keyword(call, "input_embeds")):
         plan.rename(old, "inputs_embeds")
-    if plan.target >= releases.NO_CACHE_POSITION_IN_MASKS and (old := match.keyword(call, "cache_position")):
+    if plan.target >= history.NO_CACHE_POSITION_IN_MASKS and (old := match.keyword(call, "cache_position")):
         plan.change_arguments(call, drop=(old,))
 
 

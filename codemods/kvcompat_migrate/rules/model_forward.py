@@ -2,10 +2,11 @@
 
 import ast
 
-from kvcompat_migrate import releases
+from kvcompat import history
 from kvcompat_migrate.analysis import relevance
 from kvcompat_migrate.analysis.project import Definition
 from kvcompat_migrate.plan import Plan, Rule
+from kvcompat_migrate.rules.attention_signature import other_keyword_line
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.tree import Scope
 
@@ -14,7 +15,7 @@ _OLD = "past_key_values"
 
 def run(plan: Plan) -> None:
     module = plan.module
-    if plan.target < releases.CACHE_KEYWORD or relevance.has_tuple_model(module):
+    if plan.target < history.PLAIN_KEYWORD or relevance.has_tuple_model(module):
         return
     for scope in module.scopes.values():
         function = scope.function
@@ -32,7 +33,7 @@ def run(plan: Plan) -> None:
             continue
         if not function.args.kwarg:
             plan.change_parameters(function, append=("**kwargs",))
-        plan.insert_first(function, releases.other_keyword_line(_OLD, kwargs))
+        plan.insert_first(function, other_keyword_line(_OLD, kwargs))
         for call in scope.nodes(ast.Call):
             if match.called(call) in ("forward", "model") and any(match.dotted(item) == _OLD for item in call.args[3:]):
                 plan.leave(call, "the order of a model's parameters has changed", "pass them by keyword")

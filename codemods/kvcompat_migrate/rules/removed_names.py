@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
+from kvcompat.history import GPTJ_NO_EMBED_POSITIONS, NO_BEAM_SCORERS, OLDEST_TARGET, VERSION_FIVE
+from kvcompat.release import Release
 from kvcompat_migrate.analysis import tables
 from kvcompat_migrate.plan import Plan, Rule
-from kvcompat_migrate.releases import OLDEST_TARGET, Release
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.tree import bound_name
 
@@ -31,28 +32,36 @@ _REMOVED: tuple[tuple[str, Release, str], ...] = (
     (r"(Quantized|Static)?CacheConfig", OLDEST_TARGET, "pass the settings to the cache itself"),
     (
         r"HybridCache|OffloadedCache|(Quanto|HQQ)QuantizedCache",
-        (5, 0),
+        VERSION_FIVE,
         "use StaticCache, DynamicCache or QuantizedCache",
     ),
     (r"LogitsWarper", OLDEST_TARGET, "derive from LogitsProcessor"),
     (r"top_k_top_p_filtering", OLDEST_TARGET, "use TopKLogitsWarper and TopPLogitsWarper"),
-    (r"(GreedySearch|Sample|BeamSearch|BeamSample)(DecoderOnly|EncoderDecoder)?Output", (5, 0), "use GenerateOutput"),
-    (r"(Constrained)?Beam(Search)?Scorer|\w*Constraint|HammingDiversityLogitsProcessor", (4, 57), _COPY),
+    (
+        r"(GreedySearch|Sample|BeamSearch|BeamSample)(DecoderOnly|EncoderDecoder)?Output",
+        VERSION_FIVE,
+        "use GenerateOutput",
+    ),
+    (r"(Constrained)?Beam(Search)?Scorer|\w*Constraint|HammingDiversityLogitsProcessor", NO_BEAM_SCORERS, _COPY),
     (r"ForceTokensLogitsProcessor|LLAMA_(INPUTS|START)_DOCSTRING|_CONFIG_FOR_DOC", OLDEST_TARGET, _COPY),
     (r"_get_unpad_data|attention_mask_func|Phi3\w+ScaledRotaryEmbedding", OLDEST_TARGET, _COPY),
-    (r"MixtralBlockSparseTop2MLP|load_tf_weights_in_\w+", (5, 0), _COPY),
-    (r"get_embed_positions", (5, 24), _COPY),
+    (r"MixtralBlockSparseTop2MLP|load_tf_weights_in_\w+", VERSION_FIVE, _COPY),
+    (r"get_embed_positions", GPTJ_NO_EMBED_POSITIONS, _COPY),
     (r"_make_causal_mask|_expand_mask|_crop_past_key_values", OLDEST_TARGET, "use its counterpart in kvcompat.helpers"),
-    (r"is_torch_fx_available|is_torch_sdpa_available", (5, 0), "it is always true now"),
+    (r"is_torch_fx_available|is_torch_sdpa_available", VERSION_FIVE, "it is always true now"),
     (r"is_flash_attn_available", OLDEST_TARGET, "use is_flash_attn_2_available"),
     (r"AdamW", OLDEST_TARGET, "use torch.optim.AdamW, whose defaults differ"),
-    (r"AutoModelWithLMHead", (5, 0), "use AutoModelForCausalLM"),
-    (r"(TransfoXL|OpenLlama|GPTSanJapanese|XLMProphetNet|Jukebox)\w+", (5, 0), "its model was dropped; remove it"),
+    (r"AutoModelWithLMHead", VERSION_FIVE, "use AutoModelForCausalLM"),
+    (
+        r"(TransfoXL|OpenLlama|GPTSanJapanese|XLMProphetNet|Jukebox)\w+",
+        VERSION_FIVE,
+        "its model was dropped; remove it",
+    ),
     (r"LossKwargs|KwargsForCausalLM", OLDEST_TARGET, "use TransformersKwargs"),
 )
 _REMOVED_MODULES: dict[str, tuple[Release, str]] = {
-    "transformers.generation.beam_search": ((5, 0), _COPY),
-    "transformers.generation.beam_constraints": ((5, 0), _COPY),
+    "transformers.generation.beam_search": (VERSION_FIVE, _COPY),
+    "transformers.generation.beam_constraints": (VERSION_FIVE, _COPY),
     "transformers.deepspeed": (OLDEST_TARGET, "import it from transformers.integrations.deepspeed"),
 }
 _REWRITTEN_ELSEWHERE = ("_make_causal_mask", "_expand_mask", "_crop_past_key_values")

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from kvcompat_migrate import releases
+from kvcompat import history
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
 
@@ -21,9 +21,9 @@ def run(plan: Plan) -> None:
     module = plan.module
     if "rope_parameters" in module.text:
         return  # it knows already
-    if plan.target >= releases.ROPE_PARAMETERS:
+    if plan.target >= history.ROPE_PARAMETERS:
         _default_initialiser(plan)
-    with plan.needed_from(releases.ROPE_PARAMETERS):
+    with plan.needed_from(history.ROPE_PARAMETERS):
         for node in module.nodes(ast.Attribute):
             if node.attr not in _HELPERS or not _is_config(plan, node.value):
                 continue
@@ -31,7 +31,7 @@ def run(plan: Plan) -> None:
                 plan.replace(node, plan.name(_HELPERS[node.attr]), "(", node.value, ")")
             elif (found := match.assignment(module.parent(node))) and node.attr in _SETTERS:
                 plan.replace(module.parent(node), plan.name(_SETTERS[node.attr]), "(", node.value, ", ", found[1], ")")
-            elif plan.target >= releases.ROPE_PARAMETERS:
+            elif plan.target >= history.ROPE_PARAMETERS:
                 plan.leave(node, f"changing `{node.attr}` no longer does what it did", "update config.rope_parameters")
         for call in module.nodes(ast.Call):
             name = match.string(match.argument(call, 1))
@@ -48,7 +48,7 @@ def run(plan: Plan) -> None:
                 plan.replace(
                     call, plan.name(_HELPERS[name]), "(", call.args[0], *((", ", default) if default else ()), ")"
                 )
-            elif name != "rope_scaling" and plan.target >= releases.ROPE_PARAMETERS:
+            elif name != "rope_scaling" and plan.target >= history.ROPE_PARAMETERS:
                 plan.leave(call, f"configs no longer have `{name}`", f"use kvcompat.helpers.{_HELPERS[name]}")
 
 

@@ -2,7 +2,7 @@
 
 import ast
 
-from kvcompat_migrate import releases
+from kvcompat import history
 from kvcompat_migrate.analysis import attention, families, tables
 from kvcompat_migrate.analysis.tables import RotaryCall
 from kvcompat_migrate.plan import Plan, Rule
@@ -34,7 +34,7 @@ def _rewrite(plan: Plan, call: ast.Call, positions: ast.expr) -> None:
         advice = "drop the argument, and pass cos[position_ids] and sin[position_ids] if they are whole tables"
         plan.leave(call, "apply_rotary_pos_emb no longer takes position_ids", advice)
     elif rank == tables.BY_POSITION:
-        with plan.needed_from(releases.NO_POSITION_IDS_IN_APPLY):
+        with plan.needed_from(history.NO_POSITION_IDS_IN_APPLY):
             plan.change_arguments(call, drop=(positions,))
     else:
         for table in (cos, sin):

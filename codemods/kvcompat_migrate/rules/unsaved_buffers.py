@@ -3,7 +3,7 @@
 import ast
 from functools import partial
 
-from kvcompat_migrate import releases
+from kvcompat import history
 from kvcompat_migrate.analysis.project import Definition
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
@@ -13,7 +13,7 @@ _ROTARY_OR_MASK = ("inv_freq", "cos_cached", "sin_cached", "bias", "masked_bias"
 
 def run(plan: Plan) -> None:
     module = plan.module
-    if plan.target < releases.UNINITIALISED_BUFFERS:
+    if plan.target < history.LOADS_ON_META_DEVICE:
         return
     reported: set[ast.AST] = set()
     for owner in module.nodes(ast.ClassDef):

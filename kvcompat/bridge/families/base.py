@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from kvcompat import history
 from kvcompat.errors import CompatError
-from kvcompat.host.version import MILESTONES, RELEASE, VERSION, attention_cache_keyword, checkpoints_itself
+from kvcompat.history.families import MILESTONES, attention_cache_keyword
+from kvcompat.host.version import VERSION, checkpoints_itself, has
 from kvcompat.legacy import masks
 from kvcompat.legacy.origin import descendants, names_in
 from kvcompat.legacy.rope import head_dim
@@ -52,8 +54,9 @@ class Family:
     always_had_layer_index = False
     repeats_stored_heads = False  # whether stock attention may store a key head once for each query head
     float_logits = False
+    drops_head_mask = False  # whether the installed head fails to pass it on
     has_fused_forward = False  # whether `forward` takes `fused`
-    plain_release: Release = (4, 35)  # whose conventions to follow where no function says
+    plain_release: Release = history.FLAT_TABLES  # whose conventions to follow where no function says
     rotary: type[RotaryEmbedding] | None = RotaryEmbedding
 
     #: The stock attention of old releases, for old code that calls it and for layers that old code left alone.
@@ -62,8 +65,8 @@ class Family:
     def __init__(self) -> None:
         self.modeling = importlib.import_module(f"transformers.models.{self.name}.modeling_{self.name}")
         self.milestones = MILESTONES[self.name]
-        self.host_speaks_tuples = self.milestones.takes_cache > RELEASE
-        self.host_returns_tuples = self.milestones.returns_cache > RELEASE
+        self.host_speaks_tuples = not has(self.milestones.takes_cache)
+        self.host_returns_tuples = not has(self.milestones.returns_cache)
         self.decoder_class = self.stock_class(self.decoder_suffix)
         self.layer_class = self.stock_class(self.layer_suffix)
         self.head_class = self.stock_class(self.head_suffix)
@@ -164,8 +167,8 @@ class Family:
         # Layers passed `padding_mask` in 4.34, and `**kwargs` from 4.35. GPT-NeoX's and GPT-2's did neither.
         has_later_signature = usage.takes_any_keyword and not self.applies_causality
         if usage.flat_tables or (usage.flat_tables is None and has_later_signature):
-            return (4, 35)
-        return (4, 34) if has_later_signature or "padding_mask" in usage.parameters else (4, 33)
+            return history.FLAT_TABLES
+        return history.PADDING_MASK if has_later_signature or "padding_mask" in usage.parameters else OLDEST
 
     def head_counts(self, config: Any) -> tuple[int, int]:
         """Of keys, and of queries."""

@@ -5,24 +5,21 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from kvcompat import history
 from kvcompat.bridge.families.base import Family
 from kvcompat.errors import CompatError
 from kvcompat.host import rope
 from kvcompat.host.cache import Pair
-from kvcompat.host.version import NEVER
+from kvcompat.host.version import has
 from kvcompat.legacy import attention, backends, masks
 from kvcompat.legacy.attributes import Changed, Restored, kept, own
 from kvcompat.legacy.caller import old_call
 from kvcompat.legacy.rope import rotate
 from kvcompat.legacy.rotary import RotaryEmbedding, rope_of, tables
-from kvcompat.release import Release
+from kvcompat.release import NEVER, OLDEST, Release
 
 if TYPE_CHECKING:
     from kvcompat.bridge.usage import Usage
-
-_POSITIONS_FROM: Release = (4, 34)
-_ADDITIVE_MASK_FROM: Release = (4, 35)
-_UNFOLDED_FROM: Release = (4, 36)
 
 
 def _rotate_pair(
@@ -109,7 +106,8 @@ class Falcon(Family):
     keywords = ("attention_mask", "position_ids", "alibi", "head_mask", "use_cache", "output_attentions")
     hidden_by_keyword = False
     present_comes_second = repeats_stored_heads = True
-    plain_release = _UNFOLDED_FROM
+    plain_release = history.FALCON_UNFOLDED
+    drops_head_mask = has(history.NO_HEAD_MASK)
     rotary = FalconRotaryEmbedding
 
     def attributes(self) -> dict[str, Any]:
@@ -138,12 +136,12 @@ class Falcon(Family):
 
     def guess_release(self, usage: "Usage") -> Release:
         if "_prepare_4d_causal_attention_mask" in usage.names and "_convert_to_rw_cache" in usage.names:
-            return _ADDITIVE_MASK_FROM
+            return history.FALCON_ADDITIVE_MASK
         if usage.names & {"rotary_emb", "_prepare_4d_causal_attention_mask"}:
-            return _UNFOLDED_FROM
+            return history.FALCON_UNFOLDED
         if "position_ids" not in usage.parameters:
-            return (4, 33)
-        return _ADDITIVE_MASK_FROM if usage.takes_any_keyword else _POSITIONS_FROM
+            return OLDEST
+        return history.FALCON_ADDITIVE_MASK if usage.takes_any_keyword else history.FALCON_POSITIONS
 
     def head_counts(self, config: Any) -> tuple[int, int]:
         heads = config.num_attention_heads
@@ -156,10 +154,10 @@ class Falcon(Family):
         return None if mask is None else self.in_form(mask, release)
 
     def takes_boolean_mask(self, release: Release) -> bool:
-        return release < _ADDITIVE_MASK_FROM
+        return release < history.FALCON_ADDITIVE_MASK
 
     def keywords_in(self, release: Release) -> tuple[str, ...]:
-        return tuple(name for name in self.keywords if name != "position_ids" or release >= _POSITIONS_FROM)
+        return tuple(name for name in self.keywords if name != "position_ids" or release >= history.FALCON_POSITIONS)
 
     def extra_arguments(
         self, config: Any, padding: torch.Tensor | None, hidden: torch.Tensor, stored: int, head_mask: Any
@@ -177,17 +175,17 @@ class Falcon(Family):
         return masks.with_alibi(mask, alibi, config)
 
     def to_attention(self, slot: Any, release: Release) -> Any:
-        folds = release < _UNFOLDED_FROM and _is_pair(slot, 4)
+        folds = release < history.FALCON_UNFOLDED and _is_pair(slot, 4)
         return tuple(x.flatten(0, 1) for x in slot) if folds else slot
 
     def from_attention(self, slot: Any, batch: int, release: Release) -> Any:
-        folded = release < _UNFOLDED_FROM and _is_pair(slot, 3)
+        folded = release < history.FALCON_UNFOLDED and _is_pair(slot, 3)
         return tuple(x.unflatten(0, (batch, -1)) for x in slot) if folded else slot
 
     def forward(self, module: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         call = old_call.get()
         assert call is not None
-        if call.release < _POSITIONS_FROM and len(args) > 2:  # positions were added in the middle
+        if call.release < history.FALCON_POSITIONS and len(args) > 2:  # positions were added in the middle
             args = (*args[:2], None, *args[2:])
         return self._attend(module, call.release, hidden_states, *args, **kwargs)
 
@@ -208,11 +206,11 @@ class Falcon(Family):
     ) -> tuple[Any, ...]:
         batch, past = len(hidden_states), self.from_attention(layer_past, len(hidden_states), release)
         q, k, v = (x.transpose(1, 2) for x in _split_heads(module, module.query_key_value(hidden_states)))
-        if alibi is None and release >= _UNFOLDED_FROM:
+        if alibi is None and release >= history.FALCON_UNFOLDED:
             cos, sin = position_embeddings or attention.tables_for(module, v, past, position_ids)
             q, k = self.modeling.apply_rotary_pos_emb(q, k, cos, sin, position_ids)
         elif alibi is None:
-            positions = () if release < _POSITIONS_FROM else (position_ids,)
+            positions = () if release < history.FALCON_POSITIONS else (position_ids,)
             turned = module.maybe_rotary(q.flatten(0, 1), k.flatten(0, 1), past[0].shape[2] if past else 0, *positions)
             q, k = (x.unflatten(0, (batch, -1)) for x in turned)
         k, v = present = attention.append(past, k, v)

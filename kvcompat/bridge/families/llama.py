@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kvcompat import history
 from kvcompat.bridge.families.base import Family
 from kvcompat.host import rope
 from kvcompat.legacy import attention, masks
@@ -87,7 +88,7 @@ class Mistral(Llama):
     def causal_mask(
         self, padding: torch.Tensor, hidden: torch.Tensor, stored: int, release: Release, window: int | None
     ) -> torch.Tensor | None:
-        if release != (4, 34) or window is None:
+        if release not in history.MISTRAL_FIRST_WINDOW or window is None:
             return super().causal_mask(padding, hidden, stored, release, window)
         mask = masks.expand_mask(padding, hidden.dtype, hidden.shape[1])
         if hidden.shape[1] == 1:

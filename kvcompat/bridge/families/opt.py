@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from kvcompat import history
 from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.step import current_step
 from kvcompat.legacy import attention
@@ -16,7 +17,6 @@ from kvcompat.release import Release
 if TYPE_CHECKING:
     from kvcompat.bridge.usage import Usage
 
-_POSITIONS_FROM: Release = (4, 46)
 _OLD_CONSTRUCTOR = ("embed_dim", "num_heads", "dropout", "is_decoder", "bias")
 
 
@@ -38,11 +38,11 @@ class OPT(Family):
     rotary = None
 
     def keywords_in(self, release: Release) -> tuple[str, ...]:
-        return (*self.keywords, "position_ids") if release >= _POSITIONS_FROM else self.keywords
+        return (*self.keywords, "position_ids") if release >= history.OPT_POSITIONS else self.keywords
 
     def guess_release(self, usage: "Usage") -> Release:
         is_late = "position_ids" in usage.parameters or usage.names & {"_use_sdpa", "_update_causal_mask"}
-        return _POSITIONS_FROM if is_late else super().guess_release(usage)
+        return history.OPT_POSITIONS if is_late else super().guess_release(usage)
 
     def decoder_of(self, model: Any) -> Any:
         return model.base_model.decoder

@@ -4,8 +4,9 @@ from typing import Any
 
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
+from kvcompat import history
 from kvcompat.generation.conventions import PREPARE
-from kvcompat.host.generation import INHERITS_GENERATE
+from kvcompat.host.version import has
 from kvcompat.legacy.journal import journal
 from kvcompat.legacy.origin import users_method
 
@@ -18,7 +19,7 @@ def restore() -> None:
 
         return __init__
 
-    if not INHERITS_GENERATE:
+    if has(history.GENERATE_NOT_INHERITED):
         journal.wrap(PreTrainedModel, "__init__", constructing)
 
 
@@ -30,7 +31,7 @@ def restore_for(model: Any) -> None:
 
 
 def _inherit(cls: type) -> None:
-    if INHERITS_GENERATE or not users_method(cls, PREPARE):
+    if not has(history.GENERATE_NOT_INHERITED) or not users_method(cls, PREPARE):
         return
     if not any(GenerationMixin in base.__bases__ for base in cls.__mro__ if base is not PreTrainedModel):
         bases = cls.__bases__

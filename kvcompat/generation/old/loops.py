@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
-from kvcompat.bridge.usage import names_in, parameters_of
+from kvcompat.bridge.usage import parameters_of
 from kvcompat.caches.memory import reported_length
 from kvcompat.errors import CompatError
 from kvcompat.generation.request import Request
@@ -16,7 +16,7 @@ from kvcompat.host import generation as host
 from kvcompat.host.cache import DynamicCache, given_cache, without_cache
 from kvcompat.host.version import VERSION
 from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import users_method
+from kvcompat.legacy.origin import names_in, users_method
 
 Method = Callable[..., Any]
 

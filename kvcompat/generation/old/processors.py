@@ -5,7 +5,9 @@ from typing import Any
 
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 
+from kvcompat import history
 from kvcompat.host import generation as host
+from kvcompat.host.version import has
 from kvcompat.legacy.caller import outside_caller
 from kvcompat.legacy.journal import journal
 
@@ -27,7 +29,7 @@ def _warping(original: Method | None) -> Method:
     def _get_logits_warper(self: Any, generation_config: Any, device: Any = None) -> LogitsProcessorList:
         if original is not None:
             config = generation_config if outside_caller() is None else host.completed(self, generation_config)
-            return original(self, config, *((device or self.device,) if host.WARPER_TAKES_DEVICE else ()))
+            return original(self, config, *((device or self.device,) if has(history.WARPER_TAKES_DEVICE) else ()))
         sampling = GenerationConfig()
         for name in (*_SAMPLING, *_ALSO_READ):
             setattr(sampling, name, getattr(generation_config, name, None))
@@ -45,7 +47,7 @@ def _processing(original: Method) -> Method:
             # The sampling processors have joined this list, and a caller that asks for them too would apply both.
             if "_get_logits_warper" in frame.f_code.co_names:
                 generation_config.do_sample = False
-            if host.WARPER_TAKES_DEVICE and len(args) < 5:
+            if has(history.WARPER_TAKES_DEVICE) and len(args) < 5:
                 kwargs.setdefault("device", self.device)
         return original(self, generation_config, *args, **kwargs)
 

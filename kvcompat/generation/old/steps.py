@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import GenerationMixin
 
+from kvcompat import history
 from kvcompat.bridge import state
 from kvcompat.bridge.bytecode import takes_second_item
 from kvcompat.bridge.families import FAMILIES
@@ -17,6 +18,7 @@ from kvcompat.generation.preparation import LOGIT_COUNTS, accepted, positions_fr
 from kvcompat.host import generation as host
 from kvcompat.host.cache import given_cache, without_cache
 from kvcompat.host.generation import Era
+from kvcompat.host.version import has
 from kvcompat.legacy.caller import outside_caller, predates
 from kvcompat.legacy.journal import journal
 from kvcompat.legacy.origin import users_method
@@ -51,7 +53,7 @@ def _preparing(original: Method) -> Method:
     """Preparation once worked out by itself which tokens are new, and their positions. Now it waits to be told."""
 
     def prepare_inputs_for_generation(self: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not host.PREPARES_WITHOUT_MASK and kwargs.get("attention_mask") is None and len(args) < 2:
+        if has(history.PREPARATION_NEEDS_MASK) and kwargs.get("attention_mask") is None and len(args) < 2:
             kwargs["attention_mask"] = torch.ones_like(input_ids)
         columns = wanted_columns.get()
         is_told = "next_sequence_length" in kwargs or (host.ERA < Era.NEXT_LENGTH and "cache_position" in kwargs)
@@ -67,7 +69,7 @@ def _preparing(original: Method) -> Method:
             return original(self, input_ids, **kwargs)
 
         kwargs = {**without_cache(kwargs), host.CACHE_KEYWORD: cache}
-        if host.PASSES_CACHE_POSITION:
+        if has(history.PASSES_CACHE_POSITION):
             kwargs["cache_position"] = torch.arange(columns.start, columns.stop, device=input_ids.device)
         if host.ERA >= Era.NEXT_LENGTH:
             kwargs["next_sequence_length"] = len(columns) if columns.start else None
@@ -87,7 +89,7 @@ def _preparing(original: Method) -> Method:
             inputs["position_ids"] = positions_from(mask)
         if columns.start:
             keep_last(inputs, len(columns))
-        if not host.PASSES_CACHE_POSITION or wanted_columns.get() is None:
+        if not has(history.PASSES_CACHE_POSITION) or wanted_columns.get() is None:
             inputs.pop("cache_position", None)
         return {"attention_mask": mask, **without_cache(inputs), keyword: given_cache(inputs)}
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, cache_utils, write_pairs
-from kvcompat.host.version import PREFILLED_LAYERS_FROM, RELEASE, RENAMES_STATIC_SIZES, VERSION
+from kvcompat.host.version import VERSION, has
 from kvcompat.legacy.exports import export
 from kvcompat.legacy.journal import journal
 
@@ -70,7 +71,7 @@ def _dynamic(original: Callable[..., None]) -> Callable[..., None]:
             args = (kwargs.pop("_distributed_cache_data"), *args)
         if len(args) == 1 and (args[0] is None or isinstance(args[0], int)):  # it was the number of layers
             args = ()
-        if args and HAS_LAYERS and RELEASE < PREFILLED_LAYERS_FROM:  # these put the pairs after an empty layer
+        if args and HAS_LAYERS and not has(history.PREFILLED_LAYERS):  # these put the pairs after an empty layer
             original(self, None, *args[1:], **kwargs)
             pairs = list(args[0] or ())
             write_pairs(self, pairs, pairs[0][0].shape[-2] if pairs else 0)
@@ -133,7 +134,7 @@ def _revive(name: str, base: Any, *args: Any, **kwargs: Any) -> None:
 
 def restore() -> None:
     journal.wrap(DynamicCache, "__init__", _dynamic)
-    if RELEASE >= PREFILLED_LAYERS_FROM:
+    if has(history.PREFILLED_LAYERS):
         _revive("OffloadedCache", DynamicCache, offloading=True)
         for name in _STATIC_KINDS:
             _revive(name, cache_utils.StaticCache, **({"offloading": True} if "Offloaded" in name else {}))
@@ -141,7 +142,7 @@ def restore() -> None:
             _revive(f"{prefix}QuantizedCache", cache_utils.QuantizedCache, backend)
         for config in (CacheConfig, QuantizedCacheConfig, StaticCacheConfig):
             _export(config)
-    if RENAMES_STATIC_SIZES:
+    if has(history.RENAMED_STATIC_SIZES):
         for name in ("StaticCache", *_STATIC_KINDS):
             if hasattr(cache_utils, name):
                 journal.wrap(getattr(cache_utils, name), "__init__", _static)

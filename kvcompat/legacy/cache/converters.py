@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.caches.pairs import Meaning, PairCache
 from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, cache_utils, seen_tokens, set_seen_tokens
-from kvcompat.host.version import PREFILLED_LAYERS_FROM, RELEASE, TRIPLES_FROM
+from kvcompat.host.version import has
 from kvcompat.legacy.cache.indexing import entries
 from kvcompat.legacy.journal import journal
 
@@ -73,8 +74,7 @@ def restore() -> None:
         journal.add(_EncoderDecoderCache, "batch_split", _batch_split)
         journal.wrap(_EncoderDecoderCache, "__init__", _by_keyword)
     for cls in filter(None, (DynamicCache, _EncoderDecoderCache)):
-        if (
-            HAS_LAYERS and not PREFILLED_LAYERS_FROM <= RELEASE < TRIPLES_FROM
-        ):  # 4.54 and 4.55 gave an empty cache a pair of Nones
+        # 4.54 and 4.55 gave an empty cache a pair of Nones.
+        if HAS_LAYERS and not (has(history.PREFILLED_LAYERS) and has(history.LEGACY_CONVERTERS)):
             journal.set(cls, "to_legacy_cache", _to_legacy_cache)
         journal.add(cls, "from_batch_splits", classmethod(_from_batch_splits))

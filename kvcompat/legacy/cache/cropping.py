@@ -6,9 +6,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from kvcompat import history
 from kvcompat.host.cache import HAS_LAYERS, UNHELD, Cache, cache_utils, has_slid, plain_layer
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import RELEASE, ZERO_CROPS_NOTHING_FROM
+from kvcompat.host.version import has
 from kvcompat.legacy.cache import lists
 from kvcompat.legacy.caller import asking_frame, predates
 from kvcompat.legacy.journal import journal
@@ -18,10 +19,10 @@ _NAMES = "max_length", "maximum_length", "tokens_to_remove"
 
 def zero_empties(frame: FrameType) -> bool:
     """`crop(-count)` means to drop tokens, also when there happen to be none."""
-    if RELEASE < ZERO_CROPS_NOTHING_FROM:
+    if not has(history.RELATIVE_CROP):
         return True
     negates = re.search(r"crop\(\s*-", linecache.getline(frame.f_code.co_filename, frame.f_lineno))
-    return not negates and predates(frame, ZERO_CROPS_NOTHING_FROM, "tokens_to_remove|activate_past_recording")
+    return not negates and predates(frame, history.RELATIVE_CROP, "tokens_to_remove|activate_past_recording")
 
 
 def _argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

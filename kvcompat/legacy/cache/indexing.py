@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.host.cache import HAS_LAYERS, DynamicCache, cache_utils, has_slid
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import PREFILLED_LAYERS_FROM, RELEASE, TRIPLES_FROM
+from kvcompat.host.version import has
 from kvcompat.legacy.cache import lists
 from kvcompat.legacy.caller import asking_frame, predates
 from kvcompat.legacy.journal import journal
@@ -67,7 +68,7 @@ def _getitem(self: Any, layer_idx: Any) -> Any:
 
 def _iterator(original: Callable[..., Any]) -> Callable[..., Any]:
     def __iter__(self: Any) -> Iterator[Any]:
-        if is_compiling() or not predates(asking_frame(), TRIPLES_FROM, _KNOWS_TRIPLES):
+        if is_compiling() or not predates(asking_frame(), history.CACHE_TRIPLES, _KNOWS_TRIPLES):
             return original(self)
         if any(has_slid(layer) for half in _halves(self) for layer in half.layers):
             return original(self)  # pairs would pass for the whole history
@@ -81,7 +82,7 @@ def _length(original: Callable[..., int]) -> Callable[..., int]:
         count = original(self)
         if not count or getattr(self.layers[-1], "keys", True) is not None or is_compiling():
             return count
-        is_old = predates(asking_frame(), PREFILLED_LAYERS_FROM, _KNOWS_LAYERS)
+        is_old = predates(asking_frame(), history.PREFILLED_LAYERS, _KNOWS_LAYERS)
         return len(lists.read(self, "keys")) if is_old else count
 
     return __len__
@@ -91,7 +92,7 @@ def restore() -> None:
     if not HAS_LAYERS:
         return
     journal.set(DynamicCache, "__len__", _length(DynamicCache.__len__))
-    if RELEASE >= TRIPLES_FROM:
+    if has(history.CACHE_TRIPLES):
         torch.serialization.add_safe_globals([tuple])  # which is what a saved entry is rebuilt with
         for cls in (DynamicCache, cache_utils.EncoderDecoderCache):
             journal.set(cls, "__getitem__", _getitem)

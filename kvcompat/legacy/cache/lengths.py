@@ -5,15 +5,10 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, seen_tokens, set_seen_tokens
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import (
-    ASKS_MAX_CACHE_SHAPE,
-    MASK_SIZES_TAKE_LENGTH,
-    RELEASE,
-    SIGNED_MAX_LENGTH_FROM,
-    SIGNED_MAX_SHAPE_FROM,
-)
+from kvcompat.host.version import has
 from kvcompat.legacy.caller import asking_frame, predates
 from kvcompat.legacy.journal import journal
 from kvcompat.legacy.origin import users_method
@@ -81,12 +76,12 @@ def restore() -> None:
         journal.set(Cache, "_seen_tokens", seen)
     if HAS_LAYERS or "seen_tokens" in vars(Cache):  # read-only since 4.39, and subclasses count in it
         journal.set(Cache, "seen_tokens", seen)
-    if ASKS_MAX_CACHE_SHAPE:
+    if has(history.MAX_CACHE_SHAPE):
         journal.set(Cache, "get_usable_length", get_usable_length)
-    for name, changed_in in zip(_LIMITS, (SIGNED_MAX_SHAPE_FROM, SIGNED_MAX_LENGTH_FROM), strict=True):
-        if name in vars(Cache) and changed_in <= RELEASE:
+    for name, changed_in in zip(_LIMITS, (history.SIGNED_MAX_SHAPE, history.SIGNED_MAX_LENGTH), strict=True):
+        if name in vars(Cache) and has(changed_in):
             journal.wrap(Cache, name, lambda original, n=name, c=changed_in: _by_caller(n, c, original))  # type: ignore[misc]
-        elif name not in vars(Cache) and ASKS_MAX_CACHE_SHAPE:
+        elif name not in vars(Cache) and has(history.MAX_CACHE_SHAPE):
             journal.set(Cache, name, lambda cache, layer_idx=None, name=name: _old_limit(cache, name))
-    if MASK_SIZES_TAKE_LENGTH:
+    if has(history.MASK_SIZES_TAKE_LENGTH):
         journal.wrap(Cache, "get_mask_sizes", _mask_sizes)

@@ -11,10 +11,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from kvcompat import history
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, read_pairs
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import MASK_SIZES_TAKE_LENGTH, PASSES_CACHE_KWARGS, RELEASE, ZERO_CROPS_NOTHING_FROM
+from kvcompat.host.version import has
 from kvcompat.legacy.cache.cropping import zero_empties
 from kvcompat.legacy.caller import asking_frame, is_outside
 from kvcompat.legacy.journal import journal
@@ -149,11 +150,11 @@ def _adapt(cls: type) -> None:
         return inspect.signature(vars(cls)[name]).parameters if users_function(vars(cls).get(name)) else {}
 
     takes = parameters("update")
-    if not PASSES_CACHE_KWARGS and takes and ("cache_kwargs" in takes or len(takes) == 4):
+    if has(history.NO_CACHE_KWARGS) and takes and ("cache_kwargs" in takes or len(takes) == 4):
         journal.wrap(cls, "update", _update)
-    if MASK_SIZES_TAKE_LENGTH and "cache_position" in parameters("get_mask_sizes"):
+    if has(history.MASK_SIZES_TAKE_LENGTH) and "cache_position" in parameters("get_mask_sizes"):
         journal.wrap(cls, "get_mask_sizes", _takes_positions)
-    if RELEASE >= ZERO_CROPS_NOTHING_FROM and parameters("crop").keys() & {"max_length", "maximum_length"}:
+    if has(history.RELATIVE_CROP) and parameters("crop").keys() & {"max_length", "maximum_length"}:
         journal.wrap(cls, "crop", _own_crop)
     if not is_old(cls):
         return
@@ -178,7 +179,7 @@ def _register_buffer(self: Any, name: str, tensor: torch.Tensor | None, persiste
 
 
 def restore() -> None:
-    if RELEASE >= (4, 44):  # for five releases from there, a cache was a torch module
+    if has(history.CACHE_IS_MODULE):
         journal.add(Cache, "register_buffer", _register_buffer)
     if not HAS_LAYERS:
         return

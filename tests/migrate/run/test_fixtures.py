@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from kvcompat_migrate import releases
+from kvcompat import history
+from kvcompat.release import NEWEST
 from kvcompat_migrate.analysis.project import Project
 from kvcompat_migrate.engine import migrate
 from kvcompat_migrate.plan import Options
@@ -14,9 +15,9 @@ from kvcompat_migrate.rules import RULES
 from tests.migrate.run.lab import FIXTURES, INSTALLED, execute, recording, release_of
 
 # Code migrated for the newest release must not lose its cache on an earlier one.
-SETUPS = dict.fromkeys([(INSTALLED, "eager"), (INSTALLED, "sdpa"), (releases.NEWEST, "sdpa")])
+SETUPS = dict.fromkeys([(INSTALLED, "eager"), (INSTALLED, "sdpa"), (NEWEST, "sdpa")])
 
-if INSTALLED >= releases.OLDEST_TARGET:
+if INSTALLED >= history.OLDEST_TARGET:
     CASES = [(name, target, backend) for name in FIXTURES for target, backend in SETUPS]
 else:
     CASES = [(name, None, "eager") for name in FIXTURES if release_of(name) == INSTALLED]
@@ -37,7 +38,7 @@ def test_gives_what_the_original_gave(name, target, backend):
     assert execute(code, backend) == recorded
 
 
-@pytest.mark.skipif(INSTALLED < releases.OLDEST_TARGET, reason="migrated code needs a later release")
+@pytest.mark.skipif(INSTALLED < history.OLDEST_TARGET, reason="migrated code needs a later release")
 def test_a_migrated_sink_cache_needs_no_patch():
     """With one layer, a token's logits depend only on the tokens that are kept, so no cache is the oracle."""
     code = """

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from kvcompat import CompatError, helpers
-from kvcompat_migrate.releases import OLDEST_TARGET
+from kvcompat.history import OLDEST_TARGET
 from tests.migrate.run.lab import INSTALLED
 
 pytestmark = pytest.mark.skipif(INSTALLED < OLDEST_TARGET, reason="migrated code needs transformers 4.56 or later")

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from kvcompat_migrate import files, releases, report, runner
+from kvcompat.release import NEWEST
+from kvcompat_migrate import files, report, runner, settings
 from kvcompat_migrate.rules import RULES
 from tests.migrate.text.tools import NEW_CALLER, OLD_CALLER, ROOT
 
@@ -162,10 +163,10 @@ def test_bad_settings(project, command, line, message):
     assert message in result.err
 
 
-@pytest.mark.parametrize(("installed", "target"), [("5.3.0", (5, 3)), ("4.33.0", releases.NEWEST)])
+@pytest.mark.parametrize(("installed", "target"), [("5.3.0", (5, 3)), ("4.33.0", NEWEST)])
 def test_the_default_target(monkeypatch, installed, target):
-    monkeypatch.setattr(releases.metadata, "version", lambda name: installed)
-    assert releases.default_target() == target
+    monkeypatch.setattr(settings.metadata, "version", lambda name: installed)
+    assert settings.default_target() == target
 
 
 def test_the_diff_applies(project, command):
