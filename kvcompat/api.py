@@ -4,7 +4,6 @@ import threading
 from typing import Any, TypeVar
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from kvcompat.bridge import dialect, links, state
 from kvcompat.bridge import hooks as bridge_hooks
@@ -16,8 +15,11 @@ from kvcompat.errors import CompatError
 from kvcompat.generation import hooks as generation_hooks
 from kvcompat.generation.old import inheritance
 from kvcompat.host.version import check_supported
+from kvcompat.imports import hooks as import_hooks
+from kvcompat.journal import journal
 from kvcompat.legacy import hooks as legacy_hooks
-from kvcompat.legacy.journal import journal
+from kvcompat.models import hooks as model_hooks
+from kvcompat.models.authorship import parts_of
 from kvcompat.process import process
 from kvcompat.release import Release, parse
 
@@ -61,7 +63,7 @@ def _apply(written_for: Release | None) -> None:
     with _lock:
         if not process.is_installed:
             try:
-                for hooks in (bridge_hooks, cache_hooks, generation_hooks, legacy_hooks):
+                for hooks in (legacy_hooks, bridge_hooks, cache_hooks, generation_hooks, model_hooks, import_hooks):
                     hooks.apply()
             except BaseException:
                 journal.undo()
@@ -117,7 +119,7 @@ def models_in(model: Any) -> list[Any]:
         raise CompatError(
             f"kvcompat works on a model, not on a {type(model).__name__}. For a pipeline, pass its .model."
         )
-    found = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    found = parts_of(model)
     if not found:
         raise CompatError(f"{type(model).__name__} is not a transformers model, and holds none.")
     return found

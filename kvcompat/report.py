@@ -19,7 +19,7 @@ from kvcompat.errors import CompatError
 from kvcompat.generation.conventions import PREPARE, UPDATE, era_of, own_hook
 from kvcompat.host.generation import ERA, end_of
 from kvcompat.host.version import VERSION, has
-from kvcompat.legacy.origin import users_method
+from kvcompat.introspection.origin import users_method
 from kvcompat.process import process
 from kvcompat.release import spell
 

@@ -16,9 +16,9 @@ from kvcompat.caches.bounded import BoundedCache
 from kvcompat.caches.rotation import Rotary
 from kvcompat.errors import CompatError
 from kvcompat.host.sinks import MASK_BUILDERS
+from kvcompat.introspection.origin import users_function, users_method
 from kvcompat.legacy.attention import split_heads
 from kvcompat.legacy.attributes import own
-from kvcompat.legacy.origin import users_function, users_method
 from kvcompat.legacy.rope import Rope
 
 _CALLED_BY_ATTENTION = ("apply_rotary_pos_emb", "rotate_half", "eager_attention_forward")

@@ -12,7 +12,7 @@ from kvcompat.bridge.step import LayerCall, Step, context_for
 from kvcompat.host.cache import CACHE_KEYWORDS
 from kvcompat.host.version import came_after
 from kvcompat.legacy import backends, causal_masks, masks
-from kvcompat.legacy.caller import OldCall
+from kvcompat.legacy.calls import OldCall
 
 _HOSTS_OWN = {
     *CACHE_KEYWORDS,

@@ -8,11 +8,12 @@ from kvcompat.bridge import arguments, conventions, padding
 from kvcompat.bridge.dialect import Dialect
 from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.links import Link
-from kvcompat.bridge.step import LayerCall, Step, current_step, speak, takeover
+from kvcompat.bridge.step import LayerCall, Step, current_step, takeover
 from kvcompat.errors import CompatError
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import has
-from kvcompat.legacy.caller import OldCall, module_called_by_host, old_call
+from kvcompat.introspection.callers import module_called_by_host
+from kvcompat.legacy.calls import OldCall, old_call, speak
 
 
 class AttentionLink(Link):

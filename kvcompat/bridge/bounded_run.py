@@ -18,11 +18,12 @@ from kvcompat.caches.feed import Feed
 from kvcompat.caches.h2o import H2OCache
 from kvcompat.caches.sink import SinkCache
 from kvcompat.caches.unpatched import without_gradient
+from kvcompat.context import assigned
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import given_cache, without_cache
 from kvcompat.host.sinks import HOST_SINK_CACHES
 from kvcompat.host.version import has
-from kvcompat.legacy.origin import users_method
+from kvcompat.introspection.origin import users_method
 
 
 def is_for(decoder: Any, cache: Any) -> bool:
@@ -125,12 +126,8 @@ class _Run:
             links.refresh(module)
         call.positions = self.feed.positions.to(call.tokens.device)
         step = Step(call.family, call.decoder, call.layout, {}, call.positions, None, False, False)
-        token = takeover.set(self)
-        try:
-            with torch.no_grad():
-                outputs = step.run(call.run_host, None, attention_mask=call.unpadded(), use_cache=False)
-        finally:
-            takeover.reset(token)
+        with assigned(takeover, self), torch.no_grad():
+            outputs = step.run(call.run_host, None, attention_mask=call.unpadded(), use_cache=False)
         self._check_turn(None)
         return outputs
 

@@ -1,6 +1,5 @@
 """The arguments of one call of a model's stack of layers, whichever release's names they came under."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from kvcompat.bridge.layout import Layout
 from kvcompat.bridge.step import as_host
 from kvcompat.caches.pairs import PairCache, Slot, length_of
 from kvcompat.host.cache import cache_keyword, without_cache
+from kvcompat.introspection.functions import parameter_names
 
 
 class HostForward:
@@ -20,7 +20,7 @@ class HostForward:
 
     def __init__(self, family: Family, function: Callable[..., Any]) -> None:
         self.family, self.function = family, function
-        self.parameters = tuple(inspect.signature(function).parameters)[1:]
+        self.parameters = parameter_names(function)
         self.cache_keyword = cache_keyword(function)
 
 

@@ -4,13 +4,14 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from kvcompat import history
-from kvcompat.bridge.bytecode import indexes_output
 from kvcompat.bridge.conventions import PAST
 from kvcompat.bridge.families.base import Family
-from kvcompat.bridge.usage import Usage, strings_in
+from kvcompat.bridge.usage import Usage
 from kvcompat.host.cache import acts_as_cache
 from kvcompat.host.version import RELEASE
-from kvcompat.legacy.origin import users_function
+from kvcompat.introspection.bytecode import indexes_output
+from kvcompat.introspection.functions import strings_in
+from kvcompat.introspection.origin import users_function
 from kvcompat.release import NEVER, OLDEST, Release, before
 
 _CONVERTERS = {"from_legacy_cache", "to_legacy_cache"}

@@ -22,10 +22,11 @@ from kvcompat.errors import CompatError
 from kvcompat.host.cache import HAS_LAYERS, Cache, given_cache, is_plain, without_cache
 from kvcompat.host.compiler import constant_when_compiled, is_compiling
 from kvcompat.host.version import RELEASE, has
+from kvcompat.introspection.functions import named
+from kvcompat.introspection.origin import users_function, users_method
+from kvcompat.journal import journal
 from kvcompat.legacy import backends
 from kvcompat.legacy.cache import subclasses
-from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import users_function, users_method
 from kvcompat.process import process
 from kvcompat.release import Release, before
 
@@ -53,7 +54,7 @@ def _forward(host: HostForward) -> Callable[..., Any]:
         if not process.is_installed:
             return original(self, *args, **kwargs)
         args, kwargs = positional.updated(family, family.decoder_order, host.parameters, self, self, args, kwargs)
-        arguments = {**dict(zip(host.parameters, args, strict=False)), **kwargs}
+        arguments = named(host.parameters, args, kwargs)
         if is_compiling():
             if is_translated(self) or _needs_translation(family, self, arguments):
                 return torch.compiler.disable(translate_afresh)(self, arguments)

@@ -1,6 +1,5 @@
 """What the language-model head, around the stack of layers, did differently."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +11,11 @@ from kvcompat.bridge.families.base import Family
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import find_keyword, given_cache, without_cache
 from kvcompat.host.version import VERSION
+from kvcompat.introspection.functions import parameter_names
 
 
 def wrap(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
-    parameters = tuple(inspect.signature(original).parameters)[1:]
+    parameters = parameter_names(original)
     keyword = find_keyword(parameters)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:

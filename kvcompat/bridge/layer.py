@@ -1,6 +1,5 @@
 """Translate the stock model's call of a layer that has an old forward, or old hooks."""
 
-import inspect
 from functools import partial
 from typing import Any
 
@@ -10,10 +9,11 @@ from kvcompat.bridge import arguments, conventions
 from kvcompat.bridge.attention import keep_present
 from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.links import Link
-from kvcompat.bridge.step import Step, current_step, speak
+from kvcompat.bridge.step import Step, current_step
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE, checkpoints_itself
-from kvcompat.legacy.caller import old_call
+from kvcompat.introspection.functions import named, parameter_names
+from kvcompat.legacy.calls import old_call, speak
 
 
 class LayerLink(Link):
@@ -25,10 +25,8 @@ class LayerLink(Link):
         step = None if is_compiling() or old_call.get() is not None else current_step.get()
         if step is None or self.module not in step.layers:
             return self.target(*args, **kwargs)
-        names = (
-            tuple(inspect.signature(step.family.layer_class.forward).parameters)[1:] if args[1:] else ("hidden_states",)
-        )
-        from_host = {**dict(zip(names, args, strict=False)), **kwargs}
+        names = parameter_names(step.family.layer_class.forward) if args[1:] else ("hidden_states",)
+        from_host = named(names, args, kwargs)
         return self._in_step(step, args[0] if args else kwargs["hidden_states"], from_host)
 
     def _in_step(self, step: Step, hidden: torch.Tensor, from_host: dict[str, Any]) -> Any:

@@ -4,11 +4,11 @@ from functools import partial
 from typing import Any, ClassVar
 
 from kvcompat.bridge import state
-from kvcompat.bridge.step import current_step, speak
-from kvcompat.bridge.usage import successor
+from kvcompat.bridge.step import current_step
+from kvcompat.journal import journal
 from kvcompat.legacy import backends
 from kvcompat.legacy.attributes import KEPT
-from kvcompat.legacy.caller import old_call
+from kvcompat.legacy.calls import old_call, speak
 
 
 class Link:
@@ -59,7 +59,7 @@ class CheckpointLink(Link):
 def refresh(module: Any) -> None:
     """accelerate binds a module's forward when it adds its hook, which may have been before `install`."""
     for name in ("forward", "_old_forward"):
-        if current := successor(vars(module).get(name)):
+        if current := journal.successor(vars(module).get(name)):
             vars(module)[name] = current
 
 

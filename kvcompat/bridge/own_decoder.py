@@ -14,11 +14,12 @@ from kvcompat.bridge.layout import check_depth
 from kvcompat.bridge.lending import Lending
 from kvcompat.bridge.links import CheckpointLink
 from kvcompat.bridge.ownership import is_pairs, slots_of
-from kvcompat.bridge.step import context_for, speak
+from kvcompat.bridge.step import context_for
 from kvcompat.bridge.survey import Survey
 from kvcompat.caches.pairs import Meaning
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import Cache, find_keyword, given_cache, is_plain, without_cache
+from kvcompat.legacy.calls import speak
 
 _OPTIONS = {"use_cache", "output_attentions", "output_hidden_states", "return_dict", "cache_position"}
 

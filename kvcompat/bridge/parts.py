@@ -8,11 +8,11 @@ import torch
 from kvcompat import history
 from kvcompat.bridge.dialect import stock_release
 from kvcompat.bridge.families.base import Family
-from kvcompat.bridge.usage import parameters_of
 from kvcompat.host.cache import DynamicCache
 from kvcompat.host.version import has
+from kvcompat.introspection.functions import parameters_of, takes_any_keyword
+from kvcompat.introspection.origin import users_function, users_method
 from kvcompat.legacy.attributes import KEPT, own
-from kvcompat.legacy.origin import users_function, users_method
 from kvcompat.legacy.rotary import RotaryEmbedding, is_altered
 from kvcompat.legacy.rotary_classes import takes_seq_len
 from kvcompat.release import Release, before
@@ -142,9 +142,8 @@ def own_later_mask(family: Family, decoder: Any, known: dict[str, Any]) -> tuple
         return (build(*(known[name if name in known else usual[index]] for index, name in enumerate(names + rest))),)
     if users_method(family.modeling, _LATER_BUILDER):
         build = getattr(family.modeling, _LATER_BUILDER)
-        found = inspect.signature(build).parameters.values()
-        names = [it.name for it in found if it.name in known]
-        if any(it.kind is it.VAR_KEYWORD for it in found):
+        names = [name for name in inspect.signature(build).parameters if name in known]
+        if takes_any_keyword(build):
             names += [name for name in known if name in family.mask_keywords]
         return (build(**{name: known[name] for name in names}),)
     return None

@@ -7,8 +7,8 @@ from kvcompat.bridge.dating import Level, span_of
 from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.usage import Usage
 from kvcompat.host.version import RELEASE
-from kvcompat.legacy.caller import old_call
-from kvcompat.legacy.origin import users_function
+from kvcompat.introspection.origin import users_function
+from kvcompat.legacy.calls import old_call
 from kvcompat.release import Release
 
 _UNMOVED = 2  # the tokens, and the mask or the cache

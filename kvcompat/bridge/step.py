@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from kvcompat.legacy.caller import OldCall, old_call
+from kvcompat.context import assigned
+from kvcompat.legacy.calls import OldCall, old_call
 from kvcompat.release import Release
 
 if TYPE_CHECKING:
@@ -59,36 +60,20 @@ class Step:
         return calls[(self.visits[module] - 1) % len(calls)]  # checkpointing visits each a second time
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        token = current_step.set(self)
-        try:
+        with assigned(current_step, self):
             return as_host(function, *args, **kwargs)
-        finally:
-            current_step.reset(token)
 
 
 def as_host(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run transformers' own code, whose calls need no translation even if old code is waiting for the result."""
-    tokens = hosting.set(True), old_call.set(None)
-    try:
+    with assigned(hosting, True), assigned(old_call, None):
         return function(*args, **kwargs)
-    finally:
-        hosting.reset(tokens[0])
-        old_call.reset(tokens[1])
 
 
 def context_for(decoder: Any, release: Release, device: torch.device) -> OldCall:
     rotary = decoder._modules.get("rotary_emb")
     frequencies = None if rotary is None else rotary._buffers.get("inv_freq")
     return OldCall(release, device, {}, torch.float32 if frequencies is None else frequencies.dtype)
-
-
-def speak(context: OldCall, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Run old code."""
-    token = old_call.set(context)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        old_call.reset(token)
 
 
 current_step: ContextVar[Step | None] = ContextVar("current_step", default=None)

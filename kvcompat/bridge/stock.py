@@ -11,11 +11,12 @@ from kvcompat.bridge import state, stock_attention, stock_layer
 from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.survey import attention_of
 from kvcompat.host.compiler import is_compiling
+from kvcompat.introspection.functions import accepted
+from kvcompat.introspection.origin import is_own, users_method
+from kvcompat.journal import journal
 from kvcompat.legacy import backends
 from kvcompat.legacy.attributes import Changed
-from kvcompat.legacy.caller import old_call
-from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import is_users_module, users_method
+from kvcompat.legacy.calls import old_call
 from kvcompat.process import process
 from kvcompat.release import Release
 
@@ -77,7 +78,7 @@ def _substitute(family: Family, config: Any) -> Any:
     """The class that old code wants layers to be built with, where the installed layer would not do so. Or None."""
     registry = getattr(family.modeling, backends.registry_name(family.prefix))
     listed = registry.get(backends.of(config)) if isinstance(registry, backends.Registry) else None
-    if listed is not None and is_users_module(listed.__module__):
+    if listed is not None and is_own(listed):
         return listed
     found = getattr(family.modeling, family.attention_class.__name__)
     if found is family.attention_class:
@@ -105,16 +106,11 @@ def _layer_constructor(family: Family, original: Any) -> Any:
             finally:
                 setattr(family.modeling, name, named)
         arguments = family.attention_arguments(config, index) if custom is named else {"config": config}
-        if custom is not named and not family.host_speaks_tuples and _takes(custom, "layer_idx"):
-            arguments["layer_idx"] = index
+        if custom is not named and not family.host_speaks_tuples:
+            arguments |= accepted(custom, {"layer_idx": index})
         setattr(self, family.attention_attribute, custom(**arguments))
 
     return __init__
-
-
-def _takes(cls: type, name: str) -> bool:
-    parameters = inspect.signature(cls).parameters
-    return name in parameters or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
 def activate_backend(family: Family, config: Any, attentions: Iterable[Any], written_for: Release | None) -> None:

@@ -1,7 +1,6 @@
 """Stock attention that is called the old way: by old code around it, or by the bridge in a model that has such code."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +10,16 @@ from kvcompat import history
 from kvcompat.bridge import arguments, conventions, dating, parts
 from kvcompat.bridge.conventions import PAST
 from kvcompat.bridge.families.base import Family
-from kvcompat.bridge.step import as_host, hosting, speak, takeover
+from kvcompat.bridge.step import as_host, hosting, takeover
 from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache, find_keyword
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE
+from kvcompat.introspection.callers import module_caller
+from kvcompat.introspection.functions import takes_any_keyword
+from kvcompat.introspection.origin import users_method
 from kvcompat.legacy import backends, causal_masks, masks
 from kvcompat.legacy.attention import CacheLayer
-from kvcompat.legacy.caller import OldCall, module_caller, old_call
-from kvcompat.legacy.origin import users_method
+from kvcompat.legacy.calls import OldCall, old_call, speak
 from kvcompat.process import process
 from kvcompat.release import Release
 
@@ -28,12 +29,12 @@ _DROPPED = {*_HEAD_MASKS, "cache_position", "alibi", "padding_mask", "key_value_
 
 def wrap(family: Family, cls: type, original: Callable[..., Any]) -> Callable[..., Any]:
     parameters = inspect.signature(original).parameters
-    takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    takes_others = takes_any_keyword(original)
     keyword = find_keyword(parameters) or CACHE_KEYWORDS[0]
 
     def by_host(module: Any, hidden: torch.Tensor, given: dict[str, Any]) -> Any:
         given = conventions.spelled(with_angles(family, module, hidden, given), keyword)
-        taken = (name for name in given if name in parameters or (takes_any_keyword and name not in _DROPPED))
+        taken = (name for name in given if name in parameters or (takes_others and name not in _DROPPED))
         return as_host(original, module, hidden, **{name: given[name] for name in taken})
 
     def old(module: Any, context: OldCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -57,7 +58,7 @@ def wrap(family: Family, cls: type, original: Callable[..., Any]) -> Callable[..
             return attend(self, *args, **kwargs)
         if (context := old_call.get()) is not None:
             return old(self, context, args, kwargs)
-        if not hosting.get() and module_caller(sys._getframe()):
+        if not hosting.get() and module_caller():
             given = conventions.by_name(tuple(parameters)[1:], args, kwargs)
             if (release := dating.of_call(family, args, kwargs, given, process.written_for)) < RELEASE:
                 context = OldCall(release, given["hidden_states"].device, {})

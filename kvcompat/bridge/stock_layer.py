@@ -1,7 +1,5 @@
 """A stock layer that is called by anything but its stock model: an old model forward, or a script."""
 
-import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +8,6 @@ import torch
 from kvcompat import history
 from kvcompat.bridge import arguments, conventions, dating, links, state
 from kvcompat.bridge.attention import AttentionLink
-from kvcompat.bridge.bytecode import takes_tuple
 from kvcompat.bridge.conventions import PAST
 from kvcompat.bridge.dialect import OLD_KINDS, STOCK, Dialect, Kind, dialect_of
 from kvcompat.bridge.families.base import Family
@@ -21,9 +18,12 @@ from kvcompat.errors import CompatError
 from kvcompat.host.cache import acts_as_cache
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE, checkpoints_itself
+from kvcompat.introspection.bytecode import takes_tuple
+from kvcompat.introspection.callers import module_caller
+from kvcompat.introspection.functions import parameter_names
+from kvcompat.journal import journal
 from kvcompat.legacy import backends
-from kvcompat.legacy.caller import OldCall, module_caller, old_call
-from kvcompat.legacy.journal import journal
+from kvcompat.legacy.calls import OldCall, old_call
 from kvcompat.process import process
 from kvcompat.release import Release
 
@@ -44,14 +44,14 @@ def restore(family: Family) -> None:
 
 
 def _forward(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
-    parameters = tuple(inspect.signature(original).parameters)[1:]
+    parameters = parameter_names(original)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or (hosting.get() and old_call.get() is None):
             return original(self, *args, **kwargs)
         attention, context = getattr(self, family.attention_attribute), old_call.get()
         written_for = _written_for(family, attention)
-        dialect, caller = _dialect(family, attention, written_for), None if context else module_caller(sys._getframe())
+        dialect, caller = _dialect(family, attention, written_for), None if context else module_caller()
         given = conventions.by_name(parameters, args, kwargs)
         if context:
             release = context.release

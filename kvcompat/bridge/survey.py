@@ -12,8 +12,8 @@ from kvcompat.bridge.dialect import OLD_KINDS, STOCK, Dialect, Kind, dialect_of,
 from kvcompat.bridge.families.base import Family
 from kvcompat.errors import CompatError
 from kvcompat.host.version import RELEASE, VERSION
+from kvcompat.introspection.origin import users_function, users_method, users_methods
 from kvcompat.legacy import backends
-from kvcompat.legacy.origin import users_function, users_method, users_methods
 from kvcompat.release import OLDEST, Release
 
 _NO_ATTENTION = nn.Identity()

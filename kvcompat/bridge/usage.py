@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import nn
 
-from kvcompat.bridge import bytecode
 from kvcompat.host.cache import CACHE_KEYWORDS, find_keyword
+from kvcompat.introspection import bytecode
+from kvcompat.introspection.functions import code_objects, names_in, parameters_of, strings_in
+from kvcompat.introspection.origin import is_library, users_function
+from kvcompat.journal import journal
 from kvcompat.legacy.attributes import own
-from kvcompat.legacy.caller import is_library
-from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import code_objects, names_in, users_function
 
 # The first are a Cache's wherever they occur. Old code may have its own things named like the second.
 _CACHE_ONLY_NAMES = {"get_usable_length", "get_seq_length"}
@@ -26,15 +26,6 @@ _DEEP_TABLE = re.compile(rf"{_ANGLES}(?:\.squeeze\(|\[(?:[^,\[\]]+,){{2}})|gathe
 _SLICED_MASK = re.compile(r"attention_mask\[")
 _MASK_ROWS = re.compile(r"mask\[\s*:\s*,\s*:\s*,\s*cache_position")
 _FLAT_TABLE = re.compile(rf"{_ANGLES}\[(?!\.\.\.|:,)")
-
-
-def strings_in(function: FunctionType | MethodType) -> set[str]:
-    return {value for value in function.__code__.co_consts if isinstance(value, str)}
-
-
-def parameters_of(function: FunctionType | MethodType) -> tuple[str, ...]:
-    code = function.__code__
-    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
 
 def _references(function: FunctionType, module: nn.Module) -> Iterator[tuple[Any, Callable[[Any], None] | None]]:
@@ -79,14 +70,6 @@ def _bound_arguments(target: Any) -> Iterator[tuple[Any, Callable[[Any], None]]]
         yield from ((value, partial(target.keywords.__setitem__, name)) for name, value in target.keywords.items())
 
 
-def successor(value: Any) -> Any:
-    """The wrapped form of a function or bound method that was taken from transformers before `install`, or None."""
-    if isinstance(value, MethodType):
-        function = successor(value.__func__)
-        return function and MethodType(function, value.__self__)
-    return journal.successor(value) if isinstance(value, FunctionType | nn.Module) else None
-
-
 def _is_attention(function: FunctionType) -> bool:
     parameters = parameters_of(function)
     return "attention_mask" in parameters and find_keyword(parameters) is not None
@@ -121,7 +104,7 @@ class Usage:
     def refresh(self) -> None:
         """Code that was imported or attached before `install` holds functions that know only the new signatures."""
         for value, rebind in self._all_references():
-            if rebind and (current := successor(value)):
+            if rebind and (current := journal.successor(value)):
                 rebind(current)
 
     @cached_property

@@ -17,7 +17,7 @@ from kvcompat.caches.slots import Slots, select_rows
 from kvcompat.caches.views import LayerView, PerLayer, refuse_writing
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import Cache, Pair
-from kvcompat.legacy.caller import called_by_host
+from kvcompat.introspection.callers import called_by_host
 
 
 class SizeError(CompatError, ValueError):

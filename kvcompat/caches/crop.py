@@ -11,7 +11,7 @@ from kvcompat.caches.memory import recall, remember, reported_length
 from kvcompat.caches.pairs import PairCache, length_of
 from kvcompat.errors import CompatError
 from kvcompat.host import layers as host_layers
-from kvcompat.legacy.origin import users_method
+from kvcompat.introspection.origin import users_method
 
 
 def crop(cache: Any, length: int) -> Any:

@@ -12,9 +12,9 @@ from kvcompat.caches.sink import SinkCache
 from kvcompat.host.cache import cache_utils
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.sinks import HOST_SINK_CACHES
+from kvcompat.introspection.origin import users_method
+from kvcompat.journal import journal
 from kvcompat.legacy.exports import export
-from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import users_method
 
 
 def apply() -> None:

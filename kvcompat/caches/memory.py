@@ -9,7 +9,8 @@ import torch
 
 from kvcompat.caches.pairs import MEMORY, PairCache, length_of
 from kvcompat.host.cache import DynamicCache, read_pairs
-from kvcompat.legacy.journal import journal
+from kvcompat.introspection.callers import passing_along
+from kvcompat.journal import journal
 
 #: What stands for padding, and for a token that came as an embedding or was never shown.
 PAD, UNKNOWN = -1, -2
@@ -179,6 +180,4 @@ def _following(change: Callable[..., Memory], original: Callable[..., Any]) -> C
         remember(cache, change(memory, before - reported_length(cache), *args, *kwargs.values()))
         return result
 
-    # Methods that look at their caller pass over frames of their own name.
-    method.__code__ = method.__code__.replace(co_name=original.__name__)
-    return method
+    return passing_along(original.__name__, method)

@@ -18,7 +18,7 @@ from kvcompat.caches.slots import Slots, by_channel, by_token
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import Pair
 from kvcompat.host.sinks import HOST_SINK_CACHES
-from kvcompat.legacy.origin import users_method
+from kvcompat.introspection.origin import users_method
 from kvcompat.process import process
 
 _OLD_STEPS = ("_get_rerotation_cos_sin", "_apply_key_rotary_pos_emb", "_rotate_half")

@@ -19,8 +19,9 @@ from kvcompat.caches.bounded import BoundedCache
 from kvcompat.caches.feed import Feed
 from kvcompat.caches.rotation import Rotary, Turn
 from kvcompat.errors import CompatError
+from kvcompat.introspection.functions import named
+from kvcompat.introspection.origin import users_method
 from kvcompat.legacy.masks import additive, future
-from kvcompat.legacy.origin import users_method
 from kvcompat.legacy.rope import Rope
 from kvcompat.process import process
 
@@ -117,7 +118,7 @@ class Call:
 
 def _is_padded(decoder_call: dict[str, Any]) -> bool:
     names = inspect.signature(decoder_call["self"].forward).parameters if decoder_call["args"][1:] else ()
-    mask = {**dict(zip(names, decoder_call["args"], strict=False)), **decoder_call["kwargs"]}.get("attention_mask")
+    mask = named(names, decoder_call["args"], decoder_call["kwargs"]).get("attention_mask")
     return mask is not None and not (getattr(mask, "ndim", 0) == 2 and mask.all())
 
 

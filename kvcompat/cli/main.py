@@ -1,11 +1,11 @@
 """The command line."""
 
 import argparse
-import sys
 import traceback
 from collections.abc import Sequence
 from importlib import metadata
 
+from kvcompat.cli.processes import say
 from kvcompat.cli.program import Program
 from kvcompat.cli.run import run
 from kvcompat.cli.verdict import Outcome, Verdict
@@ -85,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(args) if args.command == "run" else _verify(args)
     except KeyboardInterrupt:
-        print("kvcompat: interrupted", file=sys.stderr)
+        say("interrupted")
         return 130
 
 
@@ -93,7 +93,7 @@ def _run(args: argparse.Namespace) -> int:
     try:
         return run(Program.named(args.module, args.words), args.written_for, args.explain)
     except (CompatError, OSError) as error:
-        print(f"kvcompat: {error}", file=sys.stderr)
+        say(str(error))
         return 2
 
 

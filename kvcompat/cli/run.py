@@ -3,10 +3,10 @@
 import os
 import signal
 import subprocess
-import sys
 
 from kvcompat.cli.inside.settings import Setting, with_settings
 from kvcompat.cli.pins import find_pin
+from kvcompat.cli.processes import say
 from kvcompat.cli.program import Program
 from kvcompat.release import parse
 
@@ -16,12 +16,11 @@ def run(program: Program, written_for: str | None, explains: bool) -> int:
         parse(written_for)
     elif pin := find_pin(program.folders):
         written_for = pin.version
-        print(f"kvcompat: written for transformers {pin}", file=sys.stderr)
+        say(f"written for transformers {pin}")
     else:
-        print(
-            "kvcompat: found no transformers pin in the project, so the old release's defaults, such as float32, do "
-            "not apply; name it with --written-for",
-            file=sys.stderr,
+        say(
+            "found no transformers pin in the project, so the old release's defaults, such as float32, do "
+            "not apply; name it with --written-for"
         )
     settings = {Setting.BRIDGE: "1", Setting.WRITTEN_FOR: written_for or "", Setting.EXPLAIN: "1" if explains else ""}
     command, environment = program.command(), with_settings(os.environ, settings)

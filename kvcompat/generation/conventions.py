@@ -12,12 +12,12 @@ from kvcompat.bridge.families import family_of
 from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.links import Link
 from kvcompat.bridge.survey import Survey, survey
-from kvcompat.bridge.usage import parameters_of
 from kvcompat.host import generation as host
 from kvcompat.host.cache import find_keyword
 from kvcompat.host.generation import Era
 from kvcompat.host.version import has
-from kvcompat.legacy.origin import names_in, users_function
+from kvcompat.introspection.functions import names_in, parameters_of
+from kvcompat.introspection.origin import users_function
 from kvcompat.release import OLDEST
 
 PREPARE, UPDATE, REORDER = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_reorder_cache"

@@ -11,6 +11,7 @@ from kvcompat.bridge import bounded_run, state
 from kvcompat.bridge.ownership import calls_for_pairs, is_pairs
 from kvcompat.caches.memory import Memory, recall, remember, reported_length
 from kvcompat.caches.pairs import PairCache
+from kvcompat.context import assigned
 from kvcompat.errors import CompatError
 from kvcompat.generation import ending, handover, links, recording, speculation, stop_strings, turn
 from kvcompat.generation.conventions import Conventions
@@ -46,11 +47,11 @@ def _dispatch(
     if is_drafting := speculation.wants_drafts(request):
         speculation.refuse_recurrent(model)
     if not _has_work(request, conventions, is_drafting):
-        with recording.paused():
+        with assigned(recording.is_paused, True):
             return as_given()
     for part in (model, conventions.decoder) if conventions.family else (model,):
         state.bridge(part)
-    if loops.is_own(request):
+    if loops.is_users(request):
         return _with_own_loop(original, request)
     stop_strings.supply(request)
     if is_drafting and speculation.host_assists_rightly(request, conventions):
@@ -70,7 +71,7 @@ def _concerns_us(conventions: Conventions, cache: Any, kwargs: dict[str, Any]) -
 def _has_work(request: Request, conventions: Conventions, is_drafting: bool) -> bool:
     """Outside the families, a stock model that neither gets nor returns a cache needs nothing from us."""
     model = request.model
-    if conventions.is_old or conventions.family is not None or is_drafting or loops.is_own(request):
+    if conventions.is_old or conventions.family is not None or is_drafting or loops.is_users(request):
         return True
     if host.has_no_key_value_cache(model) or model.config.is_encoder_decoder or getattr(request.ids, "ndim", 2) != 2:
         return False
@@ -98,14 +99,12 @@ def _generate(original: Callable[..., Any], request: Request, conventions: Conve
 
     run = Run(request, conventions, cache, begun, drafts)
     links.attach(run)
-    token = current_run.set(run)
     try:
-        outputs = original(request.model, **request.arguments)
+        with assigned(current_run, run):
+            outputs = original(request.model, **request.arguments)
     except BaseException as error:
         ending.abandon(run, remembered, error)
         raise
-    finally:
-        current_run.reset(token)
 
     is_mapping = isinstance(outputs, Mapping)
     if run.sequences is None or (not is_mapping and given is None):

@@ -12,7 +12,7 @@ from kvcompat.caches.memory import PAD
 from kvcompat.generation.conventions import PREPARE, REORDER, UPDATE
 from kvcompat.generation.rows import select_rows
 from kvcompat.generation.run import Run, current_run
-from kvcompat.legacy.caller import outside_caller
+from kvcompat.introspection.callers import outside_caller
 
 _READ_THE_HISTORY = tuple(
     getattr(logits_process, f"{name}LogitsProcessor")

@@ -1,6 +1,5 @@
 """Calling a model's `prepare_inputs_for_generation`, whichever release it was written for."""
 
-import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -9,11 +8,13 @@ import torch
 
 from kvcompat.caches.bounded import BoundedCache
 from kvcompat.caches.pairs import PairCache
+from kvcompat.context import assigned
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.feeding import Inputs, keep_last, tokens_of
 from kvcompat.host import generation as host
 from kvcompat.host.cache import DynamicCache, find_keyword, given_cache, without_cache
 from kvcompat.host.generation import Era
+from kvcompat.introspection.functions import accepted
 
 LOGIT_COUNTS = ("logits_to_keep", "num_logits_to_keep")
 _FOR_THE_HOOK_ONLY = ("next_sequence_length", "is_first_iteration")
@@ -24,12 +25,6 @@ wanted_columns: ContextVar[range | None] = ContextVar("wanted_columns", default=
 
 def positions_from(mask: torch.Tensor, of_padding: int = 1) -> torch.Tensor:
     return (mask.long().cumsum(-1) - 1).masked_fill(mask == 0, of_padding)
-
-
-def accepted(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return kwargs if takes_any else {name: value for name, value in kwargs.items() if name in parameters}
 
 
 class Preparation:
@@ -74,10 +69,7 @@ class Preparation:
             kwargs["cache_position"] = torch.arange(columns.start, columns.stop, device=ids.device)
         if host.ERA >= Era.NEXT_LENGTH:
             kwargs["next_sequence_length"] = len(columns) if columns.start else None
-        token = wanted_columns.set(columns if self.is_old else None)
-        try:
+        with assigned(wanted_columns, columns if self.is_old else None):
             inputs = self.hook(ids, **(accepted(self.hook, kwargs) if self.is_own else kwargs))
-        finally:
-            wanted_columns.reset(token)
         renamed = {self.conventions.keyword: given_cache(inputs)} if find_keyword(inputs) else {}
         return {name: value for name, value in without_cache(inputs).items() if name not in self.unwanted} | renamed

@@ -1,8 +1,7 @@
 """Each call of a bridged model: note its tokens in the cache, or hand it to the `generate` that prepared it."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -14,24 +13,17 @@ from kvcompat.bridge import state
 from kvcompat.bridge.families import decoders
 from kvcompat.caches.memory import PAD, UNKNOWN, Memory, encode, recall, remember, reported_length
 from kvcompat.caches.pairs import PairCache
+from kvcompat.context import assigned
 from kvcompat.generation.feeding import cache_after
 from kvcompat.generation.reversal import is_object
 from kvcompat.generation.run import current_run
 from kvcompat.host.cache import given_cache
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.generation import has_no_key_value_cache
+from kvcompat.introspection.functions import named
 
 # A model is made of models, and the outermost one speaks for the rest.
-_is_inside = ContextVar("is_inside", default=False)
-
-
-@contextmanager
-def paused() -> Iterator[None]:
-    token = _is_inside.set(True)
-    try:
-        yield
-    finally:
-        _is_inside.reset(token)
+is_paused = ContextVar("is_paused", default=False)
 
 
 def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -40,9 +32,9 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(self, *args, **kwargs)
         run = current_run.get()
         step = run.next_call if run is not None and run.model is self and not args else None
-        if step is None and _is_inside.get():
+        if step is None and is_paused.get():
             return original(self, *args, **kwargs)
-        with paused():
+        with assigned(is_paused, True):
             if run is None or step is None:
                 return _recorded(partial(original, self), self, args, kwargs)
             run.next_call = None
@@ -53,7 +45,7 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _recorded(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     names = inspect.signature(model.forward).parameters if len(args) > 1 else ("input_ids",)
-    arguments = {**dict(zip(names, args, strict=False)), **kwargs}
+    arguments = named(names, args, kwargs)
     ids: Any = arguments.get("input_ids")
     embeddings: Any = arguments.get("inputs_embeds")
     mask: Any = arguments.get("attention_mask")

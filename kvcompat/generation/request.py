@@ -1,6 +1,5 @@
 """The arguments of one call of `generate`."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +9,15 @@ from kvcompat.caches.memory import encode
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import given_cache, without_cache
 from kvcompat.host.generation import setting
+from kvcompat.introspection.functions import named, parameter_names
 
 
 class Request:
     def __init__(self, generate: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        names = tuple(inspect.signature(generate).parameters)[1:] if args else ()
+        names = parameter_names(generate) if args else ()
         self.model, self.cache = model, given_cache(kwargs)
         #: What the host is to be given.
-        self.arguments = {**dict(zip(names, args, strict=False)), **without_cache(kwargs)}
+        self.arguments = named(names, args, without_cache(kwargs))
         self.cache_input = self.arguments.pop("cache_input", None)
         if self.cache_input not in (None, "history", "new"):
             raise CompatError(f'cache_input is "history" or "new", not {self.cache_input!r}.')

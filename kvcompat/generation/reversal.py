@@ -10,7 +10,7 @@ from kvcompat.caches.crop import cut, has_own_state, tensors_in
 from kvcompat.caches.pairs import PairCache
 from kvcompat.errors import CompatError
 from kvcompat.host import layers as host_layers
-from kvcompat.legacy.origin import users_method
+from kvcompat.introspection.origin import users_method
 
 _NOT_STATE = ("_parameters", "_buffers", "_modules", "_kvcompat", "cos", "sin", "freq", "bias")
 

@@ -16,7 +16,6 @@ from kvcompat.caches.pairs import Meaning, PairCache
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.conversation import Conversation
 from kvcompat.generation.feeding import Feeder, Inputs, cache_after, tokens_of
-from kvcompat.generation.preparation import accepted
 from kvcompat.generation.request import Request
 from kvcompat.generation.rows import select_rows
 from kvcompat.generation.speculation import Speculation
@@ -25,6 +24,7 @@ from kvcompat.generation.turn import Turn
 from kvcompat.host import generation as host
 from kvcompat.host.cache import DynamicCache, given_cache, without_cache, write_pairs
 from kvcompat.host.generation import Era
+from kvcompat.introspection.functions import accepted
 
 Model = Callable[..., Any]
 

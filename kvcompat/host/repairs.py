@@ -6,10 +6,10 @@ import torch
 
 from kvcompat import history
 from kvcompat.host.version import has
-from kvcompat.legacy.journal import journal
+from kvcompat.journal import journal
 
 
-def apply() -> None:
+def restore() -> None:
     if has(history.UNMASKS_WRONG_ROWS):
         _unmask_the_right_rows()
 

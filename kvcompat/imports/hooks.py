@@ -10,9 +10,10 @@ from transformers.utils.import_utils import _LazyModule
 
 from kvcompat.host.version import RELEASE
 from kvcompat.imports import lookup
-from kvcompat.imports.probes import is_probe, is_star_import
 from kvcompat.imports.table import removed_from, sections
-from kvcompat.legacy.journal import journal
+from kvcompat.introspection.callers import importer
+from kvcompat.introspection.probes import is_probe, is_star_import
+from kvcompat.journal import journal
 from kvcompat.process import process
 
 
@@ -52,7 +53,7 @@ def _equip(path: str) -> None:
 
     def __getattr__(name: str) -> Any:
         frame = sys._getframe(1)
-        if name == "__all__" and lookup.asker(frame) and is_star_import(frame) and (names.get("__file__") or not own):
+        if name == "__all__" and importer(frame) and is_star_import(frame) and (names.get("__file__") or not own):
             return _old_exports(path, exports, frame)
         if name == "__all__" and exports is not None:
             return exports
@@ -68,11 +69,11 @@ def _equip(path: str) -> None:
     journal.set(module, "__getattr__", __getattr__)
 
 
-def _old_exports(path: str, exports: Sequence[str] | None, importer: FrameType) -> list[str]:
+def _old_exports(path: str, exports: Sequence[str] | None, frame: FrameType) -> list[str]:
     """Today's names and the old ones, except that an old one replaces no name which the importer already has."""
     present = [name for name in vars(sys.modules[path]) if name[0] != "_"]
     old = [*present, *(name for name in removed_from(path, RELEASE) if name[0] != "_")]
-    taken = () if process.written_for else importer.f_locals
+    taken = () if process.written_for else frame.f_locals
     return [*(present if exports is None else exports), *(name for name in old if name not in taken)]
 
 
@@ -86,7 +87,7 @@ class _Finder:
             if finder is not self and hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 spec.loader = spec.loader and _Loader(spec.loader)  # type: ignore[assignment]
                 return spec
-        last, user = sections()[name].vanished_after, lookup.asker(sys._getframe(1))
+        last, user = sections()[name].vanished_after, importer(sys._getframe(1))
         if last and last < RELEASE and user and not is_probe(user):
             return ModuleSpec(name, _Vanished(), is_package=True)  # type: ignore[arg-type]
         return None

@@ -9,9 +9,9 @@ from typing import Any
 from kvcompat.host.version import RELEASE
 from kvcompat.imports import rebuilt
 from kvcompat.imports.placeholder import Placeholder, placeholder
-from kvcompat.imports.probes import is_probe
 from kvcompat.imports.table import Removed, removed_from
-from kvcompat.legacy.caller import is_library
+from kvcompat.introspection.callers import importer
+from kvcompat.introspection.probes import is_probe
 from kvcompat.process import process
 
 ABSENT = object()
@@ -20,18 +20,10 @@ ABSENT = object()
 resolved: dict[tuple[str, str], Any] = {}
 
 
-def asker(frame: FrameType) -> FrameType | None:
-    """The frame of the user's code that wants a name or a module, or None if a library does."""
-    while frame.f_back and frame.f_globals.get("__name__") in ("importlib", "importlib._bootstrap"):
-        frame = frame.f_back
-    home = frame.f_globals.get("__name__") or ""
-    return None if is_library(home) or home.startswith(("kvcompat.", "importlib.")) else frame
-
-
 def answer(module: str, name: str, frame: FrameType) -> Any:
     """What the code in this frame gets for a name that the module lacks."""
     removed = removed_from(module, RELEASE).get(name)
-    if removed is None or (user := asker(frame)) is None:
+    if removed is None or (user := importer(frame)) is None:
         return ABSENT
     if not is_probe(user):
         return resolve(module, name)

@@ -10,7 +10,7 @@ from torch import nn
 from kvcompat import history
 from kvcompat.host.cache import Pair
 from kvcompat.legacy.attributes import Changed, Restored, kept, own
-from kvcompat.legacy.caller import old_call
+from kvcompat.legacy.calls import old_call
 from kvcompat.legacy.rope import Rope, shared
 from kvcompat.legacy.rotary import RotaryEmbedding
 from kvcompat.release import Release

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from kvcompat.host.compiler import is_compiling
-from kvcompat.legacy.caller import called_by_host, old_call
+from kvcompat.introspection.callers import called_by_host
+from kvcompat.legacy.calls import old_call
 from kvcompat.release import NEVER, Release
 
 KEPT = "_kvcompat_kept"
@@ -21,6 +22,10 @@ def own(module: Any, name: str) -> Any:
         if name in store:
             return store[name]
     return None
+
+
+def absent(owner: Any, name: str) -> AttributeError:
+    return AttributeError(f"{owner.__name__!r} object has no attribute {name!r}")
 
 
 class Restored:

@@ -1,12 +1,14 @@
 """The attention subclasses for each backend, which existed from 4.34 to 4.47."""
 
+import sys
 from typing import Any
 
 from kvcompat import history
 from kvcompat.host.version import has
-from kvcompat.legacy.caller import called_by_old_code
-from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import is_users_module, users_function
+from kvcompat.introspection.callers import predates
+from kvcompat.introspection.origin import is_own, users_function
+from kvcompat.journal import journal
+from kvcompat.release import NEVER
 
 SUFFIXES = {"flash_attention_2": "FlashAttention2", "sdpa": "SdpaAttention"}
 RESTORED = "_kvcompat_restored"
@@ -19,14 +21,17 @@ class _AlsoNamed(str):
     base: str
     __hash__ = str.__hash__
 
+    def _stands_for(self, other: object) -> bool:
+        return other == self.base and predates(sys._getframe(2), NEVER, _KNOWS_BACKENDS)
+
     def __eq__(self, other: object) -> bool:
-        return str(self) == other or (other == self.base and called_by_old_code(_KNOWS_BACKENDS))
+        return str(self) == other or self._stands_for(other)
 
     def __ne__(self, other: object) -> bool:
-        return str(self) != other and not (other == self.base and called_by_old_code(_KNOWS_BACKENDS))
+        return str(self) != other and not self._stands_for(other)
 
     def __contains__(self, other: Any) -> bool:
-        return other in str(self) or (other == self.base and called_by_old_code(_KNOWS_BACKENDS))
+        return other in str(self) or self._stands_for(other)
 
     def __reduce__(self) -> Any:
         return str, (str(self),)
@@ -99,7 +104,7 @@ def restore(modeling: Any, prefix: str, attention_class: type) -> None:
         members = {"__module__": modeling.__name__, RESTORED: backend}
         journal.add(modeling, prefix + suffix, _Backend(prefix + suffix, (attention_class,), members))
     for cls in subclasses(modeling, prefix).values():
-        if not is_users_module(cls.__module__):
+        if not is_own(cls):
             _answer_to(cls, attention_class.__name__)
     journal.add(modeling, registry_name(prefix), Registry(eager=attention_class, **subclasses(modeling, prefix)))
     if has(history.FLASH_FUNCTION):

@@ -9,11 +9,13 @@ import torch
 
 from kvcompat.host.cache import acts_as_cache, cache_utils, has_slid
 from kvcompat.host.compiler import is_compiling
+from kvcompat.introspection.callers import module_caller
+from kvcompat.introspection.functions import named
+from kvcompat.introspection.origin import users_method
+from kvcompat.journal import journal
 from kvcompat.legacy import backends, masks
 from kvcompat.legacy.cache.lengths import limit
-from kvcompat.legacy.caller import module_caller, old_call
-from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import users_method
+from kvcompat.legacy.calls import old_call
 
 _METHOD = "_update_causal_mask"
 _BUILDERS = "create_causal_mask", "create_sliding_window_causal_mask"
@@ -93,7 +95,7 @@ def _for_old_callers(original: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(original)
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and module_caller(sys._getframe()):
+        if not is_compiling() and module_caller():
             try:
                 bound = signature.bind(self, *args, **kwargs)
             except TypeError:
@@ -110,7 +112,7 @@ def _with_old_keywords(original: Callable[..., Any]) -> Callable[..., Any]:
 
     def create_mask(*args: Any, **kwargs: Any) -> Any:
         if len(args) > 3 and (isinstance(args[3], torch.Tensor) or any(acts_as_cache(value) for value in args[4:])):
-            args, kwargs = (), {**dict(zip(_OLD_ORDER, args, strict=False)), **kwargs}
+            args, kwargs = (), named(_OLD_ORDER, args, kwargs)
         if "cache_position" not in known:
             kwargs.pop("cache_position", None)
         return original(

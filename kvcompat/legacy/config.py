@@ -6,8 +6,9 @@ from kvcompat import history
 from kvcompat.host import rope
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import has
-from kvcompat.legacy.caller import called_by_host, called_by_old_code
-from kvcompat.legacy.journal import journal
+from kvcompat.introspection.callers import accessing_frame, called_by_host, predates
+from kvcompat.journal import journal
+from kvcompat.legacy.attributes import absent
 
 # A file that says either of these knows the new layout.
 _MODERN = r"""rope_parameters|rope_scaling(\[|\.get\()["']rope_theta"""
@@ -25,10 +26,10 @@ class _Moved:
                 return vars(config)[self.name]
             if not is_compiling() and self.key in rope.parameters(config) and not called_by_host():
                 return config.rope_parameters[self.key]
-        raise AttributeError(f"{(owner or type(config)).__name__!r} object has no attribute {self.name!r}")
+        raise absent(owner or type(config), self.name)
 
     def __set__(self, config: Any, value: Any) -> None:
-        if self.key in rope.parameters(config) and called_by_old_code(_MODERN):
+        if self.key in rope.parameters(config) and predates(accessing_frame(), history.ROPE_PARAMETERS, _MODERN):
             config.rope_parameters = {**config.rope_parameters, self.key: value}
             vars(config).pop(self.name, None)
         else:
@@ -61,7 +62,7 @@ class _RopeScaling:
         self.host = host
 
     def __get__(self, config: Any, owner: type | None = None) -> Any:
-        if config is None or is_compiling() or not called_by_old_code(_MODERN):
+        if config is None or is_compiling() or not predates(accessing_frame(), history.ROPE_PARAMETERS, _MODERN):
             return self.host.__get__(config, owner)
         if any(isinstance(value, dict) for value in rope.parameters(config).values()):
             return self.host.__get__(config, owner)  # a setting for each kind of layer has no old form

@@ -4,7 +4,7 @@ from typing import Any
 
 import transformers
 
-from kvcompat.legacy.journal import journal
+from kvcompat.journal import journal
 
 
 class _TopLevel:

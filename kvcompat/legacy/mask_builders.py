@@ -7,9 +7,9 @@ from typing import Any
 
 import transformers
 
+from kvcompat.journal import journal
 from kvcompat.legacy import backends, causal_masks, masks
 from kvcompat.legacy.attributes import Restored
-from kvcompat.legacy.journal import journal
 
 _HOME = "modeling_attn_mask_utils"
 _BUILDERS = {

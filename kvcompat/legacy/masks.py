@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from kvcompat.introspection.functions import named
+
 
 def additive(hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
@@ -80,7 +82,7 @@ def prepare_4d_causal_attention_mask_with_cache_position(
     if attention_mask is not None and attention_mask.dim() == 4:
         return attention_mask
     first = next((index for index, value in enumerate(args) if torch.is_tensor(value)), len(args))
-    given = {**dict(zip(("cache_position", "batch_size", "config"), args[first:], strict=False)), **kwargs}
+    given = named(("cache_position", "batch_size", "config"), args[first:], kwargs)
     window = getattr(given.get("config"), "sliding_window", None)
     return by_slots(attention_mask, given["cache_position"], given["batch_size"], target_length, dtype, window)
 

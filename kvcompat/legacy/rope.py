@@ -9,7 +9,7 @@ import torch
 
 from kvcompat.host import rope as host
 from kvcompat.host.compiler import is_compiling
-from kvcompat.legacy.caller import old_call
+from kvcompat.legacy.calls import old_call
 
 _shared: WeakValueDictionary[Hashable, torch.Tensor] = WeakValueDictionary()
 

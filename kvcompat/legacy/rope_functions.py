@@ -7,7 +7,7 @@ import torch
 from kvcompat import history
 from kvcompat.host import rope
 from kvcompat.host.version import has
-from kvcompat.legacy.journal import journal
+from kvcompat.journal import journal
 from kvcompat.legacy.rope import Rope, head_dim
 
 

@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 from kvcompat import history
+from kvcompat.introspection.origin import users_method
 from kvcompat.legacy.attributes import Restored, kept, own
-from kvcompat.legacy.caller import is_library, old_call
+from kvcompat.legacy.calls import old_call
 from kvcompat.legacy.rope import Rope
 from kvcompat.process import process
 from kvcompat.release import OLDEST, Release
@@ -71,8 +72,7 @@ def _rebuild(rotary: Any, length: int, device: Any, dtype: torch.dtype) -> None:
 
 def build_own_tables(rotary: Any) -> None:
     """The old constructors ended by calling `_set_cos_sin_cache`, which subclasses override."""
-    home = type(rotary)._set_cos_sin_cache.__module__
-    if home != __name__ and not is_library(home):
+    if users_method(type(rotary), "_set_cos_sin_cache"):
         _rebuild(rotary, rotary.max_position_embeddings, torch.device("cpu"), torch.get_default_dtype())
 
 

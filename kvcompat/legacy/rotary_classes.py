@@ -8,11 +8,13 @@ from torch import nn
 
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE, came_after
+from kvcompat.introspection.callers import module_called_by_host
+from kvcompat.introspection.functions import named
+from kvcompat.introspection.origin import users_method
+from kvcompat.journal import journal
 from kvcompat.legacy import rope
 from kvcompat.legacy.attributes import kept, own
-from kvcompat.legacy.caller import module_called_by_host, old_call
-from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import users_method
+from kvcompat.legacy.calls import old_call
 from kvcompat.legacy.rotary import RotaryEmbedding, build_own_tables
 from kvcompat.process import process
 
@@ -54,7 +56,7 @@ def _constructor(original: Any) -> Any:
     known = inspect.signature(original).parameters
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        given = {**dict(zip(_OLD_ARGUMENTS, args, strict=False)), **kwargs}
+        given = named(_OLD_ARGUMENTS, args, kwargs)
         dim = given.get("dim", given.get("head_dim"))  # Falcon's name for it
         config = given.get("config", None if isinstance(dim, int) else dim)
         if config is not None and "config" in known and "dim" not in known:  # the other arguments have gone

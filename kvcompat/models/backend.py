@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from kvcompat import history
 from kvcompat.history.families import RUNS_SDPA
 from kvcompat.host.version import has
-from kvcompat.legacy.journal import journal
+from kvcompat.journal import journal
 from kvcompat.models.authorship import is_old
 from kvcompat.process import process
 

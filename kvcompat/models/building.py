@@ -5,7 +5,7 @@ to refill that and to spare the rest. Old code did neither.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,11 +16,14 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from kvcompat import history
+from kvcompat.bridge.families import FAMILIES
+from kvcompat.context import assigned
 from kvcompat.host.loading import withholds_weights
 from kvcompat.host.version import has
-from kvcompat.legacy.journal import journal
+from kvcompat.introspection.origin import is_own, users_method
+from kvcompat.journal import journal
 from kvcompat.models import tying
-from kvcompat.models.authorship import is_old, is_own, parts_of
+from kvcompat.models.authorship import is_old, parts_of
 
 _FILLED = "_is_hf_initialized"
 #: How many elements of the matrices that the user's modules make are kept, in case the checkpoint lacks them.
@@ -36,14 +39,17 @@ class _Build:
 _build: ContextVar[_Build | None] = ContextVar("build", default=None)
 
 
-def restore(has_old_modules: Callable[[type], bool]) -> None:
+def restore() -> None:
     if not has(history.BUILDS_WITHOUT_WEIGHTS):
         return
 
     def building_for_real(original: Any) -> Any:
         def get_init_context(cls: type, *args: Any, **kwargs: Any) -> list[Any]:
             contexts = original(cls, *args, **kwargs)
-            if not (is_own(cls) or has_old_modules(cls) or _may_wrap_own_model(cls)) or is_deepspeed_zero3_enabled():
+            if (
+                not (is_own(cls) or _may_build_old_modules(cls) or _may_wrap_own_model(cls))
+                or is_deepspeed_zero3_enabled()
+            ):
                 return contexts
             return [*(context for context in contexts if not withholds_weights(context)), _building()]
 
@@ -59,19 +65,20 @@ def restore(has_old_modules: Callable[[type], bool]) -> None:
         journal.set(PreTrainedModel, "all_tied_weights_keys", _LatePostInit())
 
 
+def _may_build_old_modules(model_class: type) -> bool:
+    """Whether this is a model of a known family whose construction runs the user's code."""
+    for family in FAMILIES:
+        if issubclass(model_class, family.stock_class("PreTrainedModel")):
+            built = model_class, getattr(family.modeling, family.attention_class.__name__)
+            constructors = model_class, family.decoder_class, family.layer_class, family.attention_class
+            return any(map(is_own, built)) or any(users_method(cls, "__init__") for cls in constructors)
+    return False
+
+
 def _may_wrap_own_model(cls: Any) -> bool:
     """A stock composite builds its parts through the Auto classes, with which the user's can be registered."""
     is_composite = AutoConfig in getattr(cls.config_class, "sub_configs", {}).values()
     return is_composite and any(map(is_own, CONFIG_MAPPING._extra_content.values()))
-
-
-@contextlib.contextmanager
-def _within(build: _Build | None) -> Iterator[None]:
-    token = _build.set(build)
-    try:
-        yield
-    finally:
-        _build.reset(token)
 
 
 @contextlib.contextmanager
@@ -88,7 +95,7 @@ def _building() -> Iterator[None]:
         return _on_meta(parameter)
 
     with (
-        _within(build),
+        assigned(_build, build),
         torch.nn.modules.module.register_module_parameter_registration_hook(withhold),
         torch.random.fork_rng(
             devices=[], enabled=has(history.LOADS_ON_META_DEVICE)
@@ -109,7 +116,7 @@ def _outside_any_build(original: Any) -> Any:
     """A constructor may load a part of its model, such as a vision tower, from a checkpoint of its own."""
 
     def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
-        with _within(None):
+        with assigned(_build, None):
             return original(cls, *args, **kwargs)
 
     return from_pretrained

@@ -7,8 +7,9 @@ from transformers import PreTrainedModel, modeling_utils
 
 from kvcompat import history
 from kvcompat.host.version import has
-from kvcompat.legacy.journal import journal
-from kvcompat.models.authorship import is_old, is_own, parts_of
+from kvcompat.introspection.origin import is_own
+from kvcompat.journal import journal
+from kvcompat.models.authorship import is_old, parts_of
 
 
 def restore() -> None:

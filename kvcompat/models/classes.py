@@ -10,9 +10,9 @@ from kvcompat import history
 from kvcompat.bridge.families import FAMILIES
 from kvcompat.host.generation import CACHE_KEYWORD
 from kvcompat.host.version import has
-from kvcompat.legacy.journal import journal
+from kvcompat.introspection.origin import defines, descendants
+from kvcompat.journal import journal
 from kvcompat.models import other_families, tying
-from kvcompat.models.authorship import defines, descendants
 
 _adapted: WeakSet[type] = WeakSet()
 

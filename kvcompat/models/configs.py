@@ -1,7 +1,6 @@
 """Config attributes that 5.0 dropped, and old config classes' own rotary settings."""
 
 import inspect
-import sys
 from copy import copy
 from typing import Any, NoReturn
 
@@ -10,11 +9,13 @@ from transformers import PretrainedConfig
 from kvcompat import history
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import has
-from kvcompat.imports.probes import is_probe
+from kvcompat.introspection.callers import accessing_frame, called_by_host, home, is_outside
+from kvcompat.introspection.origin import own_classes, users_function
+from kvcompat.introspection.probes import is_probe
+from kvcompat.journal import journal
 from kvcompat.legacy import config as stock_config
-from kvcompat.legacy.caller import called_by_host, is_library, is_outside, past_accessors
-from kvcompat.legacy.journal import journal
-from kvcompat.models.authorship import for_each_subclass, is_old, is_own
+from kvcompat.legacy.attributes import absent
+from kvcompat.models.authorship import is_old
 
 _MOVED = ("rope_theta", "partial_rotary_factor")
 _MODEL_DEFAULTS: dict[str, Any] = {
@@ -50,7 +51,7 @@ def restore() -> None:
     initialiser = "__post_init__" if hasattr(PretrainedConfig, "__post_init__") else "__init__"
     journal.wrap(PretrainedConfig, initialiser, _keeping_settings)
     journal.wrap(PretrainedConfig, "_get_generation_parameters", _unless_old)
-    for_each_subclass(PretrainedConfig, _adapt)
+    journal.for_each_subclass(PretrainedConfig, _adapt)
 
 
 class _Default:
@@ -61,12 +62,12 @@ class _Default:
 
     def __get__(self, config: Any, owner: type | None = None) -> Any:
         if config is not None and not is_compiling():
-            frame = past_accessors(sys._getframe())
+            frame = accessing_frame()
             if is_old(type(config)) and (self.name in _MODEL_DEFAULTS or is_outside(frame)):
                 return copy(self.value)
             if is_outside(frame) and not is_probe(frame):
                 return copy(self.value)
-        raise _absent(owner, self.name)
+        raise absent(owner, self.name)
 
 
 def _unless_old(original: Any) -> Any:
@@ -78,18 +79,14 @@ def _adapt(cls: Any) -> None:
     if not is_old(cls):
         return
     # From 5.4, a class without a constructor is given one that skips its parent's.
-    written = (vars(base)["__init__"] for base in cls.__mro__ if is_own(base) and "__init__" in vars(base))
-    inherited = next((init for init in written if _is_users(init)), None)
+    written = (vars(base)["__init__"] for base in own_classes(cls) if "__init__" in vars(base))
+    inherited = next((init for init in written if users_function(init) is init), None)
     if inherited is not None and inherited is not cls.__init__ and not inspect.get_annotations(cls):
         journal.set(cls, "__init__", inherited)
     if PretrainedConfig in cls.__bases__:  # a stock config keeps the rotary settings its own way
         for name in {"rope_scaling", *_MOVED} - vars(cls).keys():
             journal.set(cls, name, _Plain())
         journal.set(cls, "rope_parameters", _RopeParameters())
-
-
-def _is_users(constructor: Any) -> bool:
-    return inspect.isfunction(constructor) and not is_library(constructor.__globals__["__name__"])
 
 
 class _Plain:
@@ -99,7 +96,7 @@ class _Plain:
         self.name = name
 
     def __get__(self, config: Any, owner: type | None = None) -> NoReturn:
-        raise _absent(owner, self.name)
+        raise absent(owner, self.name)
 
 
 class _RopeParameters:
@@ -107,12 +104,12 @@ class _RopeParameters:
 
     def __get__(self, config: Any, owner: type | None = None) -> dict[str, Any] | None:
         own = {} if config is None else vars(config)
-        asker = None if is_compiling() else past_accessors(sys._getframe())
+        asker = None if is_compiling() else accessing_frame()
         if asker and asker.f_code.co_name == "validate_rope":
             return None
-        is_being_built = asker and asker.f_globals.get("__name__") == "transformers.configuration_utils"
+        is_being_built = asker and home(asker) == "transformers.configuration_utils"
         if is_being_built or not ("rope_theta" in own or "rope_scaling" in own):
-            raise _absent(owner, "rope_parameters")
+            raise absent(owner, "rope_parameters")
         scaling = own.get("rope_scaling") or {}
         parameters = {"rope_type": scaling.get("type", "default"), "rope_theta": 10000.0}
         if "max_position_embeddings" in own and scaling:
@@ -148,7 +145,3 @@ def _keeping_settings(original: Any) -> Any:
         vars(config).update(kept)
 
     return initialise
-
-
-def _absent(owner: Any, name: str) -> AttributeError:
-    return AttributeError(f"{owner.__name__!r} object has no attribute {name!r}")

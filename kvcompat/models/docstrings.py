@@ -6,8 +6,8 @@ import sys
 from typing import Any
 
 from kvcompat.host.loading import DOCSTRING_MODULE
-from kvcompat.legacy.caller import is_library
-from kvcompat.legacy.journal import journal
+from kvcompat.introspection.origin import is_library
+from kvcompat.journal import journal
 
 
 def restore() -> None:

@@ -8,8 +8,8 @@ from transformers import PreTrainedModel
 from transformers.models.auto.auto_factory import _LazyAutoMapping
 from transformers.models.auto.configuration_auto import _LazyConfigMapping
 
-from kvcompat.legacy.journal import journal
-from kvcompat.models.authorship import is_own
+from kvcompat.introspection.origin import is_own
+from kvcompat.journal import journal
 
 
 def restore() -> None:

@@ -21,8 +21,9 @@ from kvcompat.history.families import RETURNS_CACHE
 from kvcompat.host.cache import CACHE_KEYWORDS, Cache, find_keyword, given_cache, without_cache
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import VERSION, came_after
-from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import users_function, users_methods
+from kvcompat.introspection.functions import named, parameter_names
+from kvcompat.introspection.origin import users_function, users_methods
+from kvcompat.journal import journal
 from kvcompat.models import layouts
 from kvcompat.release import OLDEST
 
@@ -40,7 +41,7 @@ def adapt(cls: type) -> None:
 
 
 def _wrap(family: str, module: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    names = tuple(inspect.signature(original).parameters)[1:]
+    names = parameter_names(original)
     keyword = find_keyword(names) or ""
     place = names.index(keyword)
 
@@ -53,7 +54,7 @@ def _wrap(family: str, module: str, original: Callable[..., Any]) -> Callable[..
         _refuse_old_attention(self, module)
         if not (is_pairs(given) or (given is None and _returns_pairs(self, family))):
             return original(self, *args, **kwargs)
-        arguments = without_cache({**dict(zip(names, args, strict=False)), **kwargs})
+        arguments = without_cache(named(names, args, kwargs))
         return _run(self, family, given, arguments, lambda **passed: original(self, **passed), keyword)
 
     return forward

@@ -6,14 +6,14 @@ from typing import Any
 
 from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
-from kvcompat.legacy.journal import journal
-from kvcompat.models.authorship import for_each_subclass, is_own
+from kvcompat.introspection.origin import is_own
+from kvcompat.journal import journal
 
 _POSTPONED = "_kvcompat_postponed"
 
 
 def restore() -> None:
-    for_each_subclass(PreTrainedTokenizerBase, _adapt)
+    journal.for_each_subclass(PreTrainedTokenizerBase, _adapt)
     if hasattr(PreTrainedTokenizerBase, "batch_encode_plus"):
         return
     for method in (encode_plus, batch_encode_plus):

@@ -9,9 +9,11 @@ import torch
 from transformers import PreTrainedModel, modeling_utils
 
 from kvcompat import history
+from kvcompat.context import assigned
 from kvcompat.host.version import came_after, has
-from kvcompat.legacy.journal import journal
-from kvcompat.models.authorship import defines, is_old, is_own, parts_of
+from kvcompat.introspection.origin import defines, is_own
+from kvcompat.journal import journal
+from kvcompat.models.authorship import is_old, parts_of
 from kvcompat.process import process
 
 _HEAD = "lm_head.weight"
@@ -139,11 +141,8 @@ def _accepting_lists(original: Any) -> Any:
 
 def _noting_load(original: Any) -> Any:
     def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
-        token = _head_is_loaded.set(True)
-        try:
+        with assigned(_head_is_loaded, True):
             return original(cls, *args, **kwargs)
-        finally:
-            _head_is_loaded.reset(token)
 
     return from_pretrained
 

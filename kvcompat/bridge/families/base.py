@@ -13,8 +13,9 @@ from kvcompat import history
 from kvcompat.errors import CompatError
 from kvcompat.history.families import MILESTONES, attention_cache_keyword
 from kvcompat.host.version import VERSION, checkpoints_itself, has
+from kvcompat.introspection.functions import names_in
+from kvcompat.introspection.origin import descendants
 from kvcompat.legacy import masks
-from kvcompat.legacy.origin import descendants, names_in
 from kvcompat.legacy.rope import head_dim
 from kvcompat.legacy.rotary import RotaryEmbedding
 from kvcompat.legacy.rotary_classes import takes_seq_len

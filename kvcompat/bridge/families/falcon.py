@@ -13,7 +13,7 @@ from kvcompat.host.cache import Pair
 from kvcompat.host.version import has
 from kvcompat.legacy import attention, backends, masks
 from kvcompat.legacy.attributes import Changed, Restored, kept, own
-from kvcompat.legacy.caller import old_call
+from kvcompat.legacy.calls import old_call
 from kvcompat.legacy.rope import rotate
 from kvcompat.legacy.rotary import RotaryEmbedding, rope_of, tables
 from kvcompat.release import NEVER, OLDEST, Release

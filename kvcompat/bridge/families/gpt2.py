@@ -7,10 +7,11 @@ import torch
 
 from kvcompat.bridge.families.base import Family
 from kvcompat.host.compiler import is_compiling
+from kvcompat.introspection.functions import named
+from kvcompat.introspection.origin import users_function
+from kvcompat.journal import journal
 from kvcompat.legacy import attention
-from kvcompat.legacy.caller import old_call
-from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import users_function
+from kvcompat.legacy.calls import old_call
 
 
 def _attn(
@@ -43,7 +44,7 @@ def _asking_the_module(original: Any) -> Any:
     def eager_attention_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) > 4 or "scaling" in kwargs or is_compiling() or old_call.get() is None:
             return original(module, *args, **kwargs)
-        given = {**dict(zip(("query", "key", "value", "attention_mask"), args, strict=False)), **kwargs}
+        given = named(("query", "key", "value", "attention_mask"), args, kwargs)
         mask = attention.cut(given["attention_mask"], given["key"])
         mixed, weights = _attn(module, given["query"], given["key"], given["value"], mask, given.get("head_mask"))
         return mixed.transpose(1, 2), weights

@@ -11,7 +11,7 @@ from kvcompat.bridge.families.base import Family
 from kvcompat.host import rope
 from kvcompat.legacy import attention, masks
 from kvcompat.legacy.attributes import Restored
-from kvcompat.legacy.caller import old_call
+from kvcompat.legacy.calls import old_call
 from kvcompat.release import Release
 
 

@@ -9,9 +9,10 @@ from torch import nn
 from kvcompat import history
 from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.step import current_step
+from kvcompat.introspection.functions import named
+from kvcompat.journal import journal
 from kvcompat.legacy import attention
 from kvcompat.legacy.attributes import Restored
-from kvcompat.legacy.journal import journal
 from kvcompat.release import Release
 
 if TYPE_CHECKING:
@@ -59,8 +60,7 @@ class OPT(Family):
         takes = inspect.signature(self.attention_class.__init__).parameters
         if not is_old or "embed_dim" in takes:
             return args, kwargs
-        old = {"dropout": 0.0, "is_decoder": False, "bias": True, **dict(zip(_OLD_CONSTRUCTOR, args, strict=False))}
-        old.update(kwargs)
+        old = {"dropout": 0.0, "is_decoder": False, "bias": True, **named(_OLD_CONSTRUCTOR, args, kwargs)}
         config = self.modeling.OPTConfig(
             hidden_size=old["embed_dim"],
             num_attention_heads=old["num_heads"],

@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers import GenerationMixin
 
-from kvcompat.bridge.usage import parameters_of
-from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import users_method
+from kvcompat.introspection.functions import parameters_of
+from kvcompat.introspection.origin import users_method
+from kvcompat.journal import journal
 
 _OLD, _NEW = "_prepare_encoder_decoder_kwargs_for_generation", "_prepare_text_encoder_decoder_kwargs_for_generation"
 

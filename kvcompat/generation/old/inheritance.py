@@ -7,8 +7,8 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from kvcompat import history
 from kvcompat.generation.conventions import PREPARE
 from kvcompat.host.version import has
-from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import users_method
+from kvcompat.introspection.origin import users_method
+from kvcompat.journal import journal
 
 
 def restore() -> None:

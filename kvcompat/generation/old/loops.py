@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
-from kvcompat.bridge.usage import parameters_of
 from kvcompat.caches.memory import reported_length
+from kvcompat.context import assigned
 from kvcompat.errors import CompatError
 from kvcompat.generation.request import Request
 from kvcompat.host import generation as host
 from kvcompat.host.cache import DynamicCache, given_cache, without_cache
 from kvcompat.host.version import VERSION
-from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import names_in, users_method
+from kvcompat.introspection.functions import named, names_in, parameters_of
+from kvcompat.introspection.origin import users_method
+from kvcompat.journal import journal
 
 Method = Callable[..., Any]
 
@@ -67,7 +68,7 @@ def _takes_criteria(model: Any, name: str) -> bool:
     return function is not None and ("stopping_criteria" in parameters_of(function) or name in names_in(function))
 
 
-def is_own(request: Request) -> bool:
+def is_users(request: Request) -> bool:
     """Whether this call of `generate` is to run the user's loop."""
     name = "sample" if request.setting("do_sample") else "greedy_search"
     is_replaced = _takes_criteria(request.model, name) or _takes_criteria(request.model, "_sample")
@@ -96,13 +97,12 @@ def sample(
 def _through_generate(
     model: Any, ids: Any, processors: list[Any], criteria: Any, samples: bool, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    kwargs = {name: it for name, it in (dict(zip(_PARAMETERS, args, strict=False)) | kwargs).items() if it is not None}
+    kwargs = {name: it for name, it in named(_PARAMETERS, args, kwargs).items() if it is not None}
     criteria, streamer = StoppingCriteriaList(criteria or ()), kwargs.pop("streamer", None)
     neutral = {name: value for name, value in _NEUTRAL.items() if hasattr(model.generation_config, name)}
     settings = {**neutral, "do_sample": samples, "max_length": criteria.max_length or _NO_LIMIT, **kwargs}
     settings["decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"] = ids
-    token = _is_stock.set(True)
-    try:
+    with assigned(_is_stock, True):
         return GenerationMixin.generate(
             model,
             # Inside lists of their own, where the host does not take them for doubles of its defaults.
@@ -111,8 +111,6 @@ def _through_generate(
             streamer=streamer and _WithoutPrompt(streamer),
             **settings,
         )
-    finally:
-        _is_stock.reset(token)
 
 
 class _Chain:
@@ -147,11 +145,8 @@ def _deferring(old_names: tuple[str, ...], original: Method) -> Method:
                 f"This code replaces {name}, which generate of transformers {VERSION} no longer calls, and whose beam "
                 "scorer is gone. Run it on its own release, or generate with num_beams=1."
             )
-        token = _is_stock.set(True)
-        try:
+        with assigned(_is_stock, True):
             return getattr(self, name)(input_ids, *args, **_as_it_was_called(input_ids, kwargs))
-        finally:
-            _is_stock.reset(token)
 
     return loop
 

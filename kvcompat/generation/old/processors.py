@@ -8,8 +8,8 @@ from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 from kvcompat import history
 from kvcompat.host import generation as host
 from kvcompat.host.version import has
-from kvcompat.legacy.caller import outside_caller
-from kvcompat.legacy.journal import journal
+from kvcompat.introspection.callers import outside_caller
+from kvcompat.journal import journal
 
 Method = Callable[..., Any]
 

@@ -9,19 +9,20 @@ from transformers import GenerationMixin
 
 from kvcompat import history
 from kvcompat.bridge import state
-from kvcompat.bridge.bytecode import takes_second_item
 from kvcompat.bridge.families import FAMILIES
 from kvcompat.caches.memory import tokens_seen
 from kvcompat.generation.conventions import PREPARE, UPDATE
 from kvcompat.generation.feeding import keep_last
-from kvcompat.generation.preparation import LOGIT_COUNTS, accepted, positions_from, wanted_columns
+from kvcompat.generation.preparation import LOGIT_COUNTS, positions_from, wanted_columns
 from kvcompat.host import generation as host
 from kvcompat.host.cache import given_cache, without_cache
 from kvcompat.host.generation import Era
 from kvcompat.host.version import has
-from kvcompat.legacy.caller import outside_caller, predates
-from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import users_method
+from kvcompat.introspection.bytecode import takes_second_item
+from kvcompat.introspection.callers import outside_caller, predates
+from kvcompat.introspection.functions import accepted, named
+from kvcompat.introspection.origin import users_method
+from kvcompat.journal import journal
 
 Method = Callable[..., Any]
 
@@ -59,7 +60,7 @@ def _preparing(original: Method) -> Method:
         is_told = "next_sequence_length" in kwargs or (host.ERA < Era.NEXT_LENGTH and "cache_position" in kwargs)
         if columns is None and (is_told or any(type(it) is int for it in args) or not _is_called_by_old_code()):
             return original(self, input_ids, *args, **kwargs)
-        kwargs |= zip(("past_key_values", "attention_mask", "inputs_embeds"), args, strict=False)
+        kwargs = named(("past_key_values", "attention_mask", "inputs_embeds"), args, kwargs)
         keyword = "cache" if "cache" in kwargs else "past_key_values"
         cache, is_seq2seq = given_cache(kwargs), self.config.is_encoder_decoder
         mask = None if is_seq2seq else kwargs.get("attention_mask")
@@ -116,7 +117,7 @@ def _updating(original: Method) -> Method:
     ) -> Any:
         if not _is_called_by_old_code():
             return original(self, outputs, model_kwargs, *args, **kwargs)
-        options = accepted(original, dict(zip(("is_encoder_decoder",), args, strict=False)) | kwargs)
+        options = accepted(original, named(("is_encoder_decoder",), args, kwargs))
         if "model_inputs" in accepted(original, {"model_inputs": None}):  # 4.38 and 4.39
             options.setdefault("model_inputs", {})
         slots = model_kwargs.get("cache_position")

@@ -11,8 +11,9 @@ from kvcompat import history
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, cache_utils, write_pairs
 from kvcompat.host.version import VERSION, has
+from kvcompat.introspection.functions import named
+from kvcompat.journal import journal
 from kvcompat.legacy.exports import export
-from kvcompat.legacy.journal import journal
 
 _STATIC_ARGUMENTS = "config", "max_batch_size", "max_cache_len", "device", "dtype", "layer_device_map"
 _STATIC_KINDS = (
@@ -89,7 +90,7 @@ def _static(original: Callable[..., None]) -> Callable[..., None]:
         if not (has_size or kwargs.keys() & {"batch_size", "max_batch_size"}):
             original(self, *args, **kwargs)
             return
-        given = {**dict(zip(_STATIC_ARGUMENTS, args, strict=False)), **kwargs}
+        given = named(_STATIC_ARGUMENTS, args, kwargs)
         size = given.pop("batch_size", None) or given.get("max_batch_size")
         given["max_cache_len"] = given.get("max_cache_len") or given["config"].max_position_embeddings
         original(self, **{**given, "max_batch_size": size})

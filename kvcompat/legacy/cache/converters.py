@@ -9,8 +9,8 @@ from kvcompat import history
 from kvcompat.caches.pairs import Meaning, PairCache
 from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, cache_utils, seen_tokens, set_seen_tokens
 from kvcompat.host.version import has
+from kvcompat.journal import journal
 from kvcompat.legacy.cache.indexing import entries
-from kvcompat.legacy.journal import journal
 
 _EncoderDecoderCache: Any = getattr(cache_utils, "EncoderDecoderCache", None)
 

@@ -10,9 +10,9 @@ from kvcompat import history
 from kvcompat.host.cache import HAS_LAYERS, UNHELD, Cache, cache_utils, has_slid, plain_layer
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import has
+from kvcompat.introspection.callers import asking_frame, predates
+from kvcompat.journal import journal
 from kvcompat.legacy.cache import lists
-from kvcompat.legacy.caller import asking_frame, predates
-from kvcompat.legacy.journal import journal
 
 _NAMES = "max_length", "maximum_length", "tokens_to_remove"
 

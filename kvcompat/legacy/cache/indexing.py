@@ -12,9 +12,9 @@ from kvcompat import history
 from kvcompat.host.cache import HAS_LAYERS, DynamicCache, cache_utils, has_slid
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import has
+from kvcompat.introspection.callers import asking_frame, predates
+from kvcompat.journal import journal
 from kvcompat.legacy.cache import lists
-from kvcompat.legacy.caller import asking_frame, predates
-from kvcompat.legacy.journal import journal
 
 _KNOWS_LAYERS = r"DynamicCache\(config|\bmasking_utils\b|past_key_values\.update\(|DynamicLayer|CacheLayerMixin"
 _KNOWS_TRIPLES = r"_sliding_window_tensor|ddp_cache_data"

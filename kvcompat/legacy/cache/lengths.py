@@ -9,9 +9,9 @@ from kvcompat import history
 from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, seen_tokens, set_seen_tokens
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import has
-from kvcompat.legacy.caller import asking_frame, predates
-from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import users_method
+from kvcompat.introspection.callers import asking_frame, predates
+from kvcompat.introspection.origin import users_method
+from kvcompat.journal import journal
 from kvcompat.release import Release
 
 _LIMITS = "get_max_cache_shape", "get_max_length"

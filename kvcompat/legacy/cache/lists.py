@@ -7,8 +7,9 @@ import torch
 
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import HAS_LAYERS, Cache, has_slid, is_sliding, plain_layer, seen_tokens, set_seen_tokens
-from kvcompat.legacy.caller import called_by_host
-from kvcompat.legacy.journal import journal
+from kvcompat.introspection.callers import called_by_host
+from kvcompat.journal import journal
+from kvcompat.legacy.attributes import absent
 
 # On a layer: what old code put there that is no tensor, such as a placeholder. The host takes that layer for empty.
 _ASIDE = "_kvcompat_aside"
@@ -132,7 +133,7 @@ class _Side:
         if self.name in vars(cache):
             return vars(cache)[self.name]
         if not isinstance(vars(cache).get("layers"), list) or called_by_host():
-            raise AttributeError(f"{type(cache).__name__!r} object has no attribute {self.name!r}")
+            raise absent(type(cache), self.name)
         check_whole(cache)
         return LayerList(cache, self.side)
 

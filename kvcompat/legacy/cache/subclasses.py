@@ -16,10 +16,11 @@ from kvcompat.errors import CompatError
 from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, read_pairs
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import has
+from kvcompat.introspection.callers import asking_frame, is_outside, passing_along
+from kvcompat.introspection.functions import names_in
+from kvcompat.introspection.origin import is_own, own_classes, users_function
+from kvcompat.journal import journal
 from kvcompat.legacy.cache.cropping import zero_empties
-from kvcompat.legacy.caller import asking_frame, is_outside
-from kvcompat.legacy.journal import journal
-from kvcompat.legacy.origin import descendants, is_users_module, names_in, users_function
 
 _OLD_MEMBERS = {"key_cache", "value_cache", "seen_tokens", "_seen_tokens", "get_usable_length"}
 _NEW_MEMBERS = {"layers", "layer_class_to_replicate", "layer_classes"}
@@ -30,19 +31,15 @@ _OVER_LAYERS = "reorder_cache", "crop", "batch_repeat_interleave", "batch_select
 _verdicts: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 
-def _own_bases(cls: type) -> list[type]:
-    return [base for base in cls.__mro__ if is_users_module(base.__module__)]
-
-
 def _names(cls: type) -> set[str]:
-    functions = (users_function(member) for base in _own_bases(cls) for member in vars(base).values())
+    functions = (users_function(member) for base in own_classes(cls) for member in vars(base).values())
     return set().union(*map(names_in, filter(None, functions)))
 
 
 def is_old(cls: type) -> bool:
     """Whether this cache class keeps its tensors as classes did before they had layers."""
     if cls not in _verdicts:
-        own, names = _own_bases(cls), _names(cls)
+        own, names = own_classes(cls), _names(cls)
         is_direct = next(base for base in cls.__mro__ if base not in own and issubclass(base, Cache)) is Cache
         _verdicts[cls] = bool(own) and not names & _NEW_MEMBERS and (is_direct or bool(names & _OLD_MEMBERS))
     return _verdicts[cls]
@@ -52,7 +49,7 @@ def is_old(cls: type) -> bool:
 def takes_tables(cls: type) -> bool:
     """Whether it cuts up the whole rotary tables that `cache_kwargs` had at first, and knows no other form."""
     try:
-        source = "".join(map(inspect.getsource, _own_bases(cls)))
+        source = "".join(map(inspect.getsource, own_classes(cls)))
     except (OSError, TypeError):  # it came from exec or a prompt
         return False
     return "cos" in _names(cls) and bool(_CUTS_TABLE.search(source)) and not _KNOWS_ROWS.search(source)
@@ -138,12 +135,11 @@ def _over_layers(name: str, inherited: Callable[..., Any]) -> Callable[..., Any]
             )
         return inherited(self, *args, **kwargs)
 
-    method.__code__ = method.__code__.replace(co_name=name)  # so that it counts as passing the call along
-    return method
+    return passing_along(name, method)
 
 
 def _adapt(cls: type) -> None:
-    if not is_users_module(cls.__module__):
+    if not is_own(cls):
         return
 
     def parameters(name: str) -> Any:
@@ -169,11 +165,6 @@ def _adapt(cls: type) -> None:
         journal.add(cls, "__bool__", lambda cache: True)
 
 
-def _init_subclass(cls: Any, **kwargs: Any) -> None:
-    super(Cache, cls).__init_subclass__(**kwargs)
-    _adapt(cls)
-
-
 def _register_buffer(self: Any, name: str, tensor: torch.Tensor | None, persistent: bool = True) -> None:
     setattr(self, name, tensor)
 
@@ -184,6 +175,4 @@ def restore() -> None:
     if not HAS_LAYERS:
         return
     journal.wrap(Cache, "__init__", _bare_base)
-    journal.set(Cache, "__init_subclass__", classmethod(_init_subclass))
-    for cls in dict.fromkeys(descendants(Cache)):
-        _adapt(cls)
+    journal.for_each_subclass(Cache, _adapt)

@@ -2,12 +2,18 @@
 
 import functools
 import inspect
+import linecache
+import re
 import sys
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
-from kvcompat.legacy.caller import is_library
+_LIBRARIES = ("transformers", "torch", "accelerate", "huggingface_hub", "kernels")
+
+
+def is_library(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] in _LIBRARIES
 
 
 @functools.cache
@@ -62,17 +68,20 @@ def descendants(cls: type) -> Iterator[type]:
         yield from descendants(child)
 
 
-def code_objects(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from code_objects(constant)
+def is_own(cls: type) -> bool:
+    return is_users_module(cls.__module__)
 
 
-def names_in(function: FunctionType | MethodType) -> set[str]:
-    """The globals, attributes, keywords and strings that a function spells out."""
-    names: set[str] = set()
-    for code in code_objects(function.__code__):
-        constants = (item for value in code.co_consts for item in (value if isinstance(value, tuple) else (value,)))
-        names.update(code.co_names, (item for item in constants if isinstance(item, str)))
-    return names
+def own_classes(cls: type) -> list[type]:
+    """The user's classes in this one's ancestry."""
+    return list(filter(is_own, cls.__mro__))
+
+
+def defines(cls: type, name: str) -> bool:
+    """Whether it is the user's code that gives the class this member."""
+    return next((is_own(base) for base in cls.__mro__ if name in vars(base)), False)
+
+
+@functools.lru_cache(maxsize=256)
+def file_has(filename: str, pattern: str) -> bool:
+    return re.search(pattern, "".join(linecache.getlines(filename))) is not None

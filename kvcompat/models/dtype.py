@@ -10,9 +10,10 @@ from transformers.models.auto import modeling_auto
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
 from kvcompat import history
+from kvcompat.context import assigned
 from kvcompat.host.loading import DTYPE_KEYWORD
 from kvcompat.host.version import came_after, has
-from kvcompat.legacy.journal import journal
+from kvcompat.journal import journal
 from kvcompat.process import process
 from kvcompat.release import Release
 
@@ -36,10 +37,7 @@ def _in_default_dtype(changed_in: Release, original: Any) -> Any:
         is_named = any(kwargs.get(name) is not None for name in ("dtype", "torch_dtype", "quantization_config"))
         if came_after(process.written_for, changed_in) and not (is_named or _is_building.get()):
             kwargs[DTYPE_KEYWORD] = torch.get_default_dtype()
-        token = _is_building.set(True)
-        try:
+        with assigned(_is_building, True):
             return original(cls, *args, **kwargs)
-        finally:
-            _is_building.reset(token)
 
     return build

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from kvcompat.legacy.journal import journal
-from kvcompat.models import building
+from kvcompat.journal import journal
 
 # Constants that some releases saved with the weights, and others did not.
 _DERIVED_BUFFERS = ("bias", "masked_bias", "rotary_emb.inv_freq")
 
 
-def tolerate_derived_buffers(layer_class: type, attention_attribute: str, is_legacy: Callable[[Any], bool]) -> None:
+def restore(layer_class: type, attention_attribute: str, is_legacy: Callable[[Any], bool]) -> None:
     """Old converters reload weights strictly, so their modules and the checkpoint must agree on these buffers."""
 
     def reconciling(original: Any) -> Any:
@@ -29,8 +28,3 @@ def tolerate_derived_buffers(layer_class: type, attention_attribute: str, is_leg
         return _load_from_state_dict
 
     journal.wrap(layer_class, "_load_from_state_dict", reconciling)
-
-
-def keep_computed_buffers(has_old_modules: Callable[[type], bool]) -> None:
-    """`has_old_modules` tells the stock model classes whose construction runs the user's code."""
-    building.restore(has_old_modules)

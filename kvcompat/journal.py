@@ -3,7 +3,12 @@
 import functools
 import inspect
 from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any
+
+from torch import nn
+
+from kvcompat.introspection.origin import descendants
 
 _ABSENT = object()
 
@@ -48,9 +53,24 @@ class Journal:
         self._successors[original] = wrapper
         self.set(owner, name, classmethod(wrapper) if is_classmethod else wrapper)
 
-    def successor(self, function: Any) -> Any:
-        """What replaced a function that someone took from transformers before it was wrapped, or None."""
-        return self._successors.get(function)
+    def for_each_subclass(self, base: Any, visit: Callable[[Any], None]) -> None:
+        """Those that there are, and each new one until `uninstall`."""
+        own = vars(base).get("__init_subclass__")
+
+        def __init_subclass__(cls: Any, **kwargs: Any) -> None:
+            (own.__get__(None, cls) if own else super(base, cls).__init_subclass__)(**kwargs)
+            visit(cls)
+
+        self.set(base, "__init_subclass__", classmethod(__init_subclass__))
+        for cls in dict.fromkeys(descendants(base)):
+            visit(cls)
+
+    def successor(self, value: Any) -> Any:
+        """What replaced a function or bound method that was taken from transformers before it was wrapped, or None."""
+        if isinstance(value, MethodType):
+            function = self.successor(value.__func__)
+            return function and MethodType(function, value.__self__)
+        return self._successors.get(value) if isinstance(value, FunctionType | nn.Module) else None
 
     def undo(self) -> None:
         while self._undo:
