@@ -1,17 +1,14 @@
-"""What old layers and attention were given in a step: the mask in their own form, the positions and the rest."""
+"""What old layers and attention were given in a step: the mask, the positions and the rest."""
 
 from typing import Any
 
 import torch
 
 from kvcompat import history
-from kvcompat.bridge import conventions, parts, state
+from kvcompat.bridge import conventions, masking
 from kvcompat.bridge.dialect import Dialect
-from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.step import LayerCall, Step, context_for
 from kvcompat.host.cache import CACHE_KEYWORDS
-from kvcompat.host.version import came_after
-from kvcompat.legacy import backends, causal_masks, masks
 from kvcompat.legacy.calls import OldCall
 
 _HOSTS_OWN = {
@@ -50,7 +47,7 @@ def _all(
     flat = mask if mask is not None and mask.dim() == 2 else None
     heads = step.head_mask if step.head_mask is None or step.head_mask.dim() == 1 else step.head_mask[call.index]
     arguments = {
-        "padding_mask": flat if "padding_mask" in dialect.parameters and _is_padded(flat) else None,
+        "padding_mask": flat if "padding_mask" in dialect.parameters and masking.is_padded(flat) else None,
         "position_embeddings": from_host.get("position_embeddings"),
         "position_ids": step.positions.to(hidden.device),
         "cache_position": None if step.cache_position is None else step.cache_position.to(hidden.device),
@@ -59,98 +56,5 @@ def _all(
         **family.extra_arguments(config, flat, hidden, call.stored, heads),
     }
     if conventions.takes_cache(family, call.dialect.release):
-        return {"attention_mask": _later_mask(step, call, mask, hidden, arguments), **arguments}
-    return {"attention_mask": _tuple_mask(step, call, mask, hidden), **arguments}
-
-
-def _is_padded(mask: torch.Tensor | None) -> bool:
-    return mask is not None and not mask.all()
-
-
-def as_additive(mask: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-    if mask.dtype == torch.bool:
-        return masks.additive(~mask, hidden.dtype)
-    is_additive = mask.is_floating_point() and mask.max() <= 0
-    return mask if is_additive or mask.min() < 0 else masks.additive(mask == 0, hidden.dtype)
-
-
-def _tuple_mask(step: Step, call: LayerCall, mask: torch.Tensor | None, hidden: torch.Tensor) -> Any:
-    family, dialect = step.family, call.dialect
-    if mask is not None and mask.dim() == 4:
-        return family.in_form(as_additive(mask, hidden), dialect.release)
-    if family.applies_causality and not dialect.uses_sdpa and dialect.release < history.CAUSAL_MASK_FOR_ALL:
-        return None if mask is None else masks.expand_mask(mask, step.decoder.dtype, 1)
-    return causal_mask(family, step.decoder, mask, hidden, call.stored, dialect, call.window)
-
-
-def _unpadded(hidden: torch.Tensor, stored: int) -> torch.Tensor:
-    return hidden.new_ones(len(hidden), stored + hidden.shape[1], dtype=torch.bool)
-
-
-def causal_mask(
-    family: Family, decoder: Any, flat: Any, hidden: torch.Tensor, stored: int, dialect: Dialect, window: int | None
-) -> Any:
-    flat = _unpadded(hidden, stored) if flat is None else flat
-    if built := parts.own_mask(family, decoder, flat, hidden, stored, window):
-        return built[0]
-    return family.causal_mask(flat, hidden, stored, dialect.release, window)
-
-
-def _later_mask(step: Step, call: LayerCall, mask: Any, hidden: torch.Tensor, arguments: dict[str, Any]) -> Any:
-    """For attention that takes a Cache."""
-    family, dialect, (batch, queries) = step.family, call.dialect, hidden.shape[:2]
-    if built := _own_mask(step, call, mask, hidden):
-        return built[0]
-    capacity = causal_masks.static_width(call.past)
-    if mask is not None and mask.dim() == 4:
-        whole = as_additive(mask, hidden)
-    else:
-        stored = call.stored if mask is None else mask.shape[1] - queries
-        window = call.window and call.window + (state.written_for(step.decoder) in history.WIDER_WINDOW)
-        if not (capacity or dialect.picks_mask_rows or arguments.get("alibi") is not None):
-            backend = backends.of(step.decoder.config)
-            is_fused = not step.output_attentions and step.head_mask is None
-            if "flash" in backend and "flash" in dialect.backends and (is_fused or not dialect.delegates):
-                return mask if _is_padded(mask) else None
-            # With nothing to hide, no mask also fits however many keys the attention ends up with.
-            hands_on = len(dialect.backends) > 1 and queries == 1 and came_after(dialect.release, history.EXACT_MASK)
-            skips = (backend == "sdpa" and is_fused and "sdpa" in dialect.backends) or (
-                hands_on and not dialect.delegates
-            )
-            if skips and masks.sdpa_needs_none(mask, queries, stored, window):
-                return None
-        slots = torch.arange(stored, stored + queries, device=hidden.device)
-        whole = masks.by_slots(mask, slots, batch, capacity or stored + queries, hidden.dtype, window)
-        whole = family.with_bias(whole, arguments, step.decoder.config)
-    return with_all_rows(whole, arguments["cache_position"]) if dialect.picks_mask_rows else whole
-
-
-def with_all_rows(mask: torch.Tensor, cache_position: torch.Tensor) -> torch.Tensor:
-    """4.38's attention finds its rows by `cache_position`."""
-    rows = int(cache_position[-1]) + 1
-    if mask.shape[2] == 1:
-        return mask.expand(-1, -1, rows, -1)
-    return torch.nn.functional.pad(mask, (0, 0, max(rows - mask.shape[2], 0), 0))
-
-
-def _own_mask(step: Step, call: LayerCall, mask: Any, hidden: torch.Tensor) -> tuple[Any] | None:
-    """The user's builder is asked once, before any layer has added to the cache."""
-    if "own_mask" not in step.prepared:
-        known = {
-            **dict.fromkeys(("input_tensor", "input_embeds", "inputs_embeds"), hidden),
-            **dict.fromkeys(("past_key_values", "cache"), call.past),
-            "config": step.decoder.config,
-            "attention_mask": mask,
-            "cache_position": step.cache_position,
-            "position_ids": step.positions,
-            "past_seen_tokens": call.stored,
-            "current_length": call.stored + hidden.shape[1],
-            "use_cache": step.use_cache,
-            "output_attentions": step.output_attentions,
-        }
-        built = parts.own_later_mask(step.family, step.decoder, known)
-        if built is None and (mask is None or mask.dim() == 2):
-            flat = _unpadded(hidden, call.stored) if mask is None else mask
-            built = parts.own_mask(step.family, step.decoder, flat, hidden, call.stored, call.window)
-        step.prepared["own_mask"] = built
-    return step.prepared["own_mask"]
+        return {"attention_mask": masking.with_cache(step, call, mask, hidden, arguments), **arguments}
+    return {"attention_mask": masking.with_pairs(step, call, mask, hidden), **arguments}

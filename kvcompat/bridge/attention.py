@@ -11,7 +11,6 @@ from kvcompat.bridge.links import Link
 from kvcompat.bridge.step import LayerCall, Step, current_step, takeover
 from kvcompat.errors import CompatError
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import has
 from kvcompat.introspection.callers import module_called_by_host
 from kvcompat.legacy.calls import OldCall, old_call, speak
 
@@ -67,7 +66,7 @@ class AttentionLink(Link):
             output, call.weights, present = _unpack(family, dialect, results, step.output_attentions)
             keep_present(step, call, dialect, present)
         # The layer is told that there is neither a cache nor weights to pass on; the step collects both.
-        return (output, None) if has(family.milestones.two_results) else (output, None, None)
+        return output, *family.blank_results
 
     def _blame(
         self, step: Step, call: LayerCall, queries: int, error: Exception, takes_cache: bool

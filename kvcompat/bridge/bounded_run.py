@@ -8,21 +8,24 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge import anatomy, links, state
-from kvcompat.bridge.call import Call, HostForward, option
+from kvcompat.bridge import links, state
+from kvcompat.bridge.call import Call, HostForward, as_asked
 from kvcompat.bridge.dialect import Kind
 from kvcompat.bridge.step import Step, takeover
 from kvcompat.bridge.survey import Survey
+from kvcompat.caches import suitability
+from kvcompat.caches.attention import Scoring
 from kvcompat.caches.bounded import BoundedCache
 from kvcompat.caches.feed import Feed
 from kvcompat.caches.h2o import H2OCache
+from kvcompat.caches.rotation import rotary_of
 from kvcompat.caches.sink import SinkCache
 from kvcompat.caches.unpatched import without_gradient
 from kvcompat.context import assigned
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import given_cache, without_cache
+from kvcompat.host.outputs import rebuilt
 from kvcompat.host.sinks import HOST_SINK_CACHES
-from kvcompat.host.version import has
 from kvcompat.introspection.origin import users_method
 
 
@@ -53,7 +56,7 @@ def run(host: HostForward, decoder: Any, arguments: dict[str, Any], found: Surve
     claim(decoder, cache)
     for dialect in found.dialects:
         if dialect.kind is not Kind.STOCK:
-            anatomy.refuse_own_code(cache, dialect.source)
+            suitability.refuse_own_code(cache, dialect.source)
     if users_method(cache, "update"):  # only the model's own attention calls that
         if isinstance(cache, H2OCache):
             raise CompatError(f"{type(cache).__name__} overrides update, which an H2OCache never calls.")
@@ -62,15 +65,14 @@ def run(host: HostForward, decoder: Any, arguments: dict[str, Any], found: Surve
     call = Call(host, decoder, arguments)
     _check(call, cache, found)
     outputs = _Run(call, cache, found.attentions, _feed(call, cache, arguments.get("position_ids"))).through_host()
-    fields = {**without_cache(outputs), host.cache_keyword: cache}
-    fields["last_hidden_state"] = without_gradient(fields["last_hidden_state"])
-    outputs = type(outputs)(**fields)  # built anew, since the order of a tuple follows that of assignment
-    return outputs if option(decoder, arguments, "return_dict", True) else outputs.to_tuple()
+    changes = {host.cache_keyword: cache, "last_hidden_state": without_gradient(outputs["last_hidden_state"])}
+    outputs = rebuilt(outputs, **changes)
+    return as_asked(decoder, arguments, outputs)
 
 
 def _check(call: Call, cache: BoundedCache, found: Survey) -> None:
     name = type(cache).__name__
-    anatomy.check_model(cache, call.family, call.decoder, found.attentions)
+    suitability.check_model(cache, call.family, call.decoder, found.attentions)
     cache.check_next(call.batch, len(found.attentions))
     if call.arguments.get("use_cache") is False:
         raise CompatError(f"The model was given a {name} and use_cache=False. Leave out one of the two.")
@@ -142,11 +144,14 @@ class _Run:
         """Stands in for one layer's attention."""
         self._check_turn(module)
         family, decoder, feed = self.call.family, self.call.decoder, self.feed
-        qkv = anatomy.project(family, module, args[0] if args else kwargs["hidden_states"])
+        qkv = family.heads(module, args[0] if args else kwargs["hidden_states"])
         if self.done == 0:  # by now the model has brought its frequencies up to date
-            feed.rotary = anatomy.rotary_of(decoder, module, int(feed.positions.max()) + 1)
+            feed.rotary = rotary_of(decoder, module, int(feed.positions.max()) + 1)
             self.cache.begin(feed, len(self.attentions), qkv[1])
-        scoring = anatomy.scoring(family, decoder.config, module, self.done, qkv[0].shape[3])
-        output = anatomy.project_back(family, module, self.cache.attend(self.done, qkv, feed, scoring))
+        config, index = decoder.config, self.done
+        scoring = Scoring(
+            family.scale(module, index, qkv[0].shape[3]), family.window(config, index), family.slopes(config)
+        )
+        output = family.project_back(module, self.cache.attend(index, qkv, feed, scoring).transpose(1, 2).flatten(2))
         self.done += 1
-        return (output, None) if has(family.milestones.two_results) else (output, None, None)
+        return output, *family.blank_results

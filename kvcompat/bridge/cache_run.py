@@ -10,9 +10,10 @@ from kvcompat.bridge.step import LayerCall
 from kvcompat.bridge.survey import Survey
 from kvcompat.caches.pairs import PairCache
 from kvcompat.errors import CompatError
-from kvcompat.host.cache import Cache, DynamicCache, read_pairs
+from kvcompat.host.cache import Cache, DynamicCache, has_slid_at, read_pairs
 from kvcompat.legacy import causal_masks
 from kvcompat.legacy.cache.lengths import limit
+from kvcompat.legacy.masks import positions_from, slots_after
 
 
 def run(call: Call, found: Survey, cache: Any, seen: int) -> Result:
@@ -26,15 +27,15 @@ def run(call: Call, found: Survey, cache: Any, seen: int) -> Result:
     layer_calls, masks = [], {}
     for index, dialect in enumerate(found.dialects):
         stored = causal_masks.stored(cache, index, call.queries, is_early) if is_dynamic else first
-        key = stored, dialect.slices_mask, causal_masks.has_slid_at(cache, index)
+        key = stored, dialect.slices_mask, has_slid_at(cache, index)
         if key not in masks:
             masks[key] = _layer_mask(call, cache, *key)
         layer_calls.append(LayerCall(index, dialect, cache, stored, masks[key], call.family.window(config, index)))
 
-    first = int(cache.get_seq_length()) if causal_masks.has_slid_at(cache, 0) else first
+    first = int(cache.get_seq_length()) if has_slid_at(cache, 0) else first
     slots = call.slots_by_mask() if call.cache_position is None else call.cache_position
     if slots is None or call.family.counts_stored(found.release):
-        slots = torch.arange(first, first + call.queries, device=call.tokens.device)
+        slots = slots_after(first, call.tokens)
     result = stepping.run(call, found, layer_calls, first, slots)
     if is_dynamic and call.use_cache:
         after = read_pairs(cache)
@@ -57,7 +58,7 @@ def _keep_within_limit(call: Call, cache: Any) -> None:
         call.mask = call.unpadded(most)
     if getattr(call.mask, "ndim", 0) == 2 and (is_beyond or call.mask.shape[1] > most):
         call.mask, call.has_flat_mask = call.mask[:, -most:], True
-        call.positions = (call.mask.long().cumsum(-1) - 1).masked_fill(call.mask == 0, 1)[:, -call.queries :]
+        call.positions = positions_from(call.mask)[:, -call.queries :]
 
 
 def _layer_mask(call: Call, cache: Any, stored: int, is_sliced: bool, has_slid: bool) -> torch.Tensor | None:

@@ -32,9 +32,14 @@ class Result:
     attentions: tuple[Any, ...] | None = None
 
 
-def option(decoder: Any, arguments: dict[str, Any], name: str, default: bool) -> bool:
+def option(model: Any, arguments: dict[str, Any], name: str, default: bool) -> bool:
     given = arguments.get(name)
-    return bool(getattr(decoder.config, name, default) if given is None else given)
+    return bool(getattr(model.config, name, default) if given is None else given)
+
+
+def as_asked(model: Any, arguments: dict[str, Any], outputs: Any) -> Any:
+    """The bridge always asks the host for a dictionary."""
+    return outputs if option(model, arguments, "return_dict", True) else outputs.to_tuple()
 
 
 class Call:

@@ -34,6 +34,10 @@ class Link:
         return found
 
     @property
+    def has_target(self) -> bool:
+        return self.replaced is not None or hasattr(type(self.module), self.attribute)
+
+    @property
     def target(self) -> Any:
         """What the module would have called. A class's method is looked up late, since it may be patched later."""
         return self.replaced or getattr(type(self.module), self.attribute).__get__(self.module)
@@ -54,6 +58,14 @@ class CheckpointLink(Link):
         step, context = current_step.get(), old_call.get()
         function = partial(speak, context, function) if context else function
         return self.target(partial(step.run, function) if step else function, *args, **kwargs)
+
+
+def unlinked(module: Any, name: str) -> Any:
+    """The method that the module has apart from any link, or None."""
+    found = getattr(module, name, None)
+    if isinstance(found, Link):
+        return found.target if found.has_target else None
+    return found
 
 
 def refresh(module: Any) -> None:

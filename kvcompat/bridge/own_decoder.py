@@ -7,15 +7,15 @@ from transformers.utils import ModelOutput
 
 from kvcompat import history
 from kvcompat.bridge import conventions, state
-from kvcompat.bridge.call import Call, HostForward, option
+from kvcompat.bridge.call import Call, HostForward, as_asked
 from kvcompat.bridge.conventions import PAST
 from kvcompat.bridge.dialect import Dialect
 from kvcompat.bridge.layout import check_depth
 from kvcompat.bridge.lending import Lending
 from kvcompat.bridge.links import CheckpointLink
-from kvcompat.bridge.ownership import is_pairs, slots_of
 from kvcompat.bridge.step import context_for
 from kvcompat.bridge.survey import Survey
+from kvcompat.caches.forms import is_pairs, slots_of
 from kvcompat.caches.pairs import Meaning
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import Cache, find_keyword, given_cache, is_plain, without_cache
@@ -69,7 +69,7 @@ def run(
         slots = slots_of(returned)
         check_depth(len(slots), len(found.attentions))
         outputs[find_keyword(outputs.keys())] = lending.settle(call.grown(slots, lending.seen))
-    return outputs if option(decoder, arguments, "return_dict", True) else outputs.to_tuple()
+    return as_asked(decoder, arguments, outputs)
 
 
 def _in_form(call: Call, dialect: Dialect, lending: Lending) -> Any:

@@ -3,22 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from kvcompat import history
 from kvcompat.bridge import state
 from kvcompat.bridge.families.base import Family
-from kvcompat.caches.pairs import Line, Meaning, PairCache, Slot, is_pair, length_of
+from kvcompat.bridge.survey import Survey
+from kvcompat.caches.forms import is_pairs, slots_of
+from kvcompat.caches.pairs import Line, Meaning, PairCache, is_pair, length_of
 from kvcompat.errors import CompatError
 from kvcompat.history.families import MILESTONES
-from kvcompat.host.cache import Cache, is_plain, read_pairs, write_pairs
+from kvcompat.host.cache import Cache, is_plain, write_pairs
 from kvcompat.host.version import has
 from kvcompat.release import before, spell
-
-
-def is_pairs(cache: Any) -> bool:
-    """Whether this is a cache in one of the tuple era's forms."""
-    return isinstance(cache, tuple | list | torch.Tensor | PairCache)
 
 
 def calls_for_pairs(family: Family, decoder: Any, cache: Any) -> bool:
@@ -36,28 +31,14 @@ def calls_for_pairs(family: Family, decoder: Any, cache: Any) -> bool:
     )
 
 
-def slots_of(cache: Any) -> list[Slot]:
-    if cache is None:
-        return []
-    if isinstance(cache, PairCache):
-        return cache.slots
-    if isinstance(cache, Cache) and not is_plain(cache):
-        raise CompatError(
-            f"Tuple-era attention keeps its own keys and values, so it cannot use this {type(cache).__name__}. "
-            "Pass no cache, tuples or an ordinary DynamicCache, and leave cache_implementation unset."
-        )
-    if not (isinstance(cache, Cache) or is_pairs(cache)) or (isinstance(cache, torch.Tensor) and cache.dim() < 2):
-        raise CompatError(f"A {type(cache).__name__} is not a cache. Pass one (key, value) pair for each layer.")
-    slots = read_pairs(cache) if isinstance(cache, Cache) else list(cache)
-    return slots if any(slot is not None for slot in slots) else []
-
-
-def meaning_for(family: Family, decoder: Any, is_legacy: bool) -> Meaning | None:
+def meaning_of(family: Family, decoder: Any, found: Survey) -> Meaning | None:
     """What the code that uses this model expects to happen to the caches it returns, if that is known."""
-    written_for, changed_in = state.written_for(decoder), family.milestones.returns_cache
-    if written_for:
-        return Meaning.VALUE if written_for < changed_in else Meaning.IN_PLACE
-    return Meaning.VALUE if is_legacy or family.host_returns_tuples else None
+    change = family.milestones.returns_cache
+    if written_for := state.written_for(decoder):
+        return Meaning.VALUE if written_for < change else Meaning.IN_PLACE
+    if found.release is None:
+        return Meaning.VALUE if family.host_returns_tuples else None
+    return Meaning.VALUE if found.release < change else Meaning.IN_PLACE if found.earliest >= change else None
 
 
 class Loan:

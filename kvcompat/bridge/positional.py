@@ -6,6 +6,8 @@ from kvcompat.bridge import conventions, state
 from kvcompat.bridge.dating import Level, span_of
 from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.usage import Usage
+from kvcompat.host.cache import find_keyword
+from kvcompat.host.generation import CACHE_KEYWORD
 from kvcompat.host.version import RELEASE
 from kvcompat.introspection.origin import users_function
 from kvcompat.legacy.calls import old_call
@@ -31,7 +33,7 @@ def updated(
         return args, kwargs
     given = conventions.by_name(conventions.order(family, order, release), args, kwargs)
     given = {name: value for name, value in given.items() if value is not None or name in parameters}
-    return (), conventions.spelled(given, "cache" if "cache" in parameters else "past_key_values")
+    return (), conventions.spelled(given, find_keyword(parameters) or CACHE_KEYWORD)
 
 
 def _release(family: Family, parameters: tuple[str, ...], model: Any, decoder: Any, args: tuple[Any, ...]) -> Release:

@@ -30,14 +30,13 @@ def run(
     if call.positions is None:
         call.positions = call.family.default_positions(call.mask, stored, call.tokens)
     call.positions = call.positions.reshape(-1, call.queries)
+    positions = call.positions.long() if cache_position is None else call.positions
     step = Step(
         call.family,
         call.decoder,
         call.layout,
         dict(by_module),
-        call.positions.clone()
-        if cache_position is not None
-        else call.positions.long().clone(),  # old code writes into it
+        positions.clone(),  # old code writes into it
         call.arguments.pop("head_mask", None),
         call.use_cache,
         call.output_attentions,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kvcompat import history
-from kvcompat.bridge import arguments, conventions, dating, parts
+from kvcompat.bridge import conventions, dating, masking, parts
 from kvcompat.bridge.conventions import PAST
 from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.step import as_host, hosting, takeover
@@ -20,6 +20,7 @@ from kvcompat.introspection.origin import users_method
 from kvcompat.legacy import backends, causal_masks, masks
 from kvcompat.legacy.attention import CacheLayer
 from kvcompat.legacy.calls import OldCall, old_call, speak
+from kvcompat.legacy.masks import slots_after
 from kvcompat.process import process
 from kvcompat.release import Release
 
@@ -68,10 +69,6 @@ def wrap(family: Family, cls: type, original: Callable[..., Any]) -> Callable[..
     return forward
 
 
-def new_positions(hidden: torch.Tensor, stored: int) -> torch.Tensor:
-    return torch.arange(stored, stored + hidden.shape[1], device=hidden.device)
-
-
 def stored_in(family: Family, past: Any, module: Any, release: Release, hidden: torch.Tensor) -> int:
     """How many keys precede the new ones in this attention's layer."""
     if not acts_as_cache(past):
@@ -100,7 +97,7 @@ def _with_cache(family: Family, by_host: Any, module: Any, release: Release, giv
     mask: Any = given.get("attention_mask")
     queries = hidden.shape[1]
     stored = stored_in(family, cache, module, release, hidden)
-    slots = new_positions(hidden, stored) if given.get("cache_position") is None else given["cache_position"]
+    slots = slots_after(stored, hidden) if given.get("cache_position") is None else given["cache_position"]
     if given.get("position_ids") is None and family.rotary:
         given["position_ids"] = slots[None]
     is_whole = isinstance(mask, torch.Tensor) and mask.dim() == 4
@@ -118,10 +115,10 @@ def _with_cache(family: Family, by_host: Any, module: Any, release: Release, giv
         window = family.window(module.config, module.layer_idx or 0)
         fused = family.has_fused_forward and is_fused and not needs_eager
         if is_whole:
-            mask = arguments.as_additive(mask, hidden) if mask.dtype == torch.bool else mask
+            mask = masking.as_additive(mask, hidden) if mask.dtype == torch.bool else mask
         elif (is_fused or mask is not None) and not (fused and masks.sdpa_needs_none(mask, queries, stored, window)):
             mask = masks.by_slots(
-                mask, new_positions(hidden, stored), len(hidden), stored + queries, hidden.dtype, window
+                mask, slots_after(stored, hidden), len(hidden), stored + queries, hidden.dtype, window
             )
         elif mask is not None:
             mask = None

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from kvcompat import history
-from kvcompat.bridge import arguments, conventions, dating, links, state
+from kvcompat.bridge import conventions, dating, links, masking, state
 from kvcompat.bridge.attention import AttentionLink
 from kvcompat.bridge.conventions import PAST
 from kvcompat.bridge.dialect import OLD_KINDS, STOCK, Dialect, Kind, dialect_of
 from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.step import LayerCall, Step, hosting
-from kvcompat.bridge.stock_attention import new_positions, stored_in, with_angles
+from kvcompat.bridge.stock_attention import stored_in, with_angles
 from kvcompat.bridge.survey import users_forwards
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import acts_as_cache
@@ -24,6 +24,7 @@ from kvcompat.introspection.functions import parameter_names
 from kvcompat.journal import journal
 from kvcompat.legacy import backends
 from kvcompat.legacy.calls import OldCall, old_call
+from kvcompat.legacy.masks import slots_after
 from kvcompat.process import process
 from kvcompat.release import Release
 
@@ -140,7 +141,7 @@ def _completed(
     given = {**dict.fromkeys(family.keywords), **given}
     takes_cache = conventions.takes_cache(family, dialect.release)
     stored = stored_in(family, given[PAST], attention, dialect.release, hidden)
-    slots = new_positions(hidden, stored) if given.get("cache_position") is None else given["cache_position"]
+    slots = slots_after(stored, hidden) if given.get("cache_position") is None else given["cache_position"]
     if takes_cache:
         given["cache_position"] = slots
     if given.get("position_ids") is None and family.rotary:
@@ -160,11 +161,11 @@ def _hosts_mask_in_form(
     if mask is not None and mask.dim() == 4:
         if family.host_speaks_tuples:
             return mask
-        mask = family.in_form(arguments.as_additive(mask, hidden)[:, :, :queries, : stored + queries], dialect.release)
+        mask = family.in_form(masking.as_additive(mask, hidden)[:, :, :queries, : stored + queries], dialect.release)
     elif dialect.kind is not Kind.TUPLE and "flash" in backend and "flash" in dialect.backends:
         return mask
     elif mask is not None or backend != "eager":
-        mask = arguments.causal_mask(family, None, mask, hidden, stored, dialect, None)
+        mask = masking.causal_mask(family, None, mask, hidden, stored, dialect, None)
     if dialect.picks_mask_rows and mask is not None:
-        return arguments.with_all_rows(mask, given["cache_position"])
+        return masking.with_all_rows(mask, given["cache_position"])
     return mask

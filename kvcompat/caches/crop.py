@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from kvcompat.caches.bounded import BoundedCache
-from kvcompat.caches.memory import recall, remember, reported_length
+from kvcompat.caches.forms import reported_length, tensors_in
+from kvcompat.caches.memory import recall, remember
 from kvcompat.caches.pairs import PairCache, length_of
 from kvcompat.errors import CompatError
 from kvcompat.host import layers as host_layers
+from kvcompat.host.cache import acts_as_cache
 from kvcompat.introspection.origin import users_method
 
 
@@ -22,7 +24,7 @@ def crop(cache: Any, length: int) -> Any:
     length = operator.index(length)
     if length < 0:
         raise CompatError(f"crop takes the number of tokens to keep, which cannot be {length}.")
-    if not isinstance(cache, tuple | list | torch.Tensor) and not hasattr(cache, "get_seq_length"):
+    if not isinstance(cache, tuple | list | torch.Tensor) and not acts_as_cache(cache):
         raise CompatError(f"A {type(cache).__name__} is not a key-value cache, so it cannot be cropped.")
     if isinstance(cache, PairCache):
         cache.catch_up()
@@ -47,7 +49,7 @@ def cut(cache: Any, length: int, seen: int, knows_layout: bool = True) -> Any:
     elif isinstance(cache, tuple | list | torch.Tensor):
         slots = _cut_slots(list(cache), length, seen, knows_layout and not PairCache(list(cache[:1])).evicted)
         return cache[..., :length, :] if isinstance(cache, torch.Tensor) else type(cache)(slots)
-    elif not hasattr(cache, "get_seq_length"):
+    elif not acts_as_cache(cache):
         raise _cannot(cache)
     elif isinstance(cache, BoundedCache):
         cache.crop(length)
@@ -75,12 +77,6 @@ def has_own_state(cache: Any) -> bool:
 
 def _is_storage(name: str) -> bool:
     return name in ("key_cache", "value_cache", "layers") or name.startswith("_kvcompat")
-
-
-def tensors_in(item: Any) -> list[torch.Tensor]:
-    if isinstance(item, dict | tuple | list):
-        return [tensor for part in (item.values() if isinstance(item, dict) else item) for tensor in tensors_in(part)]
-    return [item] if isinstance(item, torch.Tensor) else []
 
 
 def _cut_slots(slots: list[Any], length: int, seen: int, knows_layout: bool) -> list[Any]:

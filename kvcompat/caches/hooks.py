@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from kvcompat.bridge.anatomy import mask_builders
 from kvcompat.bridge.families import FAMILIES
 from kvcompat.bridge.step import takeover
 from kvcompat.caches import early
@@ -20,7 +19,7 @@ from kvcompat.legacy.exports import export
 def apply() -> None:
     early.restore()
     for family in FAMILIES:
-        for owner, name in mask_builders(family):
+        for owner, name in family.mask_builders:
             if users_method(owner, name):
                 continue
             if isinstance(inspect.getattr_static(owner, name), staticmethod):

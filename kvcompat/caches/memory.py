@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from kvcompat.caches.pairs import MEMORY, PairCache, length_of
-from kvcompat.host.cache import DynamicCache, read_pairs
+from kvcompat.caches.forms import reported_length
+from kvcompat.caches.pairs import MEMORY, PairCache
+from kvcompat.host.cache import DynamicCache, acts_as_cache, read_pairs
 from kvcompat.introspection.callers import passing_along
 from kvcompat.journal import journal
 
@@ -68,19 +69,6 @@ def encode(ids: torch.Tensor | None, embeddings: torch.Tensor | None, mask: Any)
     return ids.long().masked_fill(mask[:, mask.shape[1] - ids.shape[1] :].to(ids.device) == 0, PAD)
 
 
-def reported_length(cache: Any) -> int:
-    """What a cache says by itself. One that evicts may count only what it holds."""
-    if cache is None:
-        return 0
-    if isinstance(getattr(cache, "seen", None), int):
-        return cache.seen
-    if hasattr(cache, "get_seq_length"):
-        return int(cache.get_seq_length() or 0)
-    if isinstance(cache, tuple | list | torch.Tensor) and len(cache):
-        return PairCache(list(cache[:1])).seen if length_of(cache[0]) else 0
-    return 0
-
-
 def tokens_seen(cache: Any) -> int:
     memory = recall(cache)
     return memory.seen if memory else reported_length(cache)
@@ -117,7 +105,7 @@ def remember(cache: Any, memory: Memory | None) -> None:
     note = memory and {**vars(memory), "length": reported_length(cache)}
     if (anchor := _first_tensor(layers)) is not None:
         vars(anchor)[MEMORY] = note
-    if hasattr(cache, "get_seq_length"):
+    if acts_as_cache(cache):
         _follow(type(cache))
         last = _last_entry(layers) if type(cache) is DynamicCache else None
         vars(cache)[MEMORY] = note and {**note, "last": last}

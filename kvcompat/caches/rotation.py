@@ -9,7 +9,7 @@ from kvcompat.errors import CompatError
 from kvcompat.host.version import VERSION
 from kvcompat.legacy.attributes import own
 from kvcompat.legacy.rope import Rope
-from kvcompat.legacy.rotary import rope_of
+from kvcompat.legacy.rotary import is_altered, rope_of
 
 #: The kinds of scaling whose frequencies do not change with the length of the text.
 STATIC_KINDS = ("default", "linear", "llama3", "yarn")
@@ -54,7 +54,7 @@ class Rotary:
         if kind not in ("default", "linear", "dynamic"):
             raise CompatError(f"kvcompat cannot follow the {kind} RoPE scaling of transformers {VERSION}. Upgrade it.")
         rope = rope_of(module)
-        if rope.kind == "default" and own(module, "cos_cached") is None:  # it keeps no tables from before a cast
+        if rope.kind == "default" and not is_altered(module):  # it keeps no tables from before a cast
             return cls(module.inv_freq.cpu().double(), 1.0, rope.kind)
         return cls.of_rope(rope, length)
 
@@ -69,6 +69,17 @@ class Rotary:
     def onward(self, distances: torch.Tensor, device: torch.device) -> Turn:
         """For those that have been rotated already."""
         return Turn.by(self.angles(distances), device)
+
+
+def rotary_module(decoder: Any, attention: Any) -> Any:
+    """None for ALiBi too, under which Falcon keeps a module that it does not use."""
+    module = own(decoder, "rotary_emb") or own(attention, "rotary_emb") or own(attention, "maybe_rotary")
+    return None if getattr(decoder.config, "alibi", False) else module
+
+
+def rotary_of(decoder: Any, attention: Any, length: int) -> Rotary | None:
+    module = rotary_module(decoder, attention)
+    return None if module is None else Rotary.of_module(module, decoder.config, length)
 
 
 def check_static(kind: str, user: str) -> None:

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from kvcompat.bridge import anatomy
 from kvcompat.bridge.families import FAMILIES, family_of
+from kvcompat.caches import suitability
 from kvcompat.caches.bounded import BoundedCache
 from kvcompat.caches.feed import Feed
-from kvcompat.caches.rotation import Rotary, Turn
+from kvcompat.caches.rotation import Rotary, Turn, rotary_of
 from kvcompat.errors import CompatError
 from kvcompat.introspection.functions import named
 from kvcompat.introspection.origin import users_method
@@ -36,7 +36,7 @@ def check_config(cache: BoundedCache, config: Any) -> None:
             f"SinkCache does not know how a model with a {type(config).__name__} rotates its keys. It works with "
             f"{', '.join(family.prefix for family in FAMILIES if family.rotary)}."
         )
-    anatomy.check_config(cache, family, config)
+    suitability.check_config(cache, family, config)
 
 
 def refuse_backward(_: torch.Tensor) -> None:
@@ -89,7 +89,7 @@ class Call:
         attention, from_layer = calls[0]["self"], calls[0]["kwargs"]
         if not process.is_installed and (forward := users_method(attention, "forward")):
             cache.needs_patch(f"cannot tell what {forward.__qualname__} does to the keys")
-        anatomy.check_model(cache, family, decoder, [attention])
+        suitability.check_model(cache, family, decoder, [attention])
         cache.check_next(batch, depth := len(family.layers(decoder)))
         if (cache.seen and cache.counts != feed.counts) or _is_padded(calls[place]):
             cache.needs_patch("cannot leave out padding while the model runs its own attention")
@@ -98,7 +98,7 @@ class Call:
         if "_update_causal_mask" in family.decoder_names:  # later builders ask the cache which columns it has
             _fit_mask(from_layer.get("attention_mask"), cache.get_usable_length(new), new)
 
-        rotary = feed.rotary = anatomy.rotary_of(decoder, attention, cache.window_length)
+        rotary = feed.rotary = rotary_of(decoder, attention, cache.window_length)
         assert rotary is not None
         positions = calls[place - 1]["kwargs"]["position_ids"].cpu()
         if cache.seen < _ACCURATE and (positions == feed.positions).all():

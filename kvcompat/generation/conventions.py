@@ -10,7 +10,7 @@ from kvcompat import history
 from kvcompat.bridge import state
 from kvcompat.bridge.families import family_of
 from kvcompat.bridge.families.base import Family
-from kvcompat.bridge.links import Link
+from kvcompat.bridge.links import unlinked
 from kvcompat.bridge.survey import Survey, survey
 from kvcompat.host import generation as host
 from kvcompat.host.cache import find_keyword
@@ -25,10 +25,7 @@ _OLD_WORDS = ("past_key_values", "cache_position", "_extract_past_from_model_out
 
 
 def own_hook(model: Any, name: str) -> FunctionType | None:
-    hook = getattr(model, name, None)
-    if isinstance(hook, Link):
-        hook = hook.replaced or getattr(type(model), name, None)
-    return users_function(hook)
+    return users_function(unlinked(model, name))
 
 
 def words_of(function: FunctionType | None) -> set[str]:

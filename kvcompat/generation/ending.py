@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from kvcompat.caches.crop import cut
-from kvcompat.caches.memory import PAD, Memory, recall, remember, reported_length
+from kvcompat.caches.forms import is_object, reported_length
+from kvcompat.caches.memory import PAD, Memory, recall, remember
 from kvcompat.errors import CompatError
 from kvcompat.generation.conversation import has_ended
 from kvcompat.generation.reading import agree, leading
 from kvcompat.generation.request import Request
-from kvcompat.generation.reversal import is_object
 from kvcompat.generation.rows import select_rows
 from kvcompat.generation.run import Run
 

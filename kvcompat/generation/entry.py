@@ -8,8 +8,9 @@ import torch
 
 from kvcompat import history
 from kvcompat.bridge import bounded_run, state
-from kvcompat.bridge.ownership import calls_for_pairs, is_pairs
-from kvcompat.caches.memory import Memory, recall, remember, reported_length
+from kvcompat.bridge.ownership import calls_for_pairs
+from kvcompat.caches.forms import is_pairs, reported_length
+from kvcompat.caches.memory import Memory, recall, remember
 from kvcompat.caches.pairs import PairCache
 from kvcompat.context import assigned
 from kvcompat.errors import CompatError

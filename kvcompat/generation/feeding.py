@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from kvcompat.caches.memory import reported_length
+from kvcompat.caches.forms import is_object, reported_length
 from kvcompat.errors import CompatError
-from kvcompat.generation.reversal import checkpoint, copied, is_object
+from kvcompat.generation.reversal import checkpoint, copied
 from kvcompat.host import layers as host_layers
 from kvcompat.host.cache import given_cache, without_cache
+from kvcompat.host.outputs import rebuilt
 
 Inputs = dict[str, Any]
 
@@ -41,10 +42,6 @@ def cache_after(fed: Any, outputs: Any) -> Any:
     returned = given_cache(outputs)
     is_updated = is_object(fed) and not is_object(returned) and reported_length(fed) >= reported_length(returned)
     return fed if is_updated else returned
-
-
-def rebuilt(outputs: Any, **changes: Any) -> Any:
-    return type(outputs)(**{**outputs, **changes})
 
 
 def _piece(inputs: Inputs, start: int, stop: int) -> Inputs:

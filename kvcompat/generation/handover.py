@@ -3,15 +3,13 @@
 from typing import Any
 
 from kvcompat.bridge.layout import check_depth
-from kvcompat.bridge.lending import meaning_of
-from kvcompat.bridge.ownership import Loan, calls_for_pairs, is_pairs, slots_of
-from kvcompat.caches.crop import tensors_in
+from kvcompat.bridge.ownership import Loan, calls_for_pairs, meaning_of
+from kvcompat.caches.forms import is_object, is_pairs, slots_of, tensors_in
 from kvcompat.caches.memory import recall, remember
 from kvcompat.caches.pairs import PairCache
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.reading import agree, rows_of
 from kvcompat.generation.request import Request
-from kvcompat.generation.reversal import is_object
 from kvcompat.host.cache import is_plain
 
 

@@ -23,7 +23,7 @@ _READ_THE_HISTORY = tuple(
 class RunLink(Link):
     @property
     def target(self) -> Any:
-        """One of these is a class method on some releases."""
+        """Slower than `Link`'s, but right for class and static methods too, as some of these are."""
         cls = type(self.module)
         return self.replaced or inspect.getattr_static(cls, self.attribute).__get__(self.module, cls)
 
@@ -67,7 +67,7 @@ class ReorderLink(RunLink):
     attribute = REORDER
 
     def outside(self, cache: Any, rows: torch.Tensor) -> Any:
-        if self.replaced or hasattr(type(self.module), REORDER):
+        if self.has_target:
             return self.target(cache, rows)
         return select_rows(self.module, cache, rows, len(rows))
 

@@ -23,10 +23,6 @@ _FOR_THE_HOOK_ONLY = ("next_sequence_length", "is_first_iteration")
 wanted_columns: ContextVar[range | None] = ContextVar("wanted_columns", default=None)
 
 
-def positions_from(mask: torch.Tensor, of_padding: int = 1) -> torch.Tensor:
-    return (mask.long().cumsum(-1) - 1).masked_fill(mask == 0, of_padding)
-
-
 class Preparation:
     def __init__(self, conventions: Conventions, hook: Callable[..., Any]) -> None:
         self.conventions, self.hook = conventions, hook

@@ -11,13 +11,13 @@ import torch
 
 from kvcompat.bridge import state
 from kvcompat.bridge.families import decoders
-from kvcompat.caches.memory import PAD, UNKNOWN, Memory, encode, recall, remember, reported_length
+from kvcompat.caches.forms import is_object, reported_length
+from kvcompat.caches.memory import PAD, UNKNOWN, Memory, encode, recall, remember
 from kvcompat.caches.pairs import PairCache
 from kvcompat.context import assigned
 from kvcompat.generation.feeding import cache_after
-from kvcompat.generation.reversal import is_object
 from kvcompat.generation.run import current_run
-from kvcompat.host.cache import given_cache
+from kvcompat.host.cache import acts_as_cache, given_cache
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.generation import has_no_key_value_cache
 from kvcompat.introspection.functions import named
@@ -106,7 +106,7 @@ def _whole_mask(mask: torch.Tensor, memory: Memory, stored: int | None) -> torch
 def _cache_among(outputs: Any) -> Any:
     """With `return_dict=False`."""
     items = outputs if isinstance(outputs, tuple) else ()
-    return next((item for item in items if hasattr(item, "get_seq_length")), None)
+    return next((item for item in items if acts_as_cache(item)), None)
 
 
 def _offset(model: Any, memory: Memory, positions: Any) -> torch.Tensor | None:

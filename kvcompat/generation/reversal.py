@@ -6,18 +6,14 @@ from typing import Any
 import torch
 
 from kvcompat.caches.bounded import BoundedCache
-from kvcompat.caches.crop import cut, has_own_state, tensors_in
+from kvcompat.caches.crop import cut, has_own_state
+from kvcompat.caches.forms import is_object, tensors_in
 from kvcompat.caches.pairs import PairCache
 from kvcompat.errors import CompatError
 from kvcompat.host import layers as host_layers
 from kvcompat.introspection.origin import users_method
 
 _NOT_STATE = ("_parameters", "_buffers", "_modules", "_kvcompat", "cos", "sin", "freq", "bias")
-
-
-def is_object(cache: Any) -> bool:
-    """A cache that the model changes in place, unlike pairs, of which a copy costs nothing."""
-    return hasattr(cache, "get_seq_length") and not isinstance(cache, PairCache)
 
 
 def tracks_tokens(model: Any, count: int) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge.links import Link
-from kvcompat.caches.crop import tensors_in
+from kvcompat.bridge.links import unlinked
+from kvcompat.caches.forms import tensors_in
 from kvcompat.caches.memory import recall, remember
 from kvcompat.caches.pairs import PairCache
 from kvcompat.generation.conventions import REORDER, own_hook
@@ -35,11 +35,8 @@ def _of_tuples(model: Any, cache: Any, rows: torch.Tensor, of: int) -> Any:
         heads = len(tensors_in(cache)[0]) // of
         rows = (rows[:, None] * heads + torch.arange(heads, device=rows.device)).flatten()
     else:
-        hook = getattr(model, REORDER, None)
-        if isinstance(hook, Link):
-            hook = hook.target if hook.replaced or hasattr(type(model), REORDER) else None
         with contextlib.suppress(NotImplementedError):  # the placeholder that models once inherited
-            if hook is not None:
+            if (hook := unlinked(model, REORDER)) is not None:
                 return hook(cache, rows)
     pairs = PairCache(list(cache))
     pairs.reorder_cache(rows)

@@ -22,7 +22,7 @@ from kvcompat.generation.speculation import Speculation
 from kvcompat.generation.steps import Steps
 from kvcompat.generation.turn import Turn
 from kvcompat.host import generation as host
-from kvcompat.host.cache import DynamicCache, given_cache, without_cache, write_pairs
+from kvcompat.host.cache import DynamicCache, cache_of, given_cache, without_cache
 from kvcompat.host.generation import Era
 from kvcompat.introspection.functions import accepted
 
@@ -42,6 +42,8 @@ class Run:
         self.feeder = Feeder(conventions.keyword, request.take("prefill_chunk_size"))
         #: The columns that the host knows to have been fed, and those that the cache holds, drafts included.
         self.seen = self.held = turn.memory.seen if turn else 0
+        #: How many columns there are once the step under way has been fed.
+        self.total = 0
         self.max_length = 0
         #: The host's sequences, as of the last step that was prepared.
         self.sequences: Any = None
@@ -140,8 +142,8 @@ class Run:
         if isinstance(cache, PairCache):
             cache.meaning, cache.line = Meaning.IN_PLACE, None  # nobody else holds it
             if self.conventions.runs_untranslated and cache.is_whole and not cache.attached:
-                self.cache = DynamicCache()  # the bridge has checked the first step, and would only slow the others
-                write_pairs(self.cache, cache.slots, cache.seen)
+                # The bridge has checked the first step, and would only slow the others.
+                self.cache = cache_of(cache.slots, cache.seen)
         if self.speculation is not None:
             self.speculation.check(cache, self.held)
 

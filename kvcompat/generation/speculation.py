@@ -12,18 +12,19 @@ import torch
 
 from kvcompat import history
 from kvcompat.caches.bounded import BoundedCache
-from kvcompat.caches.crop import tensors_in
+from kvcompat.caches.forms import is_object, tensors_in
 from kvcompat.errors import CompatError
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.conversation import Conversation
 from kvcompat.generation.drafters import Assistant, Drafter, PromptLookup
-from kvcompat.generation.feeding import Feeder, Inputs, cache_after, rebuilt, tokens_of
+from kvcompat.generation.feeding import Feeder, Inputs, cache_after, tokens_of
 from kvcompat.generation.request import Request
-from kvcompat.generation.reversal import copied, is_object, is_reversible, tracks_tokens
+from kvcompat.generation.reversal import copied, is_reversible, tracks_tokens
 from kvcompat.host import generation as host
 from kvcompat.host import layers as host_layers
 from kvcompat.host import rope
 from kvcompat.host.cache import given_cache
+from kvcompat.host.outputs import rebuilt
 from kvcompat.host.version import VERSION, has
 
 _PER_TOKEN = ("hidden_states", "attentions", "decoder_hidden_states", "decoder_attentions", "cross_attentions")

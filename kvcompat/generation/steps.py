@@ -7,18 +7,19 @@ import torch
 
 from kvcompat.bridge import padding
 from kvcompat.caches.bounded import BoundedCache
-from kvcompat.caches.memory import PAD, UNKNOWN, reported_length
+from kvcompat.caches.forms import is_object, reported_length
+from kvcompat.caches.memory import PAD, UNKNOWN
 from kvcompat.errors import CompatError
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.conversation import Conversation, has_ended
 from kvcompat.generation.feeding import Inputs, tokens_of
-from kvcompat.generation.preparation import LOGIT_COUNTS, Preparation, positions_from
+from kvcompat.generation.preparation import LOGIT_COUNTS, Preparation
 from kvcompat.generation.request import Request
-from kvcompat.generation.reversal import is_object
 from kvcompat.host import layers as host_layers
 from kvcompat.host.cache import given_cache, without_cache
 from kvcompat.host.generation import Era
 from kvcompat.legacy.cache.lengths import limit
+from kvcompat.legacy.masks import positions_from
 
 
 class Steps:

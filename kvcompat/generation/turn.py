@@ -7,16 +7,17 @@ import torch
 
 from kvcompat.caches.bounded import BoundedCache
 from kvcompat.caches.crop import cut
-from kvcompat.caches.memory import PAD, UNKNOWN, Memory, recall, reported_length
+from kvcompat.caches.forms import is_object, reported_length
+from kvcompat.caches.memory import PAD, UNKNOWN, Memory, recall
 from kvcompat.caches.pairs import PairCache, first_keys, is_pair
 from kvcompat.errors import CompatError
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.reading import agree, leading, read, rows_of
 from kvcompat.generation.request import Request
-from kvcompat.generation.reversal import is_object, is_reversible, tracks_tokens
+from kvcompat.generation.reversal import is_reversible, tracks_tokens
 from kvcompat.generation.rows import select_rows
 from kvcompat.host import layers as host_layers
-from kvcompat.host.cache import is_plain, read_pairs, write_pairs
+from kvcompat.host.cache import is_plain, read_pairs, slides, write_pairs
 
 
 @dataclass
@@ -181,11 +182,8 @@ class _Alignment:
 
     def _pairs(self) -> list[Any]:
         if is_object(self.cache):
-            return read_pairs(self.cache) if is_plain(self.cache) and not self._slides() else []
+            return read_pairs(self.cache) if is_plain(self.cache) and not slides(self.cache) else []
         return list(self.cache)
-
-    def _slides(self) -> bool:
-        return any(getattr(layer, "is_sliding", False) for layer in vars(self.cache).get("layers", ()))
 
     def _can_move(self) -> bool:
         shape, pairs = (len(self.history), self.seen), self._pairs()

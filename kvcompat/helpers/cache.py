@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from kvcompat.errors import CompatError
-from kvcompat.host.cache import Cache, DynamicCache, Pair, plain_layer, write_pairs
+from kvcompat.host.cache import Cache, Pair, cache_of, plain_layer
+from kvcompat.legacy.masks import slots_after
 
 _GROWING_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
@@ -24,12 +25,7 @@ def as_pairs(cache: Any) -> Any:
 
 def as_cache(pairs: Any) -> Any:
     """A new `DynamicCache` over these pairs, or over another cache's. Extending it leaves the original as it is."""
-    if pairs is None:
-        return None
-    layers = [_checked(pair) for pair in as_pairs(pairs)]
-    cache = DynamicCache()
-    write_pairs(cache, layers, layers[0][0].shape[-2] if layers else 0)
-    return cache
+    return None if pairs is None else cache_of([_checked(pair) for pair in as_pairs(pairs)])
 
 
 def read_layer(cache: Any, layer_idx: int) -> Pair | None:
@@ -77,7 +73,10 @@ def keep_all_tokens(cache: Any) -> Any:
 
 
 def crop_cache(cache: Any, length: int) -> Any:
-    """Keep the first `length` tokens or, if it is negative, drop that many. A `Cache` changes in place. Returns it."""
+    """Keep the first `length` tokens or, if it is negative, drop that many. A `Cache` changes in place. Returns it.
+
+    This is what `Cache.crop` once did, even to layers that have evicted, which `kvcompat.crop` would refuse.
+    """
     length = int(length)
     if not isinstance(cache, Cache):
         return tuple((keys[..., :length, :], values[..., :length, :]) for keys, values in cache)
@@ -90,8 +89,7 @@ def crop_cache(cache: Any, length: int) -> Any:
 
 def new_positions(hidden_states: torch.Tensor, cache: Any, layer_idx: int) -> torch.Tensor:
     """The slots that these tokens will take, once called `cache_position`. Call it before the layer's `update`."""
-    past = 0 if cache is None else cache.get_seq_length(layer_idx)
-    return torch.arange(past, past + hidden_states.shape[1], device=hidden_states.device)
+    return slots_after(0 if cache is None else cache.get_seq_length(layer_idx), hidden_states)
 
 
 def max_cache_length(cache: Any) -> int | None:

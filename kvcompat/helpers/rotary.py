@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kvcompat.legacy.rope import Rope
-
-Tables = tuple[torch.Tensor, torch.Tensor]
+from kvcompat.legacy.rope import Rope, Tables
 
 
 class RotaryTable(nn.Module):

@@ -78,17 +78,25 @@ def read_pairs(cache: Any) -> list[Pair | None]:
     return [(keys, values) if getattr(keys, "ndim", 0) > 1 else None for keys, values in stored]
 
 
-def write_pairs(cache: Any, pairs: Sequence[Pair], seen: int) -> None:
-    """Make a DynamicCache hold exactly these tensors, uncopied."""
+def write_pairs(cache: Any, pairs: Sequence[Pair], seen: int | None = None) -> None:
+    """Make a DynamicCache hold exactly these tensors, uncopied. By default it has seen no more than they hold."""
+    held = pairs[0][0].shape[-2] if pairs else 0
+    seen = held if seen is None else seen
     if _LAYER is not None:
         cache.layers = [plain_layer(*pair) for pair in pairs]
-        vars(cache)[UNHELD] = seen - pairs[0][0].shape[-2] if pairs else seen
+        vars(cache)[UNHELD] = seen - held
         if not pairs and hasattr(cache, "append_new_layers"):  # 4.54 and 4.55 size masks by a first, empty layer
             cache.append_new_layers(0)
         return
     cache.key_cache = [keys for keys, _ in pairs]
     cache.value_cache = [values for _, values in pairs]
     set_seen_tokens(cache, seen)
+
+
+def cache_of(pairs: Sequence[Pair], seen: int | None = None) -> Any:
+    cache = DynamicCache()
+    write_pairs(cache, pairs, seen)
+    return cache
 
 
 def plain_layer(keys: torch.Tensor | None = None, values: torch.Tensor | None = None) -> Any:
@@ -107,6 +115,22 @@ def is_sliding(layer: Any) -> bool:
 
 def has_slid(layer: Any) -> bool:
     return is_sliding(layer) and getattr(layer.keys, "ndim", 0) > 1 and layer.keys.shape[-2] < layer.get_seq_length()
+
+
+def has_slid_at(cache: Any, layer_idx: int) -> bool:
+    layers = getattr(cache, "layers", None)
+    return isinstance(layers, list) and layer_idx < len(layers) and has_slid(layers[layer_idx])
+
+
+def slides(cache: Any) -> bool:
+    layers = getattr(cache, "layers", None)
+    return isinstance(layers, list) and any(map(is_sliding, layers))
+
+
+def stop_sliding(cache: Any) -> None:
+    """Make its sliding layers keep every token from now on."""
+    pairs = zip(cache.layers, read_pairs(cache), strict=True)
+    cache.layers[:] = [plain_layer(*(pair or ())) if is_sliding(layer) else layer for layer, pair in pairs]
 
 
 def seen_tokens(cache: Any) -> int:
@@ -139,4 +163,10 @@ def is_plain(cache: Any) -> bool:
 
 def acts_as_cache(value: Any) -> bool:
     """Projects that carry a copy of the cache classes have some that do not derive from transformers' own."""
-    return isinstance(value, Cache) or (hasattr(value, "update") and hasattr(value, "get_seq_length"))
+    return hasattr(value, "get_seq_length")
+
+
+def halves(cache: Any) -> list[Any]:
+    """The cache itself or, of an encoder-decoder's, the one for self-attention and the one for cross-attention."""
+    is_both = hasattr(cache, "self_attention_cache")
+    return [cache.self_attention_cache, cache.cross_attention_cache] if is_both else [cache]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from kvcompat import history
+from kvcompat.host.cache import halves
 from kvcompat.host.version import has
 
 UNLIMITED = 1 << 62
@@ -151,7 +152,7 @@ class OtherLayer(Layer):
 
 
 def layers_of(cache: Any) -> list[Layer]:
-    cache = getattr(cache, "self_attention_cache", cache)
+    cache = halves(cache)[0]
     members = vars(cache)
     if isinstance(members.get("key_cache"), list):
         return [_listed(cache, index) for index in range(len(cache.key_cache))]
@@ -185,7 +186,7 @@ def _layered(layer: Any, index: int, processor: Any) -> Layer:
 def keep(cache: Any, layers: list[Layer], length: int, seen: int) -> None:
     for layer in reversed(layers):  # since a layer may drop its item from a list
         layer.keep(length, seen)
-    _set_count(getattr(cache, "self_attention_cache", cache), length)
+    _set_count(halves(cache)[0], length)
 
 
 def room(cache: Any, seen: int) -> int:

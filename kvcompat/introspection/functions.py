@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+Method = Callable[..., Any]
+
 
 def parameter_names(method: Callable[..., Any]) -> tuple[str, ...]:
     """Of a function that is taken from its class, without `self`."""

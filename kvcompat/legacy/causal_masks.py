@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kvcompat.host.cache import acts_as_cache, cache_utils, has_slid
+from kvcompat.host.cache import acts_as_cache, cache_utils, has_slid_at
 from kvcompat.host.compiler import is_compiling
 from kvcompat.introspection.callers import module_caller
 from kvcompat.introspection.functions import named
@@ -21,11 +21,6 @@ _METHOD = "_update_causal_mask"
 _BUILDERS = "create_causal_mask", "create_sliding_window_causal_mask"
 _OLD_ORDER = "config", "input_embeds", "attention_mask", "cache_position", "past_key_values", "position_ids"
 _RENAMED = {"input_embeds": "inputs_embeds", "past_key_values": "cache"}
-
-
-def has_slid_at(cache: Any, layer_idx: int) -> bool:
-    layers = getattr(cache, "layers", None)
-    return isinstance(layers, list) and layer_idx < len(layers) and has_slid(layers[layer_idx])
 
 
 def stored(cache: Any, layer_idx: int, queries: int, is_early: bool = False) -> int:

@@ -12,9 +12,18 @@ def additive(hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
 
 
+def slots_after(stored: int, new: torch.Tensor) -> torch.Tensor:
+    """The places in a cache for the tokens of a [batch, tokens, ...] tensor."""
+    return torch.arange(stored, stored + new.shape[1], device=new.device)
+
+
 def future(queries: int, past: int, device: Any, window: int | None = None) -> torch.Tensor:
     """[queries, past + queries], True for the keys after a query, and for those `window` or more before it."""
-    age = torch.arange(past, past + queries, device=device)[:, None] - torch.arange(past + queries, device=device)
+    return _hidden_from(torch.arange(past, past + queries, device=device), past + queries, window)
+
+
+def _hidden_from(slots: torch.Tensor, width: int, window: int | None) -> torch.Tensor:
+    age = slots[:, None] - torch.arange(width, device=slots.device)
     return age < 0 if window is None else (age < 0) | (age >= window)
 
 
@@ -91,8 +100,7 @@ def by_slots(
     padding: torch.Tensor | None, slots: torch.Tensor, batch: int, width: int, dtype: torch.dtype, window: int | None
 ) -> torch.Tensor:
     """The mask of 4.38 and later: a query sees the keys up to its own slot in the cache."""
-    age = slots[:, None] - torch.arange(width, device=slots.device)
-    hidden = (age < 0 if window is None else (age < 0) | (age >= window)).repeat(batch, 1, 1, 1)
+    hidden = _hidden_from(slots, width, window).repeat(batch, 1, 1, 1)
     if padding is not None:
         hidden[..., : padding.shape[-1]] |= padding[:, None, None, :width].to(slots.device) == 0
     return additive(hidden, dtype)
@@ -141,3 +149,7 @@ def with_alibi(mask: torch.Tensor, alibi: torch.Tensor, config: Any) -> torch.Te
 
 def expand_bloom_mask(mask: torch.Tensor, tgt_length: int | None) -> torch.Tensor:
     return (mask == 0)[:, None, None].expand(-1, 1, mask.shape[1] if tgt_length is None else tgt_length, -1)
+
+
+def positions_from(mask: torch.Tensor, of_padding: int = 1) -> torch.Tensor:
+    return (mask.long().cumsum(-1) - 1).masked_fill(mask == 0, of_padding)

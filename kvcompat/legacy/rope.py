@@ -13,6 +13,8 @@ from kvcompat.legacy.calls import old_call
 
 _shared: WeakValueDictionary[Hashable, torch.Tensor] = WeakValueDictionary()
 
+Tables = tuple[torch.Tensor, torch.Tensor]
+
 
 def shared(key: Hashable, build: Callable[[], torch.Tensor]) -> torch.Tensor:
     """One constant tensor for all the layers that hold it, freed with the last of them."""

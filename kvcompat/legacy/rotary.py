@@ -15,11 +15,9 @@ from kvcompat import history
 from kvcompat.introspection.origin import users_method
 from kvcompat.legacy.attributes import Restored, kept, own
 from kvcompat.legacy.calls import old_call
-from kvcompat.legacy.rope import Rope
+from kvcompat.legacy.rope import Rope, Tables
 from kvcompat.process import process
 from kvcompat.release import OLDEST, Release
-
-Tables = tuple[torch.Tensor, torch.Tensor]
 
 
 def rope_of(rotary: Any) -> Rope:
@@ -146,7 +144,7 @@ class RotaryEmbedding(nn.Module):
 
 
 def _rows(rotary: Any, x: torch.Tensor, positions: torch.Tensor) -> Tables:
-    if own(rotary, "cos_cached") is not None:
+    if is_altered(rotary):
         cos, sin = tables(rotary, x, int(positions.max()) + 1)
         return cos[positions], sin[positions]
     rope = rope_of(rotary)

@@ -13,9 +13,9 @@ from kvcompat.introspection.functions import named
 from kvcompat.introspection.origin import users_method
 from kvcompat.journal import journal
 from kvcompat.legacy import rope
-from kvcompat.legacy.attributes import kept, own
+from kvcompat.legacy.attributes import kept
 from kvcompat.legacy.calls import old_call
-from kvcompat.legacy.rotary import RotaryEmbedding, build_own_tables
+from kvcompat.legacy.rotary import RotaryEmbedding, build_own_tables, is_altered
 from kvcompat.process import process
 
 _OLD_ARGUMENTS = ("dim", "max_position_embeddings", "base", "device", "scaling_factor", "rope_type")
@@ -76,7 +76,7 @@ def _constructor(original: Any) -> Any:
         RotaryEmbedding.remember(self, dim, *settings)
         if len(args) > 1:
             kept(self)["second_argument"] = args[1]  # Falcon's has had two meanings
-        if own(self, "cos_cached") is None:
+        if not is_altered(self):
             build_own_tables(self)
 
     return __init__

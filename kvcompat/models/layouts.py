@@ -6,35 +6,29 @@ import torch
 
 from kvcompat.caches.pairs import Slot
 from kvcompat.errors import CompatError
-from kvcompat.host.cache import DynamicCache, cache_utils, read_pairs, write_pairs
+from kvcompat.host.cache import cache_of, cache_utils, halves, read_pairs
 
 
 def to_host(model: Any, slots: list[Slot], encoded: torch.Tensor | None) -> Any:
     """A new cache that shares these tensors. `encoded` is what the layers cross-attend to."""
     layers = [_checked(model, index, slot) for index, slot in enumerate(slots)]
-    own = _holding([layer[:2] for layer in layers])
+    own = cache_of([layer[:2] for layer in layers])
     if encoded is None:
         return own
     # Old layers recomputed a cross-attention pair of another length, such as the one that prefix tuning makes.
     reusable = all(len(layer) == 4 and layer[2].shape[2] == encoded.shape[1] for layer in layers)
-    return cache_utils.EncoderDecoderCache(own, _holding([layer[2:] for layer in layers] if reusable else []))
+    return cache_utils.EncoderDecoderCache(own, cache_of([layer[2:] for layer in layers] if reusable else []))
 
 
 def from_host(cache: Any) -> list[Slot]:
-    if not hasattr(cache, "self_attention_cache"):
+    if len(halves(cache)) == 1:
         return read_pairs(cache)
-    own, cross = read_pairs(cache.self_attention_cache), read_pairs(cache.cross_attention_cache)
+    own, cross = map(read_pairs, halves(cache))
     cross += [None] * (len(own) - len(cross))
     return [pair and (*pair, *(other or ())) for pair, other in zip(own, cross, strict=False)]
 
 
-def _holding(pairs: list[Any]) -> Any:
-    cache = DynamicCache()
-    write_pairs(cache, pairs, pairs[0][0].shape[2] if pairs else 0)
-    return cache
-
-
-def _checked(model: Any, index: int, slot: Slot) -> tuple[torch.Tensor, ...]:
+def _checked(model: Any, index: int, slot: Slot) -> Slot:
     tensors = tuple(slot) if isinstance(slot, tuple | list | torch.Tensor) else ()
     if len(tensors) not in (2, 4) or any(getattr(tensor, "ndim", 0) != 4 for tensor in tensors):
         raise CompatError(

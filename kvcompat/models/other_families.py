@@ -11,15 +11,18 @@ from transformers import PreTrainedModel
 
 from kvcompat import history
 from kvcompat.bridge import state
+from kvcompat.bridge.call import as_asked, option
 from kvcompat.bridge.families import KNOWN
-from kvcompat.bridge.ownership import Loan, is_pairs, slots_of
+from kvcompat.bridge.ownership import Loan
 from kvcompat.bridge.usage import Usage
+from kvcompat.caches.forms import is_pairs, slots_of
 from kvcompat.caches.pairs import Meaning, PairCache, Slot, length_of
 from kvcompat.errors import CompatError
 from kvcompat.generation.run import current_run
 from kvcompat.history.families import RETURNS_CACHE
 from kvcompat.host.cache import CACHE_KEYWORDS, Cache, find_keyword, given_cache, without_cache
 from kvcompat.host.compiler import is_compiling
+from kvcompat.host.outputs import rebuilt
 from kvcompat.host.version import VERSION, came_after
 from kvcompat.introspection.functions import named, parameter_names
 from kvcompat.introspection.origin import users_function, users_methods
@@ -109,13 +112,9 @@ def _run(model: Any, family: str, given: Any, arguments: dict[str, Any], host: C
     loan = Loan(given, meaning, None, partial(_fits, arguments))
     slots = loan.start.slots
 
-    use_cache = arguments.get("use_cache")
-    use_cache = getattr(model.config, "use_cache", False) if use_cache is None else use_cache
+    use_cache = option(model, arguments, "use_cache", False)
     if not (slots or use_cache):
         return host(**arguments)
-    as_tuple = arguments.get("return_dict") is False or (
-        arguments.get("return_dict") is None and not model.config.return_dict
-    )
     # A cache that the model made itself would drop what leaves a sliding window, and tuples cannot count that.
     is_made_here = slots or getattr(model.config, "sliding_window", None)
     working = layouts.to_host(model, slots, arguments.get("encoder_hidden_states")) if is_made_here else None
@@ -128,8 +127,8 @@ def _run(model: Any, family: str, given: Any, arguments: dict[str, Any], host: C
         _check_growth(model, slots, after)
     if use_cache and is_kept:
         result = layouts.fold(after) if is_folded else loan.settle(PairCache(after, 0))
-    outputs = type(outputs)(**{**outputs, keyword: result})
-    return outputs.to_tuple() if as_tuple else outputs
+    outputs = rebuilt(outputs, **{keyword: result})
+    return as_asked(model, arguments, outputs)
 
 
 def _fits(arguments: dict[str, Any], cache: PairCache) -> bool:

@@ -12,6 +12,7 @@ from torch import nn
 from kvcompat import history
 from kvcompat.errors import CompatError
 from kvcompat.history.families import MILESTONES, attention_cache_keyword
+from kvcompat.host.sinks import MASK_BUILDERS
 from kvcompat.host.version import VERSION, checkpoints_itself, has
 from kvcompat.introspection.functions import names_in
 from kvcompat.introspection.origin import descendants
@@ -68,6 +69,8 @@ class Family:
         self.milestones = MILESTONES[self.name]
         self.host_speaks_tuples = not has(self.milestones.takes_cache)
         self.host_returns_tuples = not has(self.milestones.returns_cache)
+        #: What the installed layer expects after attention's output, when there are neither weights nor a cache.
+        self.blank_results = (None,) if has(self.milestones.two_results) else (None, None)
         self.decoder_class = self.stock_class(self.decoder_suffix)
         self.layer_class = self.stock_class(self.layer_suffix)
         self.head_class = self.stock_class(self.head_suffix)
@@ -103,6 +106,14 @@ class Family:
     def host_indexes_tables(self) -> bool:
         """Whether the installed attention still asks its own rotary module for tables."""
         return self.rotary is None or self.host_speaks_tuples or takes_seq_len(self.stock_class("RotaryEmbedding"))
+
+    @property
+    def mask_builders(self) -> list[tuple[Any, str]]:
+        """The owner and the name of each one that the installed decoder calls."""
+        decoder, names = self.decoder_class, MASK_BUILDERS & self.decoder_names
+        if self.host_speaks_tuples and "_update_causal_mask" in names:  # OPT's returned two masks then
+            names = MASK_BUILDERS.intersection(inspect.unwrap(decoder._update_causal_mask).__code__.co_names)
+        return [(self.modeling if hasattr(self.modeling, name) else decoder, name) for name in sorted(names)]
 
     def keywords_in(self, release: Release) -> tuple[str, ...]:
         return self.keywords
@@ -181,9 +192,29 @@ class Family:
     def window(self, config: Any, index: int) -> int | None:
         return None
 
+    def project(self, module: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Queries, keys and values as [batch, tokens, heads * size], with each key head once."""
+        return module.q_proj(hidden), module.k_proj(hidden), module.v_proj(hidden)
+
+    def heads(self, module: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The same as [batch, heads, tokens, size]."""
+        shape = *hidden.shape[:2], -1, module.head_dim
+        return tuple([x.view(shape).transpose(1, 2) for x in self.project(module, hidden)])
+
+    def project_back(self, module: Any, merged: torch.Tensor) -> torch.Tensor:
+        return module.o_proj(merged)
+
+    def scale(self, module: Any, index: int, size: int) -> float:
+        """What this layer's scores are multiplied by."""
+        return vars(module).get("scaling", size**-0.5)
+
+    def slopes(self, config: Any) -> torch.Tensor | None:
+        """ALiBi's, for each query head."""
+        return None
+
     def default_positions(self, padding: torch.Tensor | None, stored: int, like: torch.Tensor) -> torch.Tensor:
         """Where a bare `forward` put the new tokens: after the stored ones, however many it had seen."""
-        return torch.arange(stored, stored + like.shape[1], device=like.device)[None]
+        return masks.slots_after(stored, like)[None]
 
     def causal_mask(
         self, padding: torch.Tensor, hidden: torch.Tensor, stored: int, release: Release, window: int | None

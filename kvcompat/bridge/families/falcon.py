@@ -147,6 +147,19 @@ class Falcon(Family):
         heads = config.num_attention_heads
         return config.num_kv_heads if config.new_decoder_architecture else 1 if config.multi_query else heads, heads
 
+    def project(self, module: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        groups = module.query_key_value(hidden).unflatten(-1, (self.head_counts(module.config)[0], -1, module.head_dim))
+        return tuple(x.flatten(2) for x in groups.tensor_split((-2, -1), 3))
+
+    def project_back(self, module: Any, merged: torch.Tensor) -> torch.Tensor:
+        return module.dense(merged)
+
+    def slopes(self, config: Any) -> torch.Tensor | None:
+        if not config.alibi:
+            return None
+        two_tokens = torch.ones(1, 2, dtype=torch.long)  # its bias at position 1, in the type that it multiplies in
+        return self.modeling.build_alibi_tensor(two_tokens, config.num_attention_heads, torch.bfloat16)[..., 1]
+
     def causal_mask(
         self, padding: torch.Tensor, hidden: torch.Tensor, stored: int, release: Release, window: int | None
     ) -> torch.Tensor | None:

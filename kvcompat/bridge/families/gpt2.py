@@ -97,6 +97,16 @@ class GPT2(Family):
     def attention_arguments(self, config: Any, index: int | None) -> dict[str, Any]:
         return {"config": config, "layer_idx": index}
 
+    def project(self, module: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return module.c_attn(hidden).split(module.split_size, dim=2)
+
+    def project_back(self, module: Any, merged: torch.Tensor) -> torch.Tensor:
+        return module.resid_dropout(module.c_proj(merged))
+
+    def scale(self, module: Any, index: int, size: int) -> float:
+        scale = size**-0.5 if module.scale_attn_weights else 1.0
+        return scale / (index + 1) if module.scale_attn_by_inverse_layer_idx else scale
+
     def forward(
         self,
         module: Any,
@@ -110,11 +120,12 @@ class GPT2(Family):
         output_attentions: bool = False,
         **unused: Any,
     ) -> tuple[Any, ...]:
-        projected = module.c_attn(hidden_states).split(module.split_size, dim=2)
-        q, k, v = (module._split_heads(x, module.num_heads, module.head_dim) for x in projected)
+        q, k, v = (
+            module._split_heads(x, module.num_heads, module.head_dim) for x in self.project(module, hidden_states)
+        )
         present = attention.append(layer_past, k, v)
         attend = module._upcast_and_reordered_attn if module.reorder_and_upcast_attn else module._attn
         mixed, weights = attend(q, *present, attention.cut(attention_mask, present[0]), head_mask)
-        output = module.resid_dropout(module.c_proj(module._merge_heads(mixed, module.num_heads, module.head_dim)))
+        output = self.project_back(module, module._merge_heads(mixed, module.num_heads, module.head_dim))
         results = output, present if use_cache else None
         return (*results, weights) if output_attentions else results

@@ -59,7 +59,7 @@ class GPTNeoX(Family):
             "rotary_emb": attention.layer_rotary(GPTNeoXRotaryEmbedding),
             "_init_rope": attention.init_rope(GPTNeoXRotaryEmbedding),
             "_attn": _attn,
-            "_attn_projections_and_rope": lambda module, *args, **kwargs: self.project(module, *args, **kwargs),
+            "_attn_projections_and_rope": lambda module, *args, **kwargs: self.rotated(module, *args, **kwargs),
             "require_contiguous_qkv": False,
             "_split_heads": staticmethod(attention.split_heads),
             "_merge_heads": staticmethod(attention.merge_heads),
@@ -75,7 +75,13 @@ class GPTNeoX(Family):
     def config_attributes(self) -> dict[str, str]:
         return {"rotary_emb_base": "rope_theta", "rope_theta": "rope_theta", "rotary_pct": "partial_rotary_factor"}
 
-    def project(
+    def heads(self, module: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return attention.split_heads(module.query_key_value(hidden), -1, 3 * module.head_size).chunk(3, -1)
+
+    def project_back(self, module: Any, merged: torch.Tensor) -> torch.Tensor:
+        return module.dense(merged)
+
+    def rotated(
         self,
         module: Any,
         hidden_states: torch.Tensor,
@@ -89,7 +95,7 @@ class GPTNeoX(Family):
         past = layer_past
         if isinstance(past, Cache):
             past = attention.CacheLayer(past, module.layer_idx, 0, {"cache_position": cache_position})
-        q, k, v = attention.split_heads(module.query_key_value(hidden_states), -1, 3 * module.head_size).chunk(3, -1)
+        q, k, v = self.heads(module, hidden_states)
         cos, sin = position_embeddings or attention.tables_for(module, v, past, position_ids)
         cut = module.rotary_ndims
         turned = self.modeling.apply_rotary_pos_emb(q[..., :cut], k[..., :cut], cos, sin, position_ids)
@@ -110,7 +116,7 @@ class GPTNeoX(Family):
         position_embeddings: Any = None,
         **unused: Any,
     ) -> tuple[Any, ...]:
-        q, k, v, present = self.project(
+        q, k, v, present = self.rotated(
             module, hidden_states, position_ids, layer_past, use_cache, None, position_embeddings
         )
         mixed, weights = module._attn(q, k, v, attention.cut(attention_mask, k), head_mask)

@@ -31,9 +31,6 @@ class Llama(Family):
             "_shape": attention.shape_heads,
         }
 
-    def project(self, module: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return module.q_proj(hidden), module.k_proj(hidden), module.v_proj(hidden)
-
     def renews_attention(self, release: Release) -> bool:
         return release >= self.milestones.no_present  # until then it had its own rotary module, and cut its mask
 
@@ -58,7 +55,7 @@ class Llama(Family):
         **unused: Any,
     ) -> tuple[Any, ...]:
         """With `fused`, the kernel is sdpa, to which no mask means a causal one."""
-        q, k, v = (attention.split_heads(x, -1, module.head_dim) for x in self.project(module, hidden_states))
+        q, k, v = self.heads(module, hidden_states)
         cos, sin = position_embeddings or self.angles(module, v, past_key_value, position_ids)
         q, k = self.modeling.apply_rotary_pos_emb(q, k, cos, sin, *([position_ids] if cos.dim() != 3 else []))
         present = attention.append(past_key_value, k, v, cos=cos, sin=sin)

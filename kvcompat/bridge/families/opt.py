@@ -92,6 +92,9 @@ class OPT(Family):
         padding = nn.functional.pad(padding.long(), (max(stored + like.shape[1] - padding.shape[1], 0), 0), value=1)
         return (padding.cumsum(1) * padding - 1)[:, -like.shape[1] :]
 
+    def project_back(self, module: Any, merged: torch.Tensor) -> torch.Tensor:
+        return module.out_proj(merged)
+
     def extra_arguments(
         self, config: Any, padding: torch.Tensor | None, hidden: torch.Tensor, stored: int, head_mask: Any
     ) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """`greedy_search` and `sample`: calling them, and having `generate` call one's own."""
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -8,18 +7,16 @@ from typing import Any
 import torch
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
-from kvcompat.caches.memory import reported_length
+from kvcompat.caches.forms import reported_length
 from kvcompat.context import assigned
 from kvcompat.errors import CompatError
 from kvcompat.generation.request import Request
 from kvcompat.host import generation as host
 from kvcompat.host.cache import DynamicCache, given_cache, without_cache
 from kvcompat.host.version import VERSION
-from kvcompat.introspection.functions import named, names_in, parameters_of
+from kvcompat.introspection.functions import Method, named, names_in, parameters_of
 from kvcompat.introspection.origin import users_method
 from kvcompat.journal import journal
-
-Method = Callable[..., Any]
 
 # These loops applied only what they were handed, whatever the model's generation config says.
 _NEUTRAL = {

@@ -1,6 +1,5 @@
 """Logits processors and stopping criteria, for loops that build them from a generation config."""
 
-from collections.abc import Callable
 from typing import Any
 
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
@@ -9,9 +8,8 @@ from kvcompat import history
 from kvcompat.host import generation as host
 from kvcompat.host.version import has
 from kvcompat.introspection.callers import outside_caller
+from kvcompat.introspection.functions import Method
 from kvcompat.journal import journal
-
-Method = Callable[..., Any]
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 _ALSO_READ = ("num_beams", "eos_token_id", "renormalize_logits")

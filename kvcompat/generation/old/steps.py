@@ -1,7 +1,6 @@
 """The stock methods around a step, as hand-written loops and old overrides call them."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,18 +12,17 @@ from kvcompat.bridge.families import FAMILIES
 from kvcompat.caches.memory import tokens_seen
 from kvcompat.generation.conventions import PREPARE, UPDATE
 from kvcompat.generation.feeding import keep_last
-from kvcompat.generation.preparation import LOGIT_COUNTS, positions_from, wanted_columns
+from kvcompat.generation.preparation import LOGIT_COUNTS, wanted_columns
 from kvcompat.host import generation as host
 from kvcompat.host.cache import given_cache, without_cache
 from kvcompat.host.generation import Era
 from kvcompat.host.version import has
 from kvcompat.introspection.bytecode import takes_second_item
 from kvcompat.introspection.callers import outside_caller, predates
-from kvcompat.introspection.functions import accepted, named
+from kvcompat.introspection.functions import Method, accepted, named
 from kvcompat.introspection.origin import users_method
 from kvcompat.journal import journal
-
-Method = Callable[..., Any]
+from kvcompat.legacy.masks import positions_from
 
 # A file that says any of these was written for 5.3 or later.
 _MODERN = r"""next_sequence_length|is_first_iteration|["']cache["']\]"""

@@ -74,8 +74,7 @@ def _dynamic(original: Callable[..., None]) -> Callable[..., None]:
             args = ()
         if args and HAS_LAYERS and not has(history.PREFILLED_LAYERS):  # these put the pairs after an empty layer
             original(self, None, *args[1:], **kwargs)
-            pairs = list(args[0] or ())
-            write_pairs(self, pairs, pairs[0][0].shape[-2] if pairs else 0)
+            write_pairs(self, list(args[0] or ()))
         else:
             original(self, *args, **kwargs)
 

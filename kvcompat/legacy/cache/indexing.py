@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kvcompat import history
-from kvcompat.host.cache import HAS_LAYERS, DynamicCache, cache_utils, has_slid
+from kvcompat.host.cache import HAS_LAYERS, DynamicCache, cache_utils, halves, has_slid
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import has
 from kvcompat.introspection.callers import asking_frame, predates
@@ -46,14 +46,9 @@ def _entry(short: tuple[Any, ...], longer: tuple[Any, ...]) -> _Entry:
     return entry
 
 
-def _halves(cache: Any) -> list[Any]:
-    both = hasattr(cache, "self_attention_cache")
-    return [cache.self_attention_cache, cache.cross_attention_cache] if both else [cache]
-
-
 def entries(cache: Any) -> list[tuple[Any, ...]]:
     """Two tensors for each layer, or four once an encoder's keys and values are there too."""
-    sides = [side for half in _halves(cache) for side in (half.key_cache, half.value_cache)]
+    sides = [side for half in halves(cache) for side in (half.key_cache, half.value_cache)]
     return list(zip(*(sides if sides[-1] else sides[:2]), strict=False))
 
 
@@ -70,7 +65,7 @@ def _iterator(original: Callable[..., Any]) -> Callable[..., Any]:
     def __iter__(self: Any) -> Iterator[Any]:
         if is_compiling() or not predates(asking_frame(), history.CACHE_TRIPLES, _KNOWS_TRIPLES):
             return original(self)
-        if any(has_slid(layer) for half in _halves(self) for layer in half.layers):
+        if any(has_slid(layer) for half in halves(self) for layer in half.layers):
             return original(self)  # pairs would pass for the whole history
         return map(_entry, entries(self), original(self))
 

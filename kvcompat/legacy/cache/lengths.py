@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kvcompat import history
-from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, seen_tokens, set_seen_tokens
+from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, halves, seen_tokens, set_seen_tokens
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import has
 from kvcompat.introspection.callers import asking_frame, predates
@@ -19,13 +19,9 @@ _LIMITS = "get_max_cache_shape", "get_max_length"
 _MODERN = r"get_max_(length|cache_shape)\(\w*\)\s*([=!]=\s*-1|[<>]=?\s*(0|-1))|\bmasking_utils\b"
 
 
-def _own(cache: Any) -> Any:
-    return vars(cache).get("self_attention_cache", cache)
-
-
 def _capacity(cache: Any) -> int | None:
     """The limit that its storage sets. A growing cache had none, whatever the model's window."""
-    layers = () if isinstance(cache, DynamicCache) else vars(_own(cache)).get("layers") or ()
+    layers = () if isinstance(cache, DynamicCache) else vars(halves(cache)[0]).get("layers") or ()
     sizes = (getattr(layer, "max_cache_len", None) for layer in layers)
     return max(filter(None, sizes), default=None)
 
@@ -34,7 +30,7 @@ def limit(cache: Any) -> int | None:
     """The most tokens that it holds, or None, from whichever of the two methods its class has defined."""
     for cls in type(cache).__mro__:
         for name in _LIMITS:
-            if name in vars(cls) and cls is not Cache and not (cls is DynamicCache or _own(cache) is not cache):
+            if name in vars(cls) and cls is not Cache and not (cls is DynamicCache or len(halves(cache)) > 1):
                 size = vars(cls)[name](cache)
                 return None if size is None or size < 0 else size
     return _capacity(cache)
@@ -71,7 +67,7 @@ def _mask_sizes(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def restore() -> None:
-    seen = property(lambda cache: seen_tokens(_own(cache)), set_seen_tokens)
+    seen = property(lambda cache: seen_tokens(halves(cache)[0]), set_seen_tokens)
     if HAS_LAYERS:
         journal.set(Cache, "_seen_tokens", seen)
     if HAS_LAYERS or "seen_tokens" in vars(Cache):  # read-only since 4.39, and subclasses count in it

@@ -1,0 +1,54 @@
+"""The forms that a cache comes in: pairs, which are values, and objects, which a model changes."""
+
+from typing import Any
+
+import torch
+
+from kvcompat.caches.pairs import PairCache, Slot, length_of
+from kvcompat.errors import CompatError
+from kvcompat.host.cache import Cache, acts_as_cache, is_plain, read_pairs
+
+
+def is_pairs(cache: Any) -> bool:
+    """Whether this is a cache in one of the tuple era's forms."""
+    return isinstance(cache, tuple | list | torch.Tensor | PairCache)
+
+
+def is_object(cache: Any) -> bool:
+    """A cache that the model changes in place, unlike pairs, of which a copy costs nothing."""
+    return acts_as_cache(cache) and not isinstance(cache, PairCache)
+
+
+def slots_of(cache: Any) -> list[Slot]:
+    if cache is None:
+        return []
+    if isinstance(cache, PairCache):
+        return cache.slots
+    if isinstance(cache, Cache) and not is_plain(cache):
+        raise CompatError(
+            f"Tuple-era attention keeps its own keys and values, so it cannot use this {type(cache).__name__}. "
+            "Pass no cache, tuples or an ordinary DynamicCache, and leave cache_implementation unset."
+        )
+    if not (isinstance(cache, Cache) or is_pairs(cache)) or (isinstance(cache, torch.Tensor) and cache.dim() < 2):
+        raise CompatError(f"A {type(cache).__name__} is not a cache. Pass one (key, value) pair for each layer.")
+    slots = read_pairs(cache) if isinstance(cache, Cache) else list(cache)
+    return slots if any(slot is not None for slot in slots) else []
+
+
+def reported_length(cache: Any) -> int:
+    """What a cache says by itself. One that evicts may count only what it holds."""
+    if cache is None:
+        return 0
+    if isinstance(getattr(cache, "seen", None), int):
+        return cache.seen
+    if acts_as_cache(cache):
+        return int(cache.get_seq_length() or 0)
+    if isinstance(cache, tuple | list | torch.Tensor) and len(cache):
+        return PairCache(list(cache[:1])).seen if length_of(cache[0]) else 0
+    return 0
+
+
+def tensors_in(item: Any) -> list[torch.Tensor]:
+    if isinstance(item, dict | tuple | list):
+        return [tensor for part in (item.values() if isinstance(item, dict) else item) for tensor in tensors_in(part)]
+    return [item] if isinstance(item, torch.Tensor) else []
