@@ -96,6 +96,19 @@ def test_one_prefix_starts_several_caches():
         close(model(ids[:, 5:], past_key_values=cache).logits, model(ids).logits[:, 5:])
 
 
+@pytest.mark.parametrize("written_for", ["4.44", "4.57"])
+def test_a_script_for_a_release_that_copied_a_cache_gets_a_copy(written_for):
+    with kvcompat.install(written_for):
+        model, ids, prefix = tiny(), tokens(8), transformers.DynamicCache()
+        model(ids[:, :5], past_key_values=prefix)
+        for _ in range(2):
+            cache = transformers.DynamicCache.from_legacy_cache(prefix)
+            close(model(ids[:, 5:], past_key_values=cache).logits, model(ids).logits[:, 5:])
+            assert (prefix.get_seq_length(), cache.get_seq_length()) == (5, 8)
+        bounded = kvcompat.SinkCache(8, 2)
+        assert transformers.DynamicCache.from_legacy_cache(bounded) is bounded
+
+
 @since_crop
 @pytest.mark.parametrize(("argument", "left"), [(4, 4), (0, 0), (-2, 4), (9, 6)])
 def test_crop(argument, left):

@@ -7,10 +7,12 @@ import torch
 
 from kvcompat import history
 from kvcompat.caches.pairs import Meaning, PairCache
-from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, cache_utils, seen_tokens, set_seen_tokens
+from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, cache_utils, is_plain, seen_tokens, set_seen_tokens
 from kvcompat.host.version import has
+from kvcompat.introspection.callers import outside_caller
 from kvcompat.journal import journal
 from kvcompat.legacy.cache.indexing import entries
+from kvcompat.process import process
 
 _EncoderDecoderCache: Any = getattr(cache_utils, "EncoderDecoderCache", None)
 
@@ -29,10 +31,17 @@ def _from_pairs(cls: Any, past_key_values: Any = None, num_hidden_layers: int | 
     given = past_key_values
     stands_for_tuples = isinstance(given, PairCache) and given.meaning is Meaning.VALUE
     if isinstance(given, Cache) and not stands_for_tuples:
-        if cls is DynamicCache or isinstance(given, cls):
+        if (cls is DynamicCache or isinstance(given, cls)) and not _expects_copy(given):
             return given
         given = entries(given)
     return _filled(cls(), () if given is None else given)
+
+
+def _expects_copy(cache: Any) -> bool:
+    """The releases that had the method copied a cache too, and scripts start several continuations that way."""
+    if process.written_for not in history.LEGACY_CONVERTERS or outside_caller() is None:
+        return False
+    return cache.is_whole if isinstance(cache, PairCache) else is_plain(cache)
 
 
 def _from_fours(cls: Any, past_key_values: Any = None) -> Any:
