@@ -48,6 +48,12 @@ def reported_length(cache: Any) -> int:
     return 0
 
 
+def stored_length(cache: Any) -> int:
+    """The same, without the tokens that old attention has evicted."""
+    pairs = PairCache(list(cache[:1])) if isinstance(cache, tuple | list) else cache
+    return reported_length(cache) - getattr(pairs, "evicted", 0)
+
+
 def tensors_in(item: Any) -> list[torch.Tensor]:
     if isinstance(item, dict | tuple | list):
         return [tensor for part in (item.values() if isinstance(item, dict) else item) for tensor in tensors_in(part)]

@@ -1,12 +1,14 @@
 """Giving a model several tokens on top of a cache, all at once if it can take that."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from kvcompat.caches.forms import is_object, reported_length
+from kvcompat.caches.forms import is_object, reported_length, stored_length
 from kvcompat.errors import CompatError
+from kvcompat.generation.causality import CausalityWatch
 from kvcompat.generation.reversal import checkpoint, copied
 from kvcompat.host import layers as host_layers
 from kvcompat.host.cache import given_cache, without_cache
@@ -16,7 +18,8 @@ Inputs = dict[str, Any]
 
 _TOKENS = ("decoder_input_ids", "input_ids", "inputs_embeds")
 _ALONG_TOKENS = dict.fromkeys(_TOKENS, 1) | dict.fromkeys(("position_ids", "token_type_ids", "cache_position"), -1)
-_WRONG_SHAPE = (RuntimeError, AssertionError, ValueError, IndexError)
+# A wrong shape, however it is reported, or `NotCausal`.
+_TAKES_ONE = (RuntimeError, AssertionError, ValueError, IndexError)
 
 
 def tokens_of(inputs: Inputs) -> torch.Tensor:
@@ -62,8 +65,8 @@ def _piece(inputs: Inputs, start: int, stop: int) -> Inputs:
 
 
 class Feeder:
-    def __init__(self, keyword: str, chunk: int | None) -> None:
-        self.keyword, self.chunk = keyword, chunk
+    def __init__(self, keyword: str, chunk: int | None, is_known_causal: bool) -> None:
+        self.keyword, self.chunk, self.is_known_causal = keyword, chunk, is_known_causal
         #: Whether the model takes several tokens with a filled cache. None until it has been tried.
         self.takes_many: bool | None = None
         self.has_restored = False
@@ -77,32 +80,35 @@ class Feeder:
             return model(**inputs)
         if seen and is_object(cache) and not host_layers.takes_many(cache, seen + count):
             self.takes_many = False
-        if seen and self.takes_many is False:
-            return self._in_pieces(model, inputs, 1, logits)
-        if not seen or self.takes_many:
-            return self._in_pieces(model, inputs, self.chunk or count, logits)
-
-        restore, before = checkpoint(cache, seen) if is_object(cache) else lambda: None, reported_length(cache)
+        size = 1 if seen and self.takes_many is False else min(self.chunk or count, count)
+        if not seen or self.takes_many is not None:
+            return self._in_pieces(model, inputs, size, logits)
+        restore = checkpoint(cache, seen) if is_object(cache) else lambda: None
         try:
-            outputs = self._in_pieces(model, {**inputs, self.keyword: copied(cache)}, self.chunk or count, logits)
-            # Some fast forwards do not fail, but look at one token only.
-            self.takes_many = not before == seen == reported_length(cache_after(cache, outputs)) - 1
-        except BaseException as error:
-            restore()
-            if not isinstance(error, _WRONG_SHAPE) or isinstance(error, CompatError | torch.cuda.OutOfMemoryError):
-                self.has_restored = True
-                raise
-            self.takes_many = False
-        else:
-            if self.takes_many:
-                return outputs
-            restore()
-        try:
-            return self._in_pieces(model, inputs, 1, logits)
+            outputs = self._try_many(model, inputs, seen, size, logits)
+            self.takes_many = outputs is not None
+            if outputs is None:
+                restore()
+                outputs = self._in_pieces(model, inputs, 1, logits)
         except BaseException:
             restore()
             self.has_restored = True
             raise
+        return outputs
+
+    def _try_many(self, model: Callable[..., Any], inputs: Inputs, seen: int, size: int, logits: int) -> Any:
+        """None if the model takes only one token at a time."""
+        cache = given_cache(inputs)
+        before, keys = reported_length(cache), {seen + size, stored_length(cache) + size}
+        try:
+            with nullcontext() if self.is_known_causal else CausalityWatch(size, keys):
+                outputs = self._in_pieces(model, {**inputs, self.keyword: copied(cache)}, size, logits)
+        except (CompatError, torch.cuda.OutOfMemoryError):
+            raise
+        except _TAKES_ONE:
+            return None
+        # Some fast forwards do not fail, but look at one token only.
+        return None if before == seen == reported_length(cache_after(cache, outputs)) - 1 else outputs
 
     def _in_pieces(self, model: Callable[..., Any], inputs: Inputs, size: int, logits: int) -> Any:
         count = tokens_of(inputs).shape[1]

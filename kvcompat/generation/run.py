@@ -39,7 +39,8 @@ class Run:
     ) -> None:
         self.request, self.conventions, self.model = request, conventions, request.model
         self.cache, self.turn, self.speculation = cache, turn, speculation
-        self.feeder = Feeder(conventions.keyword, request.take("prefill_chunk_size"))
+        is_known_causal = conventions.family is not None and conventions.is_stock
+        self.feeder = Feeder(conventions.keyword, request.take("prefill_chunk_size"), is_known_causal)
         #: The columns that the host knows to have been fed, and those that the cache holds, drafts included.
         self.seen = self.held = turn.memory.seen if turn else 0
         #: How many columns there are once the step under way has been fed.

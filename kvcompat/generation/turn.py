@@ -7,7 +7,7 @@ import torch
 
 from kvcompat.caches.bounded import BoundedCache
 from kvcompat.caches.crop import cut
-from kvcompat.caches.forms import is_object, reported_length
+from kvcompat.caches.forms import is_object, reported_length, stored_length
 from kvcompat.caches.memory import PAD, UNKNOWN, Memory, recall
 from kvcompat.caches.pairs import PairCache, first_keys, is_pair
 from kvcompat.errors import CompatError
@@ -101,7 +101,7 @@ def _rows_for(memory: Memory, request: Request, rows: int) -> torch.Tensor | Non
 def _under_mask(memory: Memory, tokens: torch.Tensor, mask: torch.Tensor, cache: Any) -> torch.Tensor:
     """The mask's extra columns say how many tokens come before the input, and so whether the pending one does."""
     before, remembered = mask.shape[1] - tokens.shape[1], memory.tokens.to(tokens.device)
-    stored = reported_length(cache) - getattr(cache, "evicted", 0)
+    stored = stored_length(cache)
     if before == stored < memory.seen:  # it covers what eviction has left
         return torch.cat((remembered[:, : memory.seen], tokens), dim=1)
     if before > remembered.shape[1] or mask.shape[1] <= memory.seen:

@@ -9,6 +9,7 @@ import transformers
 import kvcompat
 from kvcompat import CompatError
 from tests.bridge.models import FAMILIES, RELEASE, close, fed, generate, old_code, tiny, tokens
+from tests.generation import talk
 from tests.generation.talk import counting, joined, last, left_padded, turn, uncached, watched
 
 LOOKUP = {"prompt_lookup_num_tokens": 4}
@@ -195,3 +196,12 @@ def test_a_cache_passes_through_the_pipeline():
     model.lengths.clear()
     [result] = pipe("".join(f"w{n}" for n in range(10, 22)), past_key_values=cache, cache_input="history", **options)
     assert ([result["generated_token_ids"][-4:]], model.lengths) == (uncached(ids), [4, 1, 1, 1])
+
+
+def test_drafting_stops_when_old_attention_starts_to_evict(installed):
+    model = watched(talk.old_code("one_query").convert(tiny(**LONG), "right_softmax", budget=68))
+    wanted = turn(model, EVERYTHING, 16)
+    drafted = turn(model, EVERYTHING, 16, **LOOKUP)
+    assert last(drafted, 16) == last(wanted, 16)
+    close(tuple(drafted.past_key_values), tuple(wanted.past_key_values))
+    assert (drafted.past_key_values[0][0].shape[2], model.lengths[1], model.lengths[-6:]) == (68, 5, [1] * 6)

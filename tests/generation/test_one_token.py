@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import kvcompat
-from tests.bridge.models import RELEASE, tiny, tokens
-from tests.generation.talk import counting, joined, last, turn, uncached, watched
+from tests.bridge.models import RELEASE, close, tiny, tokens
+from tests.generation.talk import counting, joined, last, old_code, turn, uncached, watched
 
 
 def hurry(model, flaw):
@@ -82,3 +82,22 @@ def test_a_real_error_surfaces_and_the_cache_stays_usable():
 def test_prompt_lookup_on_such_a_forward():
     ids = torch.tensor([[*range(10, 30), 10]])
     assert last(turn(hurry(counting(tiny()), fails), ids, 9, prompt_lookup_num_tokens=4), 9) == [list(range(11, 20))]
+
+
+@pytest.mark.parametrize("way", ["by_softmax", "by_is_causal", "by_padding", "right_softmax", "right_sdpa"])
+def test_attention_that_leaves_out_the_mask_is_found_out(installed, way):
+    model = watched(old_code("one_query").convert(tiny(), way))
+    first = turn(model, tokens(8))
+    history = joined(first.sequences, tokens(5, 2))
+    second = turn(model, history, cache=first.past_key_values, output_scores=True)
+    close(second.scores[0], tiny()(history).logits[:, -1])
+    assert model.lengths == ([6, 1, 1, 1] if way.startswith("right") else [6] + [1] * 9)
+
+
+def test_drafts_are_not_shown_to_one_another(installed):
+    ids = joined(tokens(12), tokens(12)[:, :6])
+    model = watched(old_code("one_query").convert(tiny(), "by_is_causal"))
+    wanted = turn(model, ids, 8, output_scores=True)
+    drafted = turn(model, ids, 8, prompt_lookup_num_tokens=4, output_scores=True)
+    close(torch.stack(drafted.scores), torch.stack(wanted.scores))
+    assert max(model.lengths[1:]) > 1  # it was offered drafts
