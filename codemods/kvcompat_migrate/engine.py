@@ -32,10 +32,10 @@ class Outcome:
     code: str
     rules: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    #: The classes that take a new argument, which concerns every file that builds them.
     changed_classes: list[str] = field(default_factory=list)
-    """The classes that take a new argument, which concerns every file that builds them."""
+    #: The file has the words of a KV cache, but nothing ties it to transformers.
     unrelated: bool = False
-    """The file has the words of a KV cache, but nothing ties it to transformers."""
 
 
 def migrate(code: str, path: Path, project: Project, options: Options) -> Outcome:

@@ -15,8 +15,8 @@ from kvcompat_migrate.notebook import Notebook
 MAX_CODE_BYTES = 2_000_000
 MAX_NOTEBOOK_BYTES = 100_000_000
 
+#: All that a bad file can raise on its way to a syntax tree. The parser reports deep nesting as the last two.
 UNREADABLE = (OSError, SyntaxError, ValueError, RecursionError, MemoryError)
-"""All that a bad file can raise on its way to a syntax tree. The parser reports deep nesting as the last two."""
 
 
 class Document(Protocol):

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from kvcompat_migrate.syntax.source import parse
+from kvcompat_migrate.syntax.source import lines_of, parse
 
 _CELL = "# kvcompat-cell\n\n"
 _MASK = re.compile(r"(?:pass  )?# kvcompat-magic-(\d+)")
@@ -12,7 +12,6 @@ _MAGIC = re.compile(r"^([ \t]*)((?:[\w, ]+=[ \t]*)?[%!](?:.*\\\r?\n)*[^\r\n]*|\?
 _PYTHON_CELL_MAGIC = re.compile(r"\s*%%(?:time|timeit|capture|prun)\b")
 _AUTOMAGIC = re.compile(r"^([ \t]*)((?:pip|conda|cd|ls|cat|mkdir|rm|cp|mv|env|run|matplotlib) [^=\r\n][^\r\n]*)", re.M)
 _SOURCE_KEY = re.compile(r'"source"\s*:\s*')
-_LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
 def _parses(code: str) -> bool:
@@ -85,5 +84,5 @@ def _dump(source: str, like: str) -> str:
     layout = re.fullmatch(r"\[(\s*).*\"(\s*)\]", like, re.DOTALL)
     if not layout:
         return json.dumps(source, ensure_ascii=like.isascii())
-    lines = (json.dumps(line, ensure_ascii=like.isascii()) for line in _LINE.findall(source))
+    lines = (json.dumps(line, ensure_ascii=like.isascii()) for line in lines_of(source))
     return f"[{layout[1]}{(',' + (layout[1] or ' ')).join(lines)}{layout[2]}]"

@@ -13,6 +13,7 @@ from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.editor import Editor
 from kvcompat_migrate.syntax.source import Span, first_line, parse
 from kvcompat_migrate.syntax.splice import Edit
+from kvcompat_migrate.syntax.tree import bound_name
 
 HELPERS = "kvcompat.helpers"
 _OPT_OUT = re.compile(rb"#.*\bkvcompat: *ignore\b")
@@ -22,13 +23,13 @@ _OPT_OUT = re.compile(rb"#.*\bkvcompat: *ignore\b")
 class Rule:
     name: str
     summary: str
+    #: A file that holds none of these words is of no interest to the rule.
     triggers: tuple[str, ...]
-    """A file that holds none of these words is of no interest to the rule."""
     run: Callable[["Plan"], None]
+    #: The edits that joint rules make to one function only work together.
     joint: bool = False
-    """The edits that joint rules make to one function only work together."""
+    #: The rule also concerns files that merely import an attention class.
     follows_imports: bool = False
-    """The rule also concerns files that merely import an attention class."""
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,7 @@ class Plan(Editor):
 
     def _imported_at_top(self, name: str) -> bool:
         statements = (item for item in self.tree.root.body if isinstance(item, ast.ImportFrom))
-        return any((alias.asname or alias.name) == name for item in statements for alias in item.names)
+        return any(bound_name(alias) == name for item in statements for alias in item.names)
 
     def drop_import(self, statement: ast.ImportFrom, name: str) -> None:
         """Imports are edited last, all at once; the empty edit makes this one count as a change."""

@@ -15,9 +15,9 @@ from kvcompat_migrate.cautions import cautions
 from kvcompat_migrate.engine import Finding, migrate
 from kvcompat_migrate.notebook import Notebook
 from kvcompat_migrate.plan import Options
+from kvcompat_migrate.syntax.source import lines_of
 
 _FILES_PER_PROCESS = 200  # with fewer, starting a process and reading the project again costs more than it saves
-_LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _CACHE_IN_MAGIC = re.compile(r"^%(?:time|prun).*(?:past_key_value|key_cache|value_cache|legacy_cache)")
 
 
@@ -40,8 +40,8 @@ class Note:
 @dataclass
 class Result:
     path: Path
+    #: The new content, if there is any.
     data: bytes | None = None
-    """The new content, if there is any."""
     rules: list[str] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
     changed_classes: list[str] = field(default_factory=list)
@@ -115,7 +115,7 @@ def _diff(path: Path, document: files.Document, code: str) -> str:
     lines: list[str] = []
     for (cell, old), (_, new) in zip(document.sections(document.code), document.sections(code), strict=True):
         name = shown(path) + f":cell {cell}" * bool(cell)
-        lines += difflib.unified_diff(_LINE.findall(old), _LINE.findall(new), name, name)
+        lines += difflib.unified_diff(lines_of(old), lines_of(new), name, name)
     return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
 
 

@@ -13,12 +13,12 @@ _CONCATENATE = ("cat", "concat", "concatenate")
 @dataclass(frozen=True)
 class Append:
     test: ast.If
+    #: The statements of the test's body that `update` replaces.
     cats: tuple[ast.stmt, ...]
-    """The statements of the test's body that `update` replaces."""
     key: str
     value: str
+    #: The statement that keeps the pair; None if the return statement makes it.
     store: ast.stmt | None
-    """The statement that keeps the pair; None if the return statement makes it."""
     present: str
 
 

@@ -55,10 +55,7 @@ class Forward:
 
     def attributes(self) -> list[ast.Attribute]:
         """Every `self.name` in the function or, for a method, in its class."""
-        scopes = [self.scope]
-        for scope in scopes:
-            scopes.extend(scope.inner)
-        own = [node for scope in scopes for node in scope.nodes(ast.Attribute)]
+        own = [node for scope in self.scope.nested() for node in scope.nodes(ast.Attribute)]
         nodes = self.module.within(self.owner, ast.Attribute) if self.owner else own
         return [node for node in nodes if match.dotted(node.value) == self.this]
 
@@ -82,7 +79,7 @@ class Forward:
         module = self.module
         name = self.owner.name if self.owner else self.function.name
         # In a name, "opt" may as well mean optimised.
-        not_meant = {"opt"} if "o_proj" in {node.attr for node in self.scope.nodes(ast.Attribute)} else set()
+        not_meant = {"opt"} if "o_proj" in self.scope.members else set()
         return (
             {model for base in self.stock_bases for model in families.models_named(base)}
             or self._patched_models()
@@ -124,7 +121,7 @@ class Forward:
         is_cache |= any(match.calls(use, "read_layer", "write_layer") for use in uses)
         annotation = self.scope.parameters[self.past].annotation
         is_cache |= annotation is not None and "Cache" in ast.unparse(annotation) and not self.scope.writes(self.past)
-        results = [self.module.resolve(item.value) for item in self.scope.nodes(ast.Return) if item.value]
+        results = map(self.module.resolve, self.scope.results)
         tuples = [result for result in results if isinstance(result, ast.Tuple)]
         if any(len(item.elts) > 2 or self.past in map(match.dotted, item.elts) for item in tuples):
             return Era.CACHE if is_cache else Era.TUPLE
@@ -144,7 +141,7 @@ class Forward:
     def takes_keyword(self, target: Release) -> bool:
         """Whether the forward already looks for the cache under the target's keyword."""
         keyword = "layer_past" if self.past == "layer_past" else self.cache(target)
-        words = {*self.scope.parameters, *map(match.string, self.scope.nodes(ast.Constant))}
+        words = {*self.scope.parameters, *self.scope.strings}
         return self.era is Era.INTERFACE and keyword in words
 
     def pair(self, target: Release) -> str:
@@ -229,7 +226,6 @@ def _forward(module: Module, scope: Scope) -> Forward | None:
         return None
     if "hidden_states" not in names and not (past == "layer_past" and "attention_mask" in names):
         return None
-    used = {node.attr for node in scope.nodes(ast.Attribute)}
-    if past == "past_key_values" and not used & {*PROJECTIONS, "layer_idx"}:
+    if past == "past_key_values" and not scope.members & {*PROJECTIONS, "layer_idx"}:
         return None  # a stack of layers, or a helper that takes the whole cache
     return Forward(module, scope, function, past)

@@ -63,8 +63,8 @@ class Flow:
         self._variables: dict[Any, Variable] = {
             name: (module.home(name).node, name.id) for name in module.nodes(ast.Name)
         }
+        #: Every mention of each variable.
         self.uses: dict[Variable, list[ast.expr]] = defaultdict(list)
-        """Every mention of each variable."""
         for node in reversed(module.nodes(ast.Attribute)):  # inner ones first
             if base := self._variables.get(node.value):
                 owner = module.owner(node) if base[1] == "self" else None
@@ -75,6 +75,13 @@ class Flow:
     def variable(self, node: ast.AST) -> Variable | None:
         """`self.past` is one variable throughout its class, and `state.past` wherever `state` is."""
         return self._variables.get(node)
+
+    def mentions(self, node: ast.AST) -> list[ast.expr]:
+        """Every mention of the variable that this node is. There are none for any other expression."""
+        return self.uses[variable] if (variable := self.variable(node)) else []
+
+    def writes(self, node: ast.AST) -> list[ast.expr]:
+        return [use for use in self.mentions(node) if not match.is_read(use)]
 
     def solve(self) -> None:
         self._seed()
@@ -122,12 +129,10 @@ class Flow:
         for value in self.handed_over():
             for branch in match.branches(value):
                 variable = self.variable(branch)
-                if variable and not self._writes(variable):
+                if variable and not self.writes(branch):
                     self._mark(variable, Form.GIVEN)
                 elif variable:
-                    self._mark(
-                        variable, Form.DERIVED if all(map(module.value_of, self._writes(variable))) else Form.GIVEN
-                    )
+                    self._mark(variable, Form.DERIVED if all(map(module.value_of, self.writes(branch))) else Form.GIVEN)
 
     def _seed_parameter(self, scope: Scope, name: str, parameter: ast.arg) -> None:
         annotated = parameter.annotation and any(
@@ -162,9 +167,6 @@ class Flow:
         outer = self.module.parent(parent)
         is_layer = isinstance(parent, ast.Subscript) and parent.value is node
         return is_layer and isinstance(outer, ast.Subscript) and match.integer(outer.slice) in (0, 1)
-
-    def _writes(self, variable: Variable) -> list[ast.expr]:
-        return [node for node in self.uses[variable] if not match.is_read(node)]
 
     def handed_over(self) -> Collection[ast.expr]:
         """The values given to a model as its cache: by keyword, through a dictionary, or in an output."""
@@ -238,16 +240,14 @@ class Flow:
             outputs = call.value if isinstance(call, ast.Subscript) and isinstance(call.slice, ast.Slice) else call
             is_second = isinstance(names, ast.Tuple) and names.elts[1:2] == [target]
             return Form.MODEL if is_second and outputs and self._is_model_output(outputs) else Form.NONE
-        results = (item.value for item in found.module.scopes[found.node].nodes(ast.Return))
         form = Form.NONE
-        for result in results:
+        for result in found.module.scopes[found.node].results:
             if match.is_tuple(result, len(names.elts)):
                 form |= flow(found.module).form(result.elts[names.elts.index(target)])
         return _after_return(form)
 
     def _is_filled_with_pairs(self, target: ast.expr) -> bool:
-        variable = self.variable(target)
-        for use in self.uses[variable] if variable else ():
+        for use in self.mentions(target):
             added = pairs.appended_to(self.module, use)
             loops = (item.iter for item in self.module.ancestors(use) if isinstance(item, ast.For))
             if added and self._is_layer(added) and (any(map(self._walks_layers, loops)) or self._walks_layers(added)):

@@ -16,8 +16,8 @@ class Exit:
     output: ast.expr
     weights: ast.expr | None
     present: ast.expr | None
+    #: The statements that build a GPT-NeoX result before it is returned.
     extras: tuple[ast.stmt, ...] = ()
-    """The statements that build a GPT-NeoX result before it is returned."""
 
 
 def find_exits(tree: Tree, scope: Scope, is_neox: bool) -> list[Exit] | None:

@@ -8,14 +8,14 @@ from kvcompat_migrate.analysis.project import Module
 
 @dataclass(frozen=True)
 class Family:
+    #: The parameters, besides the cache, that every supported release passes to attention.
     passed: frozenset[str]
-    """The parameters, besides the cache, that every supported release passes to attention."""
+    #: Attributes that left the attention module, and their names in its config.
     in_config: dict[str, str] = field(default_factory=dict)
-    """Attributes that left the attention module, and their names in its config."""
+    #: Attributes that left it with no counterpart.
     gone: frozenset[str] = frozenset()
-    """Attributes that left it with no counterpart."""
+    #: Set where the family never renamed it.
     cache_keyword: str = ""
-    """Set where the family never renamed it."""
 
 
 _ALWAYS = frozenset({"hidden_states", "attention_mask", "position_ids"})

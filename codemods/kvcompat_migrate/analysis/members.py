@@ -69,12 +69,8 @@ def _foreign_members(module: Module) -> set[str]:
 def _is_probed(module: Module, node: ast.Attribute) -> bool:
     """Whether the use is one branch of code that already serves several releases."""
     for test in module.tests_above(node):
-        probes = [call for call in ast.walk(test.test) if match.calls(call, "hasattr") and len(call.args) == 2]
-        has_alternative = (
-            bool(test.orelse) or isinstance(getattr(test, "body", [None])[-1], ast.Return)
-            if isinstance(test, ast.If)
-            else True
-        )
+        probes = [call for call in ast.walk(test.test) if match.asks(call, "hasattr")]
+        has_alternative = isinstance(test, ast.IfExp) or test.orelse or isinstance(test.body[-1], ast.Return)
         if has_alternative and any(match.same(probe.args[0], node.value) for probe in probes):
             return True
     return False
@@ -85,7 +81,7 @@ def probes_of(module: Module, *names: str) -> Iterator[ast.Call]:
     for call in module.nodes(ast.Call):
         name = match.string(match.argument(call, 1))
         if name in names and match.calls(call, "getattr", "hasattr") and is_cache(module, call.args[0], name):
-            known = {node.attr for node in module.scope(call).nodes(ast.Attribute)}
-            known |= set(map(match.string, module.scope(call).nodes(ast.Constant)))
+            known = module.scope(call).members
+            known |= module.scope(call).strings
             if not known & {"layers", "get_seq_length"}:
                 yield call

@@ -32,7 +32,7 @@ def makes_layer(module: Module, function: ast.expr, depth: int = 0) -> bool:
         return is_layer(module, function.body, depth)
     found = module.definition(function)
     scope = found.module.scopes.get(found.node) if found else None
-    results = [item.value for item in scope.nodes(ast.Return) if item.value] if scope else []
+    results = scope.results if scope else []
     return found is not None and any(is_layer(found.module, result, depth) for result in results)
 
 

@@ -80,12 +80,7 @@ def _checked(module: Module, call: ast.Call) -> str | None:
     for test in module.tests_above(call):
         check = test.test
         in_body = isinstance(test, ast.If) and any(module.contains(item, call) for item in test.body)
-        if (
-            in_body
-            and match.calls(check, "isinstance")
-            and len(check.args) == 2
-            and (old := match.dotted(check.args[0]))
-        ):
+        if in_body and match.asks(check, "isinstance") and (old := match.dotted(check.args[0])):
             stock = module.stock_name(check.args[1])
             if stock in STOCK_CLASSES:
                 part = "" if stock.endswith("Attention") else ".attention" if "NeoX" in stock else ".self_attn"

@@ -12,8 +12,8 @@ from kvcompat_migrate.syntax.tree import Scope
 STOCK_CLASS = re.compile(
     r"(?:Llama|Mistral|Mixtral|Qwen2|Gemma|GPTNeoX|)(LinearScaling|DynamicNTKScaling|)RotaryEmbedding"
 )
+#: The rank of cos and sin once they are no longer tables: [batch, positions, dim].
 BY_POSITION = 3
-"""The rank of cos and sin once they are no longer tables: [batch, positions, dim]."""
 BY_HAND = "build the tables with kvcompat.helpers.RotaryTable, giving ndim"
 _SAME_SHAPE = ("to", "float", "half", "bfloat16", "type_as", "cuda", "cpu", "contiguous", "clone", "detach")
 _MAX_CALL_DEPTH = 4
@@ -23,10 +23,10 @@ _MAX_CALL_DEPTH = 4
 class RotaryCall:
     call: ast.Call
     like: ast.expr
+    #: Set if the call asks for the table of the first so many positions.
     length: ast.expr | None
-    """Set if the call asks for the table of the first so many positions."""
+    #: Set if it asks for these positions. With neither, the call is not understood.
     positions: ast.expr | None
-    """Set if it asks for these positions. With neither, the call is not understood."""
     results: tuple[str, ...]
 
 

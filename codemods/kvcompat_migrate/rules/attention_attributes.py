@@ -128,7 +128,7 @@ def _is_surely_stock(plan: Plan, node: ast.expr) -> bool:
     """The stock class itself, a module that was tested for it, or one that the project's attention is made from."""
     module = plan.module
     tests = (test.test for test in module.tests_above(node))
-    checks = [test.args for test in tests if match.calls(test, "isinstance") and len(test.args) == 2]
+    checks = [test.args for test in tests if match.asks(test, "isinstance")]
     if any(
         module.stock_name(item).endswith("Attention")
         for item in (node, *(c[1] for c in checks if match.same(c[0], node)))

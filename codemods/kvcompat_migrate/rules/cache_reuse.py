@@ -104,7 +104,7 @@ def _is_reused(flow: Flow, variable: Variable, use: ast.expr) -> bool:
         return False  # with its result thrown away, the call is only there to extend the cache
     reads, survives = later_reads(module, statement, variable[1])
     reads = [read for read in reads if _looks_inside(flow, read)]
-    is_kept = survives and variable[0] is not module.scope(use).node and not _is_set_here(flow, variable, use)
+    is_kept = survives and variable[0] is not module.scope(use).node and not _is_set_here(flow, use)
     return bool(reads or _repeats(flow, use) or is_kept) and not _feeds_itself(flow, use, reads)
 
 
@@ -113,10 +113,8 @@ def _looks_inside(flow: Flow, read: ast.expr) -> bool:
     return not isinstance(parent, ast.Compare) and not match.calls(parent, *_HARMLESS_CALLS)
 
 
-def _is_set_here(flow: Flow, variable: Variable, use: ast.expr) -> bool:
-    return any(
-        not match.is_read(item) and flow.module.scope(item) is flow.module.scope(use) for item in flow.uses[variable]
-    )
+def _is_set_here(flow: Flow, use: ast.expr) -> bool:
+    return any(flow.module.scope(write) is flow.module.scope(use) for write in flow.writes(use))
 
 
 def _feeds_itself(flow: Flow, use: ast.expr, reads: list[ast.expr]) -> bool:

@@ -75,7 +75,7 @@ def _call(plan: Plan, call: ast.Call, name: str) -> None:
 def _is_hand_written_loop(plan: Plan, call: ast.Call) -> bool:
     scope = plan.module.scope(call)
     in_loop = any(isinstance(item, ast.For | ast.While) for item in plan.module.ancestors(call))
-    words = {item.arg for item in scope.nodes(ast.keyword)} | set(map(match.string, scope.nodes(ast.Constant)))
+    words = {item.arg for item in scope.nodes(ast.keyword)} | scope.strings
     is_recent = bool(words & {"next_sequence_length", "is_first_iteration"}) or (
         "cache_position" in words and plan.target < history.NO_CACHE_POSITION
     )
@@ -90,7 +90,7 @@ def _hook(plan: Plan, scope: Scope, function: match.Function) -> None:
         and "past_key_values" in names
         and not names & {"next_sequence_length", "is_first_iteration", "cache"}
     ):
-        words = {node.attr for node in scope.nodes(ast.Attribute)}
+        words = scope.members
         crops = any(isinstance(plan.module.parent(read), ast.Subscript) for read in scope.reads("input_ids"))
         is_current = (
             "cache_position" in names and plan.target < history.NO_CACHE_POSITION and "seen_tokens" not in words
@@ -105,7 +105,7 @@ def _hook(plan: Plan, scope: Scope, function: match.Function) -> None:
     elif (function.name == _UPDATE or _is_assigned_to(plan, function, _UPDATE)) and not any(
         match.calls(call, _UPDATE) for call in scope.nodes(ast.Call)
     ):
-        if "standardize_cache_format" in names or "past_key_values" in map(match.string, scope.nodes(ast.Constant)):
+        if "standardize_cache_format" in names or "past_key_values" in scope.strings:
             reason = f"`{_UPDATE}` now also advances the positions, and may get no mask"
             plan.leave(function, reason, "call super() and adjust the result")
     elif function.name in (_EXTRACT, *_GONE) and isinstance(plan.module.parent(function), ast.ClassDef):

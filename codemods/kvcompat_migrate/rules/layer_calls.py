@@ -59,9 +59,7 @@ def run(plan: Plan) -> None:
 def _is_unrecognised_attention(plan: Plan, scope: Scope, function: match.Function) -> bool:
     """It returns three values, but has another name than `forward`, or does not name its cache."""
     owner = plan.module.parent(function)
-    if not isinstance(owner, ast.ClassDef) or not any(
-        match.is_tuple(item.value, 3) for item in scope.nodes(ast.Return)
-    ):
+    if not isinstance(owner, ast.ClassDef) or not any(match.is_tuple(result, 3) for result in scope.results):
         return False
     if function.name == "forward":
         return any(name in slots.STOCK_CLASSES for name in Definition(plan.module, owner).stock_bases())
@@ -122,7 +120,7 @@ def _is_stale_key(plan: Plan, constant: ast.Constant) -> bool:
         return False
     scope, use = plan.module.scope(constant), plan.module.parent(constant)
     on_attention = bool(scope.parameters.keys() & {"module", "hidden_states"}) and "input_ids" not in scope.parameters
-    is_aware = "cache" in {*map(match.string, scope.nodes(ast.Constant)), *scope.parameters}
+    is_aware = "cache" in {*scope.strings, *scope.parameters}
     is_lookup = isinstance(use, ast.Subscript | ast.Compare | ast.Call) and any(
         "kw" in name for name in match.names_in(use)
     )

@@ -25,7 +25,7 @@ def run(plan: Plan) -> None:
             or not _is_called_by_transformers(plan, scope)
         ):
             continue
-        if "cache" in scope.parameters or "cache" in map(match.string, scope.nodes(ast.Constant)):
+        if "cache" in scope.parameters or "cache" in scope.strings:
             continue
         kwargs = function.args.kwarg.arg if function.args.kwarg else "kwargs"
         if _OLD not in match.defaults(function) or (not function.args.kwarg and scope.mentions(kwargs)):

@@ -56,7 +56,7 @@ def _default_initialiser(plan: Plan) -> None:
     module = plan.module
     for lookup in module.nodes(ast.Subscript):
         if match.last_name(lookup.value) == "ROPE_INIT_FUNCTIONS" and module.stock_name(lookup.value):
-            may_be_default = "default" in map(match.string, module.scope(lookup).nodes(ast.Constant))
+            may_be_default = "default" in module.scope(lookup).strings
             if may_be_default and "compute_default_rope_parameters" not in module.text:
                 plan.leave(lookup, 'ROPE_INIT_FUNCTIONS has no "default" entry', "use the model's stock rotary class")
 

@@ -42,8 +42,7 @@ def is_pairs(flow: Flow, value: ast.expr, depth: int = 0) -> bool:
             return True
         if match.calls(branch, *SEQUENCE_CALLS, "split", "unbind", "load"):
             return True
-        uses = flow.uses.get(variable, ()) if (variable := flow.variable(branch)) else ()
-        if flow.form(branch) == Form.DERIVED and any(map(flow.is_read_as_layers, uses)):
+        if flow.form(branch) == Form.DERIVED and any(map(flow.is_read_as_layers, flow.mentions(branch))):
             return True
         if depth < 4 and any(is_pairs(other, source, depth + 1) for other, source in _sources(flow, branch)):
             return True
@@ -57,9 +56,7 @@ def _sources(flow: Flow, node: ast.expr) -> list[tuple[Flow, ast.expr]]:
             return []
         other, returns = caches.flow(found.module), found.module.scopes[found.node].nodes(ast.Return)
         return [(other, item.value) for item in returns if item.value and not _is_wrapped(other, item, item.value)]
-    variable = flow.variable(node)
-    writes = (use for use in flow.uses[variable] if not match.is_read(use)) if variable else ()
-    return [(flow, value) for write in writes if (value := flow.module.value_of(write))]
+    return [(flow, value) for write in flow.writes(node) if (value := flow.module.value_of(write))]
 
 
 def _is_wrapped(flow: Flow, statement: ast.Return, value: ast.expr) -> bool:
@@ -68,9 +65,8 @@ def _is_wrapped(flow: Flow, statement: ast.Return, value: ast.expr) -> bool:
 
 def _is_converted(flow: Flow, value: ast.expr) -> bool:
     """Whether the last thing to happen to a variable, whatever the path, is that it is made a Cache."""
-    module, variable = flow.module, flow.variable(value)
-    uses = flow.uses[variable] if variable else []
-    writes = [use for use in uses if not match.is_read(use) and module.scope(use) is module.scope(value)]
+    module = flow.module
+    writes = [use for use in flow.writes(value) if module.scope(use) is module.scope(value)]
     last = max((write for write in writes if write.lineno < value.lineno), key=match.position, default=None)
     dominates = last is not None and module.contains(module.parent(module.statement(last)), value)
     is_built = last is not None and flow.form(module.value_of(last)) == Form.BUILT

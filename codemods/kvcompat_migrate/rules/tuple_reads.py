@@ -79,8 +79,8 @@ def _is_modern_layer(target: ast.expr) -> bool:
 
 def type_tests(flow: Flow, node: ast.expr) -> list[ast.Call]:
     """The `isinstance` and `hasattr` calls that the function makes on this variable."""
-    calls = (call for call in flow.module.scope(node).nodes(ast.Call) if match.calls(call, "isinstance", "hasattr"))
-    return [call for call in calls if len(call.args) == 2 and match.same(call.args[0], node)]
+    calls = (call for call in flow.module.scope(node).nodes(ast.Call) if match.asks(call, "isinstance", "hasattr"))
+    return [call for call in calls if match.same(call.args[0], node)]
 
 
 def _is_guarded(flow: Flow, node: ast.expr) -> bool:
@@ -95,7 +95,7 @@ def _is_guarded(flow: Flow, node: ast.expr) -> bool:
 
 
 def _asks_only_for_tuple(flow: Flow, call: ast.Call) -> bool:
-    if not match.calls(call, "isinstance") or len(call.args) != 2 or not flow.form(call.args[0]) & Form.MODEL:
+    if not match.asks(call, "isinstance") or not flow.form(call.args[0]) & Form.MODEL:
         return False
     test = flow.module.parent(call)
     asks = match.names_in(call.args[1]) <= {"tuple", "list", "Tuple", "List"}
@@ -170,10 +170,7 @@ def _rewrite(plan: Plan, flow: Flow, node: ast.expr) -> None:
 
 def _is_unknown(flow: Flow, node: ast.expr) -> bool:
     """Whether the value may come from a function that still returns pairs."""
-    variable = flow.variable(node)
-    values = (
-        [flow.module.value_of(use) for use in flow.uses[variable] if not match.is_read(use)] if variable else [node]
-    )
+    values = map(flow.module.value_of, flow.writes(node)) if flow.variable(node) else [node]
     return any(isinstance(value, ast.Call) and (flow.form(value) or Form.DERIVED) & Form.DERIVED for value in values)
 
 

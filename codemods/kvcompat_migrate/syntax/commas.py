@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+#: Maps the items to new ones, in place. None removes an item; further entries are appended.
 Change = Callable[[list[str]], list[str | None]]
-"""Maps the items to new ones, in place. None removes an item; further entries are appended."""
 
 _LAST_LINE = re.compile(r"[^\r\n]*\Z")
 _LINE_END = re.compile(r"\r\n|\r|\n")
@@ -99,7 +99,7 @@ def _join(items: list[_Item], codes: list[str | None], opening: str, trailing_co
     one_a_line = bool(_LINE_END.search(before_last)) and (len(items) > 1 or trailing_comma)
     separator = newline + _indent(before_last) if one_a_line else " "
     if items:
-        items[-1].gap = _comments(closing) + newline + _indent(before_last) if "#" in closing else separator
+        items[-1].gap = closing.rstrip() + newline + _indent(before_last) if "#" in closing else separator
 
     kept: list[_Item] = []
     for index, code in enumerate(codes):
@@ -107,20 +107,16 @@ def _join(items: list[_Item], codes: list[str | None], opening: str, trailing_co
         if code is not None:
             kept.append(_Item(code, gap))
         elif kept and "#" in gap:
-            kept[-1].gap = _comments(kept[-1].gap) + gap if "#" in kept[-1].gap else gap
+            kept[-1].gap = kept[-1].gap.rstrip() + gap if "#" in kept[-1].gap else gap
         elif kept and not _LINE_END.search(kept[-1].gap) and _LINE_END.search(gap):
             kept[-1].gap = gap
     if not kept:
         return ""
     last = kept.pop()
     if _LINE_END.search(closing) or "#" in last.gap:
-        closing = _comments(last.gap) + newline + _indent(closing if _LINE_END.search(closing) else last.gap)
+        closing = last.gap.rstrip() + newline + _indent(closing if _LINE_END.search(closing) else last.gap)
     return "".join(f"{item.code},{item.gap}" for item in kept) + last.code + "," * trailing_comma + closing
 
 
 def _indent(gap: str) -> str:
     return match.group() if (match := _LAST_LINE.search(gap)) else ""
-
-
-def _comments(gap: str) -> str:
-    return gap.rstrip()

@@ -28,6 +28,11 @@ def calls(node: ast.AST | None, *names: str) -> TypeGuard[ast.Call]:
     return called(node) in names
 
 
+def asks(node: ast.AST | None, *names: str) -> TypeGuard[ast.Call]:
+    """Whether this calls `isinstance`, `hasattr` or the like, with both arguments spelled out."""
+    return calls(node, *names) and len(node.args) == 2
+
+
 def integer(node: ast.AST | None) -> int | None:
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
         value = integer(node.operand)

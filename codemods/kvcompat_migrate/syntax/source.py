@@ -20,6 +20,11 @@ def parse(text: str) -> ast.Module:
         return ast.parse(text)
 
 
+def lines_of(text: str) -> list[str]:
+    """With their ends. `str.splitlines` would also break at a form feed, which neither diff nor Jupyter does."""
+    return re.findall(r"[^\n]*\n|[^\n]+", text)
+
+
 class Source:
     """Holds UTF-8 bytes, because that is the unit of `col_offset`. Lines count from 1."""
 

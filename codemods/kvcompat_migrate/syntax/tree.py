@@ -30,6 +30,26 @@ class Scope:
     def references(self) -> list[ast.Name | ast.Attribute]:
         return [*self.nodes(ast.Name), *self.nodes(ast.Attribute)]
 
+    def nested(self) -> list["Scope"]:
+        """This scope and all those inside it."""
+        scopes = [self]
+        for scope in scopes:
+            scopes.extend(scope.inner)
+        return scopes
+
+    @property
+    def strings(self) -> set[str]:
+        return set(map(match.string, self.nodes(ast.Constant)))
+
+    @property
+    def members(self) -> set[str]:
+        """The attributes that it names, on any object."""
+        return {node.attr for node in self.nodes(ast.Attribute)}
+
+    @property
+    def results(self) -> list[ast.expr]:
+        return [statement.value for statement in self.nodes(ast.Return) if statement.value]
+
     def _names(self, read: bool) -> dict[str, list[ast.Name]]:
         found = defaultdict(list)
         for name in self.nodes(ast.Name):
@@ -104,10 +124,8 @@ class Tree:
 
     def within(self, owner: ast.ClassDef, kind: type[N]) -> list[N]:
         """The nodes in the methods of a class."""
-        scopes = [self.scopes[method] for method in owner.body if method in self.scopes]
-        for scope in scopes:
-            scopes.extend(scope.inner)
-        return [node for scope in scopes for node in scope.nodes(kind)]
+        methods = (self.scopes[method] for method in owner.body if method in self.scopes)
+        return [node for method in methods for scope in method.nested() for node in scope.nodes(kind)]
 
     def parent(self, node: ast.AST) -> ast.AST:
         return self._parents.get(node, self.root)
