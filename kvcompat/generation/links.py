@@ -66,14 +66,20 @@ class UpdateLink(RunLink):
 class ReorderLink(RunLink):
     attribute = REORDER
 
-    def outside(self, cache: Any, rows: torch.Tensor) -> Any:
+    def outside(self, past_key_values: Any, beam_idx: torch.Tensor) -> Any:
         if self.has_target:
-            return self.target(cache, rows)
-        return select_rows(self.module, cache, rows, len(rows))
+            return self.target(past_key_values, beam_idx)
+        return select_rows(self.module, past_key_values, beam_idx, len(beam_idx))
 
-    def inside(self, run: Run, cache: Any, rows: torch.Tensor) -> Any:
-        run.cache = select_rows(self.module, cache, rows, len(rows))
+    def inside(self, run: Run, past_key_values: Any, beam_idx: torch.Tensor) -> Any:
+        run.cache = select_rows(self.module, past_key_values, beam_idx, len(beam_idx))
         return run.cache
+
+
+class ReorderDispatchLink(ReorderLink):
+    """Where the host has this method, it would reorder any `Cache` by itself, even one that stands for tuples."""
+
+    attribute = "_temporary_reorder_cache"
 
 
 class DefaultCacheLink(RunLink):
@@ -104,7 +110,7 @@ class ProcessorsLink(RunLink):
 
 
 def attach(run: Run) -> None:
-    for link in (PreparationLink, UpdateLink, ProcessorsLink, DefaultCacheLink):
+    for link in (PreparationLink, UpdateLink, ProcessorsLink, DefaultCacheLink, ReorderDispatchLink):
         if hasattr(run.model, link.attribute):
             link.attach(run.model)
     if run.request.beams > 1:
