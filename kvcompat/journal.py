@@ -6,8 +6,6 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
-from torch import nn
-
 from kvcompat.introspection.origin import descendants
 
 _ABSENT = object()
@@ -47,9 +45,7 @@ class Journal:
         found = inspect.getattr_static(owner, name)
         is_classmethod = isinstance(found, classmethod)
         original = found.__func__ if is_classmethod else found
-        # Some of transformers' functions are really torch modules, whose attributes a function must not take over.
-        updated = functools.WRAPPER_UPDATES if inspect.isfunction(original) else ()
-        wrapper = functools.wraps(original, updated=updated)(make(original))
+        wrapper = functools.wraps(original)(make(original))
         self._successors[original] = wrapper
         self.set(owner, name, classmethod(wrapper) if is_classmethod else wrapper)
 
@@ -70,7 +66,7 @@ class Journal:
         if isinstance(value, MethodType):
             function = self.successor(value.__func__)
             return function and MethodType(function, value.__self__)
-        return self._successors.get(value) if isinstance(value, FunctionType | nn.Module) else None
+        return self._successors.get(value) if isinstance(value, FunctionType) else None
 
     def undo(self) -> None:
         while self._undo:

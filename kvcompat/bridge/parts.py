@@ -13,7 +13,7 @@ from kvcompat.host.version import has
 from kvcompat.introspection.functions import parameters_of
 from kvcompat.introspection.origin import users_function, users_method
 from kvcompat.legacy.attributes import KEPT, own
-from kvcompat.legacy.rotary import RotaryEmbedding, is_altered
+from kvcompat.legacy.rotary import RotaryEmbedding, is_altered, is_retuned, own_frequencies
 from kvcompat.legacy.rotary_classes import takes_seq_len
 from kvcompat.release import Release, before
 
@@ -44,7 +44,7 @@ def in_attention(family: Family, module: Any, written_for: Release | None) -> Pa
     for rotary in members[KEPT].values() if KEPT in members else ():
         if isinstance(rotary, RotaryEmbedding) and is_altered(rotary):
             return _early(family, "its own rotary tables", written_for)
-        if isinstance(rotary, RotaryEmbedding) and own(rotary, "inv_freq") is not None:
+        if isinstance(rotary, RotaryEmbedding) and own_frequencies(rotary) is not None:
             return _by_rows(family, "its own rotary frequencies", written_for)
     return None
 
@@ -70,7 +70,7 @@ def _rotary(family: Family, name: str, rotary: Any, written_for: Release | None)
     # A stock class. One that was built from numbers is ignored by layers that get their angles from the model.
     if own(rotary, "config") is None and (is_ignored or is_altered(rotary)):
         return _early(family, described, written_for)
-    return None
+    return _by_rows(family, "its own rotary frequencies", written_for) if is_ignored and is_retuned(rotary) else None
 
 
 def in_model(family: Family, decoder: Any, written_for: Release | None) -> Part | None:

@@ -7,6 +7,7 @@ transformers' own rotary classes, so they keep their state in `kept` and assume 
 import inspect
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import nn
@@ -18,6 +19,9 @@ from kvcompat.legacy.calls import old_call
 from kvcompat.legacy.rope import Rope, Tables
 from kvcompat.process import process
 from kvcompat.release import OLDEST, Release
+
+#: The frequencies that a module was last seen with, their count of writes, and the verdict on them.
+_retuned: WeakKeyDictionary[Any, tuple[Any, int, bool]] = WeakKeyDictionary()
 
 
 def rope_of(rotary: Any) -> Rope:
@@ -61,6 +65,22 @@ def _cached(rotary: Any, which: int) -> torch.Tensor:
     return _shaped(rotary, _shared_table(rotary, rotary.max_seq_len_cached, device, torch.float32)[which])
 
 
+@torch.inference_mode(False)
+def _lend_frequencies(rotary: Any) -> torch.Tensor:
+    """Always the same tensor, since old code may write into it."""
+    store = kept(rotary)
+    if "lent" not in store:
+        frequencies = rope_of(rotary).frequencies()[0]
+        store["lent"] = frequencies, frequencies.clone()
+    return store["lent"][0]
+
+
+def own_frequencies(rotary: Any) -> torch.Tensor | None:
+    """Those that the module holds, or that old code has written. None if they are just what its settings give."""
+    held, lent = own(rotary, "inv_freq"), kept(rotary).get("lent")
+    return lent[0] if held is None and lent and not torch.equal(lent[0].cpu(), lent[1].cpu()) else held
+
+
 def _rebuild(rotary: Any, length: int, device: Any, dtype: torch.dtype) -> None:
     arguments = {"seq_len": length, "device": device, "dtype": dtype}
     if "dtype" not in inspect.signature(rotary._set_cos_sin_cache).parameters:  # GPT-NeoX's took none
@@ -79,6 +99,20 @@ def is_altered(rotary: Any) -> bool:
     return own(rotary, "cos_cached") is not None
 
 
+def is_retuned(rotary: Any) -> bool:
+    """Whether old code has given one of transformers' own modules other frequencies than its config's."""
+    now, compute = own(rotary, "inv_freq"), own(rotary, "rope_init_fn")
+    if now is None or now.is_meta or compute is None:
+        return False
+    state = ref(now), 0 if now.is_inference() else now._version
+    known = _retuned.get(rotary)
+    if known is None or known[0]() is not now or known[1] != state[1]:  # comparing would wait for the device
+        first = compute(rotary.config, "cpu")[0]
+        is_same = first.shape == now.shape and torch.allclose(now.cpu().float(), first, rtol=1e-2, atol=1e-6)
+        known = _retuned[rotary] = *state, not is_same
+    return known[2]
+
+
 class RotaryEmbedding(nn.Module):
     """Tables are `[1, 1, seq_len, dim]` for code written up to 4.34, and `[seq_len, dim]` after it."""
 
@@ -87,7 +121,7 @@ class RotaryEmbedding(nn.Module):
     #: GPT-NeoX returned float32 tables in most releases, and up to 4.34 whole ones, whatever was asked for.
     has_neox_quirks = False
 
-    inv_freq = Restored(lambda rotary: rope_of(rotary).frequencies()[0])
+    inv_freq = Restored(_lend_frequencies)
     max_seq_len_cached = Restored(lambda rotary: rope_of(rotary).first_length)
     cos_cached = Restored(lambda rotary: _cached(rotary, 0))
     sin_cached = Restored(lambda rotary: _cached(rotary, 1))
@@ -119,7 +153,7 @@ class RotaryEmbedding(nn.Module):
         return rotary
 
     def _set_cos_sin_cache(self, seq_len: int, device: Any = None, dtype: torch.dtype = torch.float32) -> None:
-        rope, frequencies = rope_of(self), own(self, "inv_freq")
+        rope, frequencies = rope_of(self), own_frequencies(self)
         if rope.kind == "dynamic" and seq_len > rope.max_positions:
             rope, frequencies = replace(rope, base=own(self, "base") or rope.base), None
         for name, table in zip(("cos_cached", "sin_cached"), rope.compute(seq_len, frequencies), strict=True):
@@ -152,7 +186,7 @@ def _rows(rotary: Any, x: torch.Tensor, positions: torch.Tensor) -> Tables:
     if rope.kind == "dynamic":
         starts_over = length < rope.max_positions and _release(rotary) >= history.DYNAMIC_ROPE_RESETS
         length = vars(rotary)["max_seq_len_cached"] = max(length, 0 if starts_over else rotary.max_seq_len_cached)
-    frequencies = None if rope.depends_on_length else own(rotary, "inv_freq")
+    frequencies = None if rope.depends_on_length else own_frequencies(rotary)
     call = old_call.get()
     if call and call.frequency_dtype != torch.float32 and frequencies is None and own(rotary, "config") is not None:
         rates, amplitude = rope.frequencies(length)

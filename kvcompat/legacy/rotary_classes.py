@@ -10,7 +10,7 @@ from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE, came_after
 from kvcompat.introspection.callers import module_called_by_host
 from kvcompat.introspection.functions import named
-from kvcompat.introspection.origin import users_method
+from kvcompat.introspection.origin import users_function, users_method
 from kvcompat.journal import journal
 from kvcompat.legacy import rope
 from kvcompat.legacy.attributes import kept
@@ -19,6 +19,7 @@ from kvcompat.legacy.rotary import RotaryEmbedding, build_own_tables, is_altered
 from kvcompat.process import process
 
 _OLD_ARGUMENTS = ("dim", "max_position_embeddings", "base", "device", "scaling_factor", "rope_type")
+_APPLY = "apply_rotary_pos_emb"
 _SCALINGS = ("LinearScaling", "DynamicNTKScaling")
 _BARE = "_kvcompat_bare"  # marks a module that the installed constructor could not have built
 
@@ -46,10 +47,7 @@ def restore(modeling: Any, prefix: str, stock: Any, old: type[RotaryEmbedding]) 
     for name in names:
         journal.add(modeling, name, type(name, (stock,), {"__module__": modeling.__name__}))
 
-    if not hasattr(modeling, "apply_rotary_pos_emb"):
-        journal.set(modeling, "apply_rotary_pos_emb", rope.apply_rotary_pos_emb)
-    elif not users_method(modeling, "apply_rotary_pos_emb"):
-        journal.wrap(modeling, "apply_rotary_pos_emb", _apply)
+    _restore_apply(modeling)
 
 
 def _constructor(original: Any) -> Any:
@@ -107,16 +105,30 @@ def _forward(original: Any, old: type[RotaryEmbedding]) -> Any:
     return forward
 
 
-def _apply(original: Any) -> Any:
-    takes_positions = "position_ids" in inspect.signature(original).parameters
+def _restore_apply(modeling: Any) -> None:
+    stock = getattr(modeling, _APPLY, None)
+    if stock is None:
+        journal.set(modeling, _APPLY, rope.apply_rotary_pos_emb)
+    elif users_function(stock):
+        return
+    elif isinstance(stock, nn.Module):
+        # With `kernels` installed it is a module, which has to stay under its name: unpickling finds its class there.
+        def __call__(module: Any, *args: Any, **kwargs: Any) -> Any:
+            return _apply(module._wrapped_call_impl, False, *args, **kwargs)
 
-    def apply_rotary_pos_emb(q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
-        positions = args[0] if args else kwargs.get("position_ids", 0)
-        if isinstance(positions, torch.Tensor) and cos.dim() != 3:
-            return rope.apply_rotary_pos_emb(q, k, cos, sin, *args, **kwargs)
-        if not takes_positions and not isinstance(positions, int):  # it would land in `unsqueeze_dim`
-            kwargs.pop("position_ids", None)
-            args = args[1:]
-        return original(q, k, cos, sin, *args, **kwargs)
+        journal.set(type(stock), "__call__", __call__)
+    else:
+        takes_positions = "position_ids" in inspect.signature(stock).parameters
+        journal.wrap(
+            modeling, _APPLY, lambda _: lambda *args, **kwargs: _apply(stock, takes_positions, *args, **kwargs)
+        )
 
-    return apply_rotary_pos_emb
+
+def _apply(stock: Any, takes_positions: bool, q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
+    positions = args[0] if args else kwargs.get("position_ids", 0)
+    if isinstance(positions, torch.Tensor) and cos.dim() != 3:
+        return rope.apply_rotary_pos_emb(q, k, cos, sin, *args, **kwargs)
+    if not takes_positions and not isinstance(positions, int):  # it would land in `unsqueeze_dim`
+        kwargs.pop("position_ids", None)
+        args = args[1:]
+    return stock(q, k, cos, sin, *args, **kwargs)

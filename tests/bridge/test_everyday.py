@@ -113,6 +113,34 @@ def test_a_pickled_model_brings_the_bridge_with_it(heavy):
     check(pickle.loads(stored), "heavy_hitter-left_padded")
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_stock_model_can_be_unpickled(family):
+    wanted, stored = tiny(family)(tokens(4)).logits, pickle.dumps(tiny(family))
+    kvcompat.install()
+    assert torch.equal(pickle.loads(stored)(tokens(4)).logits, wanted)
+    assert torch.equal(pickle.loads(pickle.dumps(kvcompat.patch(tiny(family))))(tokens(4)).logits, wanted)
+
+
+def test_the_classes_that_a_pickled_model_names_stay_where_they_are():
+    """Models that were saved whole hold these paths."""
+    for module, names in {
+        "bridge.attention": "AttentionLink",
+        "bridge.families.falcon": "FalconRotaryEmbedding",
+        "bridge.families.gpt_neox": "GPTNeoXRotaryEmbedding",
+        "bridge.layer": "LayerLink",
+        "bridge.links": "CheckpointLink",
+        "bridge.state": "Bridged",
+        "generation.links": (
+            "DefaultCacheLink PreparationLink ProcessorsLink ReorderDispatchLink ReorderLink UpdateLink"
+        ),
+        "helpers.rotary": "RotaryTable",
+        "legacy.rope": "Rope",
+        "legacy.rotary": "RotaryEmbedding",
+    }.items():
+        for name in names.split():
+            assert pickle.loads(f"ckvcompat.{module}\n{name}\n.".encode()).__name__ == name
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "falcon"])
 def test_save_pretrained_writes_the_stock_files(family, tmp_path):
     tiny(family).save_pretrained(tmp_path / "stock")
