@@ -1,14 +1,17 @@
 """Arguments that old code passes to a stock model by position, in an order that has changed since."""
 
+import inspect
 from typing import Any
 
 from kvcompat.bridge import conventions, state
 from kvcompat.bridge.dating import Level, span_of
+from kvcompat.bridge.families import FAMILIES
 from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.usage import Usage
 from kvcompat.host.cache import find_keyword
 from kvcompat.host.generation import CACHE_KEYWORD
 from kvcompat.host.version import RELEASE
+from kvcompat.introspection.functions import named
 from kvcompat.introspection.origin import users_function
 from kvcompat.legacy.calls import old_call
 from kvcompat.release import Release
@@ -34,6 +37,17 @@ def updated(
     given = conventions.by_name(conventions.order(family, order, release), args, kwargs)
     given = {name: value for name, value in given.items() if value is not None or name in parameters}
     return (), conventions.spelled(given, find_keyword(parameters) or CACHE_KEYWORD)
+
+
+def all_named(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of any model, under the names that its forward will give them."""
+    names = tuple(inspect.signature(model.forward).parameters) if len(args) > 1 else ("input_ids",)
+    for family in FAMILIES if len(args) > _UNMOVED and not users_function(model.forward) else ():
+        if isinstance(model, family.head_class):
+            args, kwargs = updated(family, family.head_order, names, model, family.decoder_of(model), args, kwargs)
+        elif isinstance(model, family.decoder_class):
+            args, kwargs = updated(family, family.decoder_order, names, model, model, args, kwargs)
+    return named(names, args, kwargs)
 
 
 def _release(family: Family, parameters: tuple[str, ...], model: Any, decoder: Any, args: tuple[Any, ...]) -> Release:

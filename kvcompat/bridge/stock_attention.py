@@ -106,6 +106,7 @@ def _with_cache(family: Family, by_host: Any, module: Any, release: Release, giv
 
     wants_weights, is_fused = bool(given.get("output_attentions")), backend == "sdpa" or "flash" in backend
     needs_eager = (wants_weights and is_fused) or any(given.get(name) is not None for name in _HEAD_MASKS)
+    needs_eager |= backend == "eager" and given.get("alibi") is not None  # which it added on top of the mask's
     is_renewed = family.renews_attention(release) and not parts.in_attention(family, module, release)
     if not needs_eager and (is_renewed or not (is_fused or backend == "eager")):
         if is_whole and not causal_masks.static_width(cache):

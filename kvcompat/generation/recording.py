@@ -1,6 +1,5 @@
 """Each call of a bridged model: note its tokens in the cache, or hand it to the `generate` that prepared it."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge import state
+from kvcompat.bridge import positional, state
 from kvcompat.bridge.families import decoders
 from kvcompat.caches.forms import is_object, reported_length
 from kvcompat.caches.memory import PAD, UNKNOWN, Memory, encode, recall, remember
@@ -20,7 +19,6 @@ from kvcompat.generation.run import current_run
 from kvcompat.host.cache import acts_as_cache, given_cache
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.generation import has_no_key_value_cache
-from kvcompat.introspection.functions import named
 
 # A model is made of models, and the outermost one speaks for the rest.
 is_paused = ContextVar("is_paused", default=False)
@@ -44,8 +42,7 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _recorded(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    names = inspect.signature(model.forward).parameters if len(args) > 1 else ("input_ids",)
-    arguments = named(names, args, kwargs)
+    arguments = positional.all_named(model, args, kwargs)
     ids: Any = arguments.get("input_ids")
     embeddings: Any = arguments.get("inputs_embeds")
     mask: Any = arguments.get("attention_mask")

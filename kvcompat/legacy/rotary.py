@@ -184,8 +184,7 @@ def _rows(rotary: Any, x: torch.Tensor, positions: torch.Tensor) -> Tables:
     rope = rope_of(rotary)
     length = int(positions.max()) + 1 if rope.depends_on_length else 0
     if rope.kind == "dynamic":
-        starts_over = length < rope.max_positions and _release(rotary) >= history.DYNAMIC_ROPE_RESETS
-        length = vars(rotary)["max_seq_len_cached"] = max(length, 0 if starts_over else rotary.max_seq_len_cached)
+        length = vars(rotary)["max_seq_len_cached"] = _stretched_for(rotary, length)
     frequencies = None if rope.depends_on_length else own_frequencies(rotary)
     call = old_call.get()
     if call and call.frequency_dtype != torch.float32 and frequencies is None and own(rotary, "config") is not None:
@@ -194,6 +193,14 @@ def _rows(rotary: Any, x: torch.Tensor, positions: torch.Tensor) -> Tables:
         return cos, sin
     cos, sin = rope.rows(positions, length, frequencies).to(x.dtype)
     return cos, sin
+
+
+def _stretched_for(rotary: Any, length: int) -> int:
+    """The length that dynamic scaling takes its frequencies from, once it is given positions."""
+    trained, last = rope_of(rotary).max_positions, rotary.max_seq_len_cached
+    if _release(rotary) < history.DYNAMIC_ROPE_RESETS:
+        return length if length > trained else last
+    return length if length < trained else max(length, last)
 
 
 def _first_rows(rotary: Any, x: torch.Tensor, length: int) -> Tables:

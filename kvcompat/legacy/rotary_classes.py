@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kvcompat import history
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE, came_after
 from kvcompat.introspection.callers import module_called_by_host
@@ -13,7 +14,7 @@ from kvcompat.introspection.functions import named
 from kvcompat.introspection.origin import users_function, users_method
 from kvcompat.journal import journal
 from kvcompat.legacy import rope
-from kvcompat.legacy.attributes import kept
+from kvcompat.legacy.attributes import kept, own
 from kvcompat.legacy.calls import old_call
 from kvcompat.legacy.rotary import RotaryEmbedding, build_own_tables, is_altered
 from kvcompat.process import process
@@ -87,6 +88,12 @@ def _is_old_caller() -> bool:
     return came_after(process.written_for, RELEASE) and not module_called_by_host()
 
 
+def _stretches_as_before(rotary: Any) -> bool:
+    """Positions get the same rows on every release, except under dynamic scaling."""
+    call = old_call.get() if own(rotary, "rope_type") == "dynamic" else None
+    return call is not None and came_after(call.release, history.DYNAMIC_ROPE_RESETS)
+
+
 def _forward(original: Any, old: type[RotaryEmbedding]) -> Any:
     parameters = inspect.signature(original).parameters
     # What the second argument is. Falcon's took keys up to 4.35.
@@ -98,7 +105,8 @@ def _forward(original: Any, old: type[RotaryEmbedding]) -> Any:
             given = "length"
             if isinstance(second, torch.Tensor) and second.dim():
                 given = "keys" if second.is_floating_point() and second.dim() == 3 else "positions"
-            if given == takes and (given == "positions" or is_compiling() or not _is_old_caller()):
+            is_old = not is_compiling() and (_stretches_as_before(self) if given == "positions" else _is_old_caller())
+            if given == takes and not is_old:
                 return original(self, *args, **kwargs)
         return old.forward(self, *args, **kwargs)
 

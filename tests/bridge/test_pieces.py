@@ -9,7 +9,22 @@ from transformers.models.llama import modeling_llama
 
 import kvcompat
 from kvcompat import CompatError
-from tests.bridge.models import LAYERS, RELEASE, close, fed, generate, old_code, padded, recompute, tiny, tokens
+from kvcompat.legacy.rotary import RotaryEmbedding
+from tests.bridge.models import (
+    LAYERS,
+    RELEASE,
+    close,
+    config_for,
+    fed,
+    generate,
+    old_code,
+    padded,
+    recompute,
+    tiny,
+    tokens,
+)
+
+DYNAMIC = {"type": "dynamic", "factor": 3.0}
 
 
 def since(*release):
@@ -107,3 +122,41 @@ def test_explain_names_a_models_own_code(installed):
     report = kvcompat.explain(own.OwnModel(own.OwnConfig()))
     assert "forward: OwnModel.forward" in report
     assert "generate: OwnModel.prepare_inputs_for_generation" in report
+
+
+OLD_ORDERS = {
+    "gpt2": lambda mask, past: (past, mask),
+    "gpt_neox": lambda mask, past: (mask, None, None, None, past),
+    "opt": lambda mask, past: (mask, None, past),
+}
+
+
+@pytest.mark.parametrize("family", OLD_ORDERS)
+def test_a_cache_that_was_filled_by_position_remembers_its_tokens(family):
+    model, ids, past = kvcompat.patch(tiny(family), written_for="4.33"), tokens(10), None
+    for start, stop in ((0, 5), (5, 8)):
+        past = model(
+            ids[:, start:stop], *OLD_ORDERS[family](torch.ones(1, stop, dtype=torch.long), past)
+        ).past_key_values
+    assert generate(model, ids, past_key_values=past).equal(recompute(tiny(family), ids))
+
+
+@pytest.mark.parametrize(("written_for", "lengths"), [("4.40", (20, 12, 12)), ("4.44", (20, 20, 4))])
+def test_dynamic_rope_after_a_longer_sequence(written_for, lengths):
+    """Up to 4.42 it kept the frequencies of the last long sequence; then of the longest, until a short one came."""
+    kvcompat.install(written_for)
+    x, positions = torch.zeros(1), lambda length: torch.arange(length)[None]
+
+    def build():
+        return RotaryEmbedding.from_config(config_for(max_position_embeddings=8, rope_scaling=DYNAMIC))
+
+    rotary = build()
+    for length, stretched in zip((20, 12, 4), lengths, strict=True):
+        close(rotary(x, positions(length))[0], build()(x, positions(stretched))[0][:, :length])
+
+
+@since(4, 47)
+def test_eager_falcon_adds_alibi_as_its_own_release_did(installed):
+    """Recorded on 4.47.1, whose eager attention added the bias on top of the mask's."""
+    model = old_code("cache_position").convert(tiny("falcon", "eager", alibi=True))
+    close(model(tokens(4)).logits[0].amax(-1), torch.tensor([4.43323, 3.93144, 3.30858, 3.77227]))
