@@ -23,9 +23,8 @@ from kvcompat.caches.sink import SinkCache
 from kvcompat.caches.unpatched import without_gradient
 from kvcompat.context import assigned
 from kvcompat.errors import CompatError
-from kvcompat.host.cache import given_cache, without_cache
+from kvcompat.host.cache import HOST_SINK_CACHES, given_cache, without_cache
 from kvcompat.host.outputs import rebuilt
-from kvcompat.host.sinks import HOST_SINK_CACHES
 from kvcompat.introspection.origin import users_method
 
 

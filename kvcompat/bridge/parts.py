@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from kvcompat import history
 from kvcompat.bridge import own_masks
 from kvcompat.bridge.dialect import stock_release
-from kvcompat.bridge.families.base import Family
-from kvcompat.bridge.own_masks import LATER_METHOD
+from kvcompat.bridge.families import Family
 from kvcompat.host.cache import DynamicCache
 from kvcompat.host.version import has
 from kvcompat.introspection.functions import parameters_of
@@ -77,13 +76,13 @@ def in_model(family: Family, decoder: Any, written_for: Release | None) -> Part 
     if (name := own_masks.early_builder(family, decoder)) and name not in family.decoder_names:
         return _early(family, f"its own {name}", written_for)
     if (
-        LATER_METHOD not in family.decoder_names
+        own_masks.LATER_METHOD not in family.decoder_names
         and not family.host_speaks_tuples
-        and users_method(decoder, LATER_METHOD)
+        and users_method(decoder, own_masks.LATER_METHOD)
     ):
         first = family.milestones
         had_it = written_for is not None and first.cache_position <= written_for < first.bare_layer
-        return Part(f"its own {LATER_METHOD}", written_for if written_for and had_it else first.no_present)
+        return Part(f"its own {own_masks.LATER_METHOD}", written_for if written_for and had_it else first.no_present)
     if (
         has(history.NO_CACHE_KWARGS)
         and (update := users_method(DynamicCache, "update"))

@@ -16,8 +16,7 @@ from kvcompat.caches.feed import Feed
 from kvcompat.caches.rotation import Turn, check_static
 from kvcompat.caches.slots import Slots, by_channel, by_token
 from kvcompat.errors import CompatError
-from kvcompat.host.cache import Pair
-from kvcompat.host.sinks import HOST_SINK_CACHES
+from kvcompat.host.cache import HOST_SINK_CACHES, Pair
 from kvcompat.introspection.origin import users_method
 from kvcompat.process import process
 

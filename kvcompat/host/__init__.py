@@ -1,1 +1,1 @@
-"""The only code that knows which transformers is installed."""
+"""One way to work with the installed transformers, whichever release it is."""

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.errors import CompatError
-from kvcompat.host.version import VERSION
+from kvcompat.host.version import VERSION, has
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -34,6 +35,9 @@ except ImportError:  # before 4.36
 HAS_CACHE_CLASSES = cache_utils is not None
 _LAYER = getattr(cache_utils, "DynamicLayer", None)
 HAS_LAYERS = _LAYER is not None
+
+#: Its own SinkCache, if it has one that can be built.
+HOST_SINK_CACHES: tuple[Any, ...] = (cache_utils.SinkCache,) if has(history.SINK_CACHE) else ()
 
 #: On a cache with layers, which counts nothing itself: how many more tokens it has seen than its first layer has.
 UNHELD = "_kvcompat_unheld"

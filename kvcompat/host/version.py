@@ -1,4 +1,4 @@
-"""The installed release."""
+"""Which release is installed."""
 
 import warnings
 from functools import cache

@@ -12,7 +12,6 @@ from torch import nn
 from kvcompat import history
 from kvcompat.errors import CompatError
 from kvcompat.history.families import MILESTONES, attention_cache_keyword
-from kvcompat.host.sinks import MASK_BUILDERS
 from kvcompat.host.version import VERSION, checkpoints_itself, has
 from kvcompat.introspection.functions import names_in
 from kvcompat.introspection.origin import descendants
@@ -24,6 +23,19 @@ from kvcompat.release import OLDEST, Release
 
 if TYPE_CHECKING:
     from kvcompat.bridge.usage import Usage
+
+# What a stack of layers builds its mask with, on one release or another: a method, or a name in its module.
+_MASK_BUILDERS = frozenset(
+    {
+        "_prepare_attn_mask",
+        "_prepare_decoder_attention_mask",
+        "_prepare_4d_causal_attention_mask",
+        "_prepare_4d_causal_attention_mask_for_sdpa",
+        "_update_causal_mask",
+        "create_causal_mask",
+        "create_sliding_window_causal_mask",
+    }
+)
 
 
 class Family:
@@ -110,9 +122,9 @@ class Family:
     @property
     def mask_builders(self) -> list[tuple[Any, str]]:
         """The owner and the name of each one that the installed decoder calls."""
-        decoder, names = self.decoder_class, MASK_BUILDERS & self.decoder_names
+        decoder, names = self.decoder_class, _MASK_BUILDERS & self.decoder_names
         if self.host_speaks_tuples and "_update_causal_mask" in names:  # OPT's returned two masks then
-            names = MASK_BUILDERS.intersection(inspect.unwrap(decoder._update_causal_mask).__code__.co_names)
+            names = _MASK_BUILDERS.intersection(inspect.unwrap(decoder._update_causal_mask).__code__.co_names)
         return [(self.modeling if hasattr(self.modeling, name) else decoder, name) for name in sorted(names)]
 
     def keywords_in(self, release: Release) -> tuple[str, ...]:
