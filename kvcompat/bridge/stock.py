@@ -38,6 +38,7 @@ def restore(family: Family) -> None:
             journal.wrap(cls, "forward", partial(stock_attention.wrap, family, cls))
     if not users_method(attention, "__init__"):
         journal.wrap(attention, "__init__", lambda original: _attention_constructor(family, original))
+    journal.wrap(attention, "__getstate__", _with_successors)
     if not users_method(family.layer_class, "forward"):
         stock_layer.restore(family)
     if not users_method(family.layer_class, "__init__"):
@@ -50,6 +51,21 @@ def _in_old_calls(old: Any, original: Any) -> Any:
         return (old if call and call.release < history.TRANSPOSED_ATTENTION else original)(*args, **kwargs)
 
     return method
+
+
+def _with_successors(original: Any) -> Any:
+    """Some releases' attention holds `apply_rotary_pos_emb`, and pickle saves only the one that has that name now."""
+
+    def current(value: Any) -> Any:
+        return (journal.successor(value) or value) if inspect.isfunction(value) else value
+
+    def __getstate__(self: Any) -> dict[str, Any]:
+        members = {name: current(value) for name, value in original(self).items()}
+        if "_hidden_kernels" in members:
+            members["_hidden_kernels"] = {name: current(value) for name, value in members["_hidden_kernels"].items()}
+        return members
+
+    return __getstate__
 
 
 def _with_layer_index(family: Family, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
