@@ -9,7 +9,7 @@ import torch
 from kvcompat import history
 from kvcompat.bridge import conventions, dating, masking, parts
 from kvcompat.bridge.conventions import PAST
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.step import as_host, hosting, takeover
 from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache, find_keyword
 from kvcompat.host.compiler import is_compiling
@@ -86,7 +86,7 @@ def with_angles(family: Family, module: Any, hidden: torch.Tensor, given: dict[s
 def _with_pair(family: Family, module: Any, given: dict[str, Any]) -> Any:
     """For tuple-era releases that had sdpa, whose models left causality to it where they could."""
     hidden, past = given.pop("hidden_states"), given[PAST]
-    if given.get("attention_mask") is None and backends.of(module.config) != "eager":
+    if given.get("attention_mask") is None and backends.of(getattr(module, "config", None)) != "eager":
         stored = 0 if past is None else past[0].shape[-2]
         given["attention_mask"] = masks.make_causal_mask(hidden.shape[:2], hidden.dtype, hidden.device, stored)
     return family.forward(module, hidden, **conventions.spelled(given, family.past_keyword))

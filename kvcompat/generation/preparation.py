@@ -30,6 +30,8 @@ class Preparation:
         self.keyword = "past_key_values" if self.is_old else host.CACHE_KEYWORD
         #: What a stock hook passes on, and an old forward does not take.
         self.unwanted = {*_FOR_THE_HOOK_ONLY, *(set(LOGIT_COUNTS) - conventions.parameters)}
+        if conventions.forward and not self.is_own and not accepted(conventions.model.forward, {"position_ids": None}):
+            self.unwanted.add("position_ids")
         self.reads_cache_position = "cache_position" in conventions.prepare_words
 
     def inputs(self, ids: torch.Tensor, kwargs: Inputs, cache: Any, columns: range, is_ordinary: bool) -> Inputs:

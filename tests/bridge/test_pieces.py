@@ -1,6 +1,7 @@
 """Old code that changes one piece of a stock model, and inputs that old attention is seldom given."""
 
 from pathlib import Path
+from types import MethodType
 
 import pytest
 import torch
@@ -160,3 +161,54 @@ def test_eager_falcon_adds_alibi_as_its_own_release_did(installed):
     """Recorded on 4.47.1, whose eager attention added the bias on top of the mask's."""
     model = old_code("cache_position").convert(tiny("falcon", "eager", alibi=True))
     close(model(tokens(4)).logits[0].amax(-1), torch.tensor([4.43323, 3.93144, 3.30858, 3.77227]))
+
+
+def tuple_attention(family):
+    """Attention from the end of the family's tuple era, which leaves its work to the stock helpers."""
+
+    def gpt2(self, hidden_states, layer_past=None, attention_mask=None, head_mask=None, use_cache=False, **kwargs):
+        q, k, v = (x.unflatten(-1, (4, -1)).transpose(1, 2) for x in self.c_attn(hidden_states).chunk(3, -1))
+        if layer_past is not None:
+            k, v = torch.cat((layer_past[0], k), 2), torch.cat((layer_past[1], v), 2)
+        mixed, _ = transformers.models.gpt2.modeling_gpt2.eager_attention_forward(self, q, k, v, None)
+        return self.c_proj(mixed.flatten(2)), (k, v)
+
+    def gpt_neox(self, hidden_states, attention_mask, position_ids, layer_past=None, use_cache=False, **kwargs):
+        q, k, v, present = self._attn_projections_and_rope(hidden_states, position_ids, layer_past, use_cache)
+        return self.dense(self._attn(q, k, v, attention_mask)[0].transpose(1, 2).flatten(2)), present
+
+    return {"gpt2": gpt2, "gpt_neox": gpt_neox}[family]
+
+
+@pytest.mark.parametrize(
+    ("family", "written_for"),
+    [pytest.param("gpt2", "4.48", marks=since(4, 48)), pytest.param("gpt_neox", "4.44", marks=since(4, 44))],
+)
+def test_stock_helpers_answer_as_on_the_codes_own_release(family, written_for):
+    wanted = recompute(tiny(family, "eager"), tokens(7))
+    model = kvcompat.patch(tiny(family, "eager"), written_for)
+    for module in model.modules():
+        if type(module).__name__.endswith("Attention"):
+            module.forward = MethodType(tuple_attention(family), module)
+    assert generate(model, tokens(7)).equal(wanted)
+    assert "tuple dialect" in kvcompat.explain(model)
+
+
+def test_a_head_that_takes_no_positions(installed):
+    model, stock = tiny("falcon"), tiny("falcon")
+
+    def forward(
+        input_ids,
+        past_key_values=None,
+        attention_mask=None,
+        use_cache=None,
+        inputs_embeds=None,
+        return_dict=None,
+        output_attentions=None,
+        output_hidden_states=None,
+    ):
+        return stock(input_ids, past_key_values=past_key_values, attention_mask=attention_mask, use_cache=use_cache)
+
+    model.forward = forward
+    kvcompat.patch(stock, "4.33")
+    assert generate(kvcompat.patch(model), tokens(7)).equal(recompute(tiny("falcon"), tokens(7)))

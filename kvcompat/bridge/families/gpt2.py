@@ -1,14 +1,15 @@
 """GPT-2."""
 
-import inspect
 from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.bridge.families.base import Family
 from kvcompat.host.compiler import is_compiling
+from kvcompat.host.version import has
 from kvcompat.introspection.functions import named
-from kvcompat.introspection.origin import users_function
+from kvcompat.introspection.origin import users_method
 from kvcompat.journal import journal
 from kvcompat.legacy import attention
 from kvcompat.legacy.calls import old_call
@@ -39,7 +40,7 @@ def _upcast_and_reordered_attn(self: Any, query: torch.Tensor, key: torch.Tensor
 
 
 def _asking_the_module(original: Any) -> Any:
-    """`eager_attention_forward` once took its scale and dropout from the module, and hid the future itself."""
+    """`eager_attention_forward` once masked heads, hid the future itself, and took its scale from the module."""
 
     def eager_attention_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) > 4 or "scaling" in kwargs or is_compiling() or old_call.get() is None:
@@ -90,8 +91,7 @@ class GPT2(Family):
         return {cls: {"model_parallel": False, "device_map": None} for cls in (self.decoder_class, self.head_class)}
 
     def restore(self) -> None:
-        eager = getattr(self.modeling, "eager_attention_forward", None)
-        if eager and not users_function(eager) and "scaling" in inspect.signature(eager).parameters:
+        if has(history.NO_HEAD_MASK) and not users_method(self.modeling, "eager_attention_forward"):
             journal.wrap(self.modeling, "eager_attention_forward", _asking_the_module)
 
     def attention_arguments(self, config: Any, index: int | None) -> dict[str, Any]:

@@ -66,6 +66,9 @@ class GPTNeoX(Family):
             **attention.causal_buffers(masked_bias=-1e9),
         }
 
+    def old_methods(self) -> dict[str, Any]:
+        return {} if self.host_speaks_tuples else {"_attn_projections_and_rope": self.rotated}
+
     def other_attributes(self) -> dict[type, dict[str, Any]]:
         return {self.head_class: {"embed_out": Restored(lambda model: model.lm_head)}}
 
