@@ -14,23 +14,26 @@ from kvcompat.errors import CompatError
 
 def run(call: Call, found: Survey, cache: PairCache) -> Result:
     slots, seen = cache.slots or [None] * len(found.attentions), cache.seen
-    layer_calls = _layer_calls(call, found, slots, seen)
+    links = [AttentionLink.attach(module) for module in found.attentions]
+    layer_calls = _layer_calls(call, found, links, slots, seen)
     result = stepping.run(call, found, layer_calls, length_of(slots[0]))
     presents = [layer_call.present for layer_call in layer_calls] if call.use_cache else []
     if any(present is None for present in presents):
         raise CompatError("A layer did not call its attention, so the cache would have a gap. Pass use_cache=False.")
-    for module, present in zip(found.attentions, presents, strict=False):
-        AttentionLink.attach(module).keeps_usual_layout = call.layout.holds(present)
+    for link, present in zip(links, presents, strict=False):
+        link.keeps_usual_layout = call.layout.holds(present)
     result.cache = call.grown(presents, seen)
     return result
 
 
-def _layer_calls(call: Call, found: Survey, slots: list[Slot], seen: int) -> list[LayerCall]:
+def _layer_calls(
+    call: Call, found: Survey, links: list[AttentionLink], slots: list[Slot], seen: int
+) -> list[LayerCall]:
     """Everything that can be checked is checked here, before any attention has changed its state."""
     config, layout, layer_calls, masks = call.decoder.config, call.layout, [], {}
     is_filled = any(slot is not None for slot in slots)
-    for index, (module, dialect, slot) in enumerate(zip(found.attentions, found.dialects, slots, strict=True)):
-        link, is_stock = AttentionLink.attach(module), dialect.kind is Kind.STOCK and not found.layers
+    for index, (link, dialect, slot) in enumerate(zip(links, found.dialects, slots, strict=True)):
+        is_stock = dialect.kind is Kind.STOCK and not found.layers
         needs_usual_layout = is_stock or slot is None or link.keeps_usual_layout
         if is_filled and needs_usual_layout and not layout.holds(slot, layout.stock_heads if is_stock else None):
             raise layout.mismatch(slot, index)

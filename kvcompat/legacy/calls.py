@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvcompat.context import assigned
 from kvcompat.release import Release
 
 
@@ -25,6 +24,9 @@ old_call: ContextVar[OldCall | None] = ContextVar("old_call", default=None)
 
 
 def speak(context: OldCall, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Run old code."""
-    with assigned(old_call, context):
+    """Run old code. Every layer does on every step, where `assigned` would show in the benchmark."""
+    token = old_call.set(context)
+    try:
         return function(*args, **kwargs)
+    finally:
+        old_call.reset(token)

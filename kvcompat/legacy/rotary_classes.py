@@ -105,8 +105,9 @@ def _forward(original: Any, old: type[RotaryEmbedding]) -> Any:
             given = "length"
             if isinstance(second, torch.Tensor) and second.dim():
                 given = "keys" if second.is_floating_point() and second.dim() == 3 else "positions"
-            is_old = not is_compiling() and (_stretches_as_before(self) if given == "positions" else _is_old_caller())
-            if given == takes and not is_old:
+            if given == takes and (
+                is_compiling() or not (_stretches_as_before(self) if given == "positions" else _is_old_caller())
+            ):
                 return original(self, *args, **kwargs)
         return old.forward(self, *args, **kwargs)
 
