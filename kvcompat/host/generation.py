@@ -62,11 +62,8 @@ def has_recurrent_state(model: Any) -> bool:
 def setting(model: Any, config: Any, name: str) -> Any:
     """A generation setting that the call does not name. From 4.50, the model's own fill the gaps of a given config."""
     value = getattr(config or model.generation_config, name, None)
-    return (
-        getattr(model.generation_config, name, None)
-        if value is None and has(history.MODEL_FILLS_GIVEN_CONFIG)
-        else value
-    )
+    is_gap = value is None and has(history.MODEL_FILLS_GIVEN_CONFIG)
+    return getattr(model.generation_config, name, None) if is_gap else value
 
 
 def completed(model: Any, config: Any) -> Any:

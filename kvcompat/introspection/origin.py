@@ -3,6 +3,7 @@
 import functools
 import inspect
 import linecache
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,10 @@ def is_library(module_name: str | None) -> bool:
 @functools.cache
 def is_users_module(home: str | None) -> bool:
     package = (home or "").partition(".")[0]
-    return not (is_library(home) or package == "kvcompat" or package in sys.stdlib_module_names)
+    if package in sys.stdlib_module_names:  # a project's own `code` package hides Python's
+        file = getattr(sys.modules.get(home or ""), "__file__", None)
+        return file is not None and not file.startswith(os.path.dirname(os.__file__))
+    return not (is_library(home) or package == "kvcompat")
 
 
 def users_function(target: Any) -> FunctionType | None:

@@ -46,10 +46,8 @@ def restore() -> None:
     def building_for_real(original: Any) -> Any:
         def get_init_context(cls: type, *args: Any, **kwargs: Any) -> list[Any]:
             contexts = original(cls, *args, **kwargs)
-            if (
-                not (is_own(cls) or _may_build_old_modules(cls) or _may_wrap_own_model(cls))
-                or is_deepspeed_zero3_enabled()
-            ):
+            runs_own_code = is_own(cls) or _may_build_old_modules(cls) or _may_wrap_own_model(cls)
+            if not runs_own_code or is_deepspeed_zero3_enabled():
                 return contexts
             return [*(context for context in contexts if not withholds_weights(context)), _building()]
 
@@ -97,9 +95,8 @@ def _building() -> Iterator[None]:
     with (
         assigned(_build, build),
         torch.nn.modules.module.register_module_parameter_registration_hook(withhold),
-        torch.random.fork_rng(
-            devices=[], enabled=has(history.LOADS_ON_META_DEVICE)
-        ),  # building on that device draws no numbers
+        # Building on that device draws no numbers.
+        torch.random.fork_rng(devices=[], enabled=has(history.LOADS_ON_META_DEVICE)),
     ):
         yield
     if build.models and any(is_old(type(model)) for model in build.models):

@@ -1,5 +1,7 @@
 """Old code that changes one piece of a stock model, and inputs that old attention is seldom given."""
 
+import importlib.util
+import sys
 from pathlib import Path
 from types import MethodType
 
@@ -212,3 +214,12 @@ def test_a_head_that_takes_no_positions(installed):
     model.forward = forward
     kvcompat.patch(stock, "4.33")
     assert generate(kvcompat.patch(model), tokens(7)).equal(recompute(tiny("falcon"), tokens(7)))
+
+
+def test_old_code_in_a_package_that_is_named_like_one_of_pythons(installed, monkeypatch):
+    spec = importlib.util.spec_from_file_location("code.shift", Path(__file__).parent / "fixtures/position_shift.py")
+    monkeypatch.setitem(sys.modules, spec.name, module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    model = module.convert(tiny())
+    assert generate(model, tokens(5), 3).equal(recompute(tiny(), tokens(5), 3))
+    assert fed(model) == [5, 1, 1]
