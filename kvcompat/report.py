@@ -10,8 +10,7 @@ from kvcompat import history
 from kvcompat.api import models_in
 from kvcompat.bridge import state
 from kvcompat.bridge.dialect import OLD_KINDS, Dialect, Kind
-from kvcompat.bridge.families import decoders
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family, decoders
 from kvcompat.bridge.ownership import meaning_of
 from kvcompat.bridge.survey import Survey, survey
 from kvcompat.caches.pairs import Meaning

@@ -6,7 +6,7 @@ import torch
 
 from kvcompat.bridge import arguments, conventions, padding
 from kvcompat.bridge.dialect import Dialect
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.bridge.links import Link
 from kvcompat.bridge.step import LayerCall, Step, current_step, takeover
 from kvcompat.errors import CompatError

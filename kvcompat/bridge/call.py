@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kvcompat.bridge import padding
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.bridge.layout import Layout
 from kvcompat.bridge.step import as_host
 from kvcompat.caches.pairs import PairCache, Slot, length_of

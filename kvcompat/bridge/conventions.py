@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kvcompat import history
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.history.families import attention_cache_keyword
 from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache
 from kvcompat.release import Release

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from kvcompat import history
 from kvcompat.bridge.conventions import PAST
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.bridge.usage import Usage
 from kvcompat.host.cache import acts_as_cache
 from kvcompat.host.version import RELEASE

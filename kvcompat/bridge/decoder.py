@@ -6,18 +6,11 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge import (
-    links,
-    own_decoder,
-    positional,
-    state,
-    stock,
-    translation,
-)
+from kvcompat.bridge import links, own_decoder, positional, state, stock, translation
 from kvcompat.bridge.attention import AttentionLink
 from kvcompat.bridge.call import HostForward
 from kvcompat.bridge.dialect import OLD_KINDS, warn_of_other_base
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.bridge.step import as_host
 from kvcompat.bridge.survey import Survey, survey
 from kvcompat.host.cache import given_cache

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary, ref
 from kvcompat import history
 from kvcompat.bridge import conventions, dating
 from kvcompat.bridge.dating import Level
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.bridge.usage import Usage
 from kvcompat.errors import CompatError, CompatWarning
 from kvcompat.host import rope

@@ -7,7 +7,7 @@ import torch
 
 from kvcompat import history
 from kvcompat.bridge import positional, state
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import find_keyword, given_cache, without_cache
 from kvcompat.host.version import VERSION

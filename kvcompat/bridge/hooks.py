@@ -4,8 +4,7 @@ from functools import partial
 from typing import Any
 
 from kvcompat.bridge import decoder, head, stock
-from kvcompat.bridge.families import FAMILIES
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import FAMILIES, Family
 from kvcompat.bridge.survey import users_forwards
 from kvcompat.introspection.origin import users_method
 from kvcompat.journal import journal

@@ -7,7 +7,7 @@ import torch
 
 from kvcompat.bridge import arguments, conventions
 from kvcompat.bridge.attention import keep_present
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.bridge.links import Link
 from kvcompat.bridge.step import Step, current_step
 from kvcompat.host.compiler import is_compiling

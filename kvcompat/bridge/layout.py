@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.caches.pairs import Slot, first_keys, is_pair
 from kvcompat.errors import CompatError
 

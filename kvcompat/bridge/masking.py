@@ -7,7 +7,7 @@ import torch
 from kvcompat import history
 from kvcompat.bridge import own_masks, state
 from kvcompat.bridge.dialect import Dialect
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.bridge.step import LayerCall, Step
 from kvcompat.host.version import came_after
 from kvcompat.legacy import backends, causal_masks, masks

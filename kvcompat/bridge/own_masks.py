@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.introspection.functions import takes_any_keyword
 from kvcompat.introspection.origin import users_method
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvcompat import history
 from kvcompat.bridge import state
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.bridge.survey import Survey
 from kvcompat.caches.forms import is_pairs, slots_of
 from kvcompat.caches.pairs import Line, Meaning, PairCache, is_pair, length_of

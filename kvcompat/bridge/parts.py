@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from kvcompat import history
 from kvcompat.bridge import own_masks
 from kvcompat.bridge.dialect import stock_release
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.host.cache import DynamicCache
 from kvcompat.host.version import has
 from kvcompat.introspection.functions import parameters_of

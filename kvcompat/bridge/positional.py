@@ -5,8 +5,7 @@ from typing import Any
 
 from kvcompat.bridge import conventions, state
 from kvcompat.bridge.dating import Level, span_of
-from kvcompat.bridge.families import FAMILIES
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import FAMILIES, Family
 from kvcompat.bridge.usage import Usage
 from kvcompat.host.cache import find_keyword
 from kvcompat.host.generation import CACHE_KEYWORD

@@ -14,7 +14,7 @@ from kvcompat.release import Release
 
 if TYPE_CHECKING:
     from kvcompat.bridge.dialect import Dialect
-    from kvcompat.bridge.families.base import Family
+    from kvcompat.bridge.families import Family
     from kvcompat.bridge.layout import Layout
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvcompat import history
 from kvcompat.bridge import state, stock_attention, stock_layer
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.bridge.survey import attention_of
 from kvcompat.host.compiler import is_compiling
 from kvcompat.introspection.functions import accepted

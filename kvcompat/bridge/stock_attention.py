@@ -9,7 +9,7 @@ import torch
 from kvcompat import history
 from kvcompat.bridge import conventions, dating, masking, parts
 from kvcompat.bridge.conventions import PAST
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.bridge.step import as_host, hosting, takeover
 from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache, find_keyword
 from kvcompat.host.compiler import is_compiling

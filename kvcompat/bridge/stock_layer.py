@@ -10,7 +10,7 @@ from kvcompat.bridge import conventions, dating, links, masking, state
 from kvcompat.bridge.attention import AttentionLink
 from kvcompat.bridge.conventions import PAST
 from kvcompat.bridge.dialect import OLD_KINDS, STOCK, Dialect, Kind, dialect_of
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.bridge.step import LayerCall, Step, hosting
 from kvcompat.bridge.stock_attention import stored_in, with_angles
 from kvcompat.bridge.survey import users_forwards

@@ -9,7 +9,7 @@ from torch import nn
 from kvcompat.bridge import conventions, dating, parts, state
 from kvcompat.bridge.dating import Level
 from kvcompat.bridge.dialect import OLD_KINDS, STOCK, Dialect, Kind, dialect_of, kind_in
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.errors import CompatError
 from kvcompat.host.version import RELEASE, VERSION
 from kvcompat.introspection.origin import users_function, users_method, users_methods

@@ -7,7 +7,7 @@ from kvcompat import history
 from kvcompat.bridge import bounded_run, cache_run, host_run, links, state, tuple_run
 from kvcompat.bridge.call import Call, HostForward, Result, as_asked, option
 from kvcompat.bridge.dialect import Kind, stock_release
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.bridge.layout import check_depth
 from kvcompat.bridge.lending import Lending
 from kvcompat.bridge.ownership import Loan, calls_for_pairs, meaning_of

@@ -50,8 +50,13 @@ def reported_length(cache: Any) -> int:
 
 def stored_length(cache: Any) -> int:
     """The same, without the tokens that old attention has evicted."""
-    pairs = PairCache(list(cache[:1])) if isinstance(cache, tuple | list) else cache
-    return reported_length(cache) - getattr(pairs, "evicted", 0)
+    evicted = evicted_from(cache) if isinstance(cache, tuple | list) else getattr(cache, "evicted", 0)
+    return reported_length(cache) - evicted
+
+
+def evicted_from(pairs: Any) -> int:
+    """The count that plain pairs carry on their first keys."""
+    return PairCache(list(pairs[:1])).evicted
 
 
 def tensors_in(item: Any) -> list[torch.Tensor]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family
 from kvcompat.caches.bounded import BoundedCache
 from kvcompat.caches.rotation import rotary_module
 from kvcompat.errors import CompatError

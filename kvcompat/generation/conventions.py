@@ -8,8 +8,7 @@ from typing import Any
 
 from kvcompat import history
 from kvcompat.bridge import state
-from kvcompat.bridge.families import family_of
-from kvcompat.bridge.families.base import Family
+from kvcompat.bridge.families import Family, family_of
 from kvcompat.bridge.links import unlinked
 from kvcompat.bridge.survey import Survey, survey
 from kvcompat.host import generation as host

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kvcompat.bridge.links import unlinked
-from kvcompat.caches.forms import tensors_in
+from kvcompat.caches.forms import evicted_from, tensors_in
 from kvcompat.caches.memory import recall, remember
 from kvcompat.caches.pairs import PairCache
 from kvcompat.generation.conventions import REORDER, own_hook
@@ -20,7 +20,7 @@ def select_rows(model: Any, cache: Any, rows: torch.Tensor, of: int) -> Any:
     elif hasattr(cache, "reorder_cache"):
         cache.reorder_cache(rows)
     elif cache is not None:
-        evicted = PairCache(list(cache[:1])).evicted
+        evicted = evicted_from(cache)
         cache = _of_tuples(model, cache, rows, of)
         cache = tuple(PairCache(cache, evicted)) if evicted else cache
     if memory:

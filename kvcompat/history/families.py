@@ -9,8 +9,8 @@ from kvcompat.release import NEVER, OLDEST, Release
 class Milestones(NamedTuple):
     """The first release in which a model family behaves as each field says. The defaults are Llama's."""
 
-    takes_cache: Release = (4, 36)  # attention gets a Cache, not its own pair
-    cache_position: Release = (4, 38)  # and the slots of the new tokens
+    takes_cache: Release = history.CACHE_CLASSES  # attention gets a Cache, not its own pair
+    cache_position: Release = history.CACHE_POSITION  # and the slots of the new tokens
     rotates_rows: Release = (4, 38)  # its rotary module takes positions, not a length
     angles: Release = (4, 43)  # it gets position_embeddings
     no_present: Release = (4, 48)  # it no longer returns the cache, nor does the layer

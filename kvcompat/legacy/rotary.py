@@ -104,12 +104,12 @@ def is_retuned(rotary: Any) -> bool:
     now, compute = own(rotary, "inv_freq"), own(rotary, "rope_init_fn")
     if now is None or now.is_meta or compute is None:
         return False
-    state = ref(now), 0 if now.is_inference() else now._version
+    writes = 0 if now.is_inference() else now._version
     known = _retuned.get(rotary)
-    if known is None or known[0]() is not now or known[1] != state[1]:  # comparing would wait for the device
+    if known is None or known[0]() is not now or known[1] != writes:  # comparing would wait for the device
         first = compute(rotary.config, "cpu")[0]
         is_same = first.shape == now.shape and torch.allclose(now.cpu().float(), first, rtol=1e-2, atol=1e-6)
-        known = _retuned[rotary] = *state, not is_same
+        known = _retuned[rotary] = ref(now), writes, not is_same
     return known[2]
 
 
