@@ -1,6 +1,7 @@
 """Switching the bridge on and off, for the process and for one model."""
 
 import threading
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch import nn
@@ -11,17 +12,20 @@ from kvcompat.bridge.decoder import look_at
 from kvcompat.bridge.families import decoders
 from kvcompat.bridge.survey import survey
 from kvcompat.caches import hooks as cache_hooks
+from kvcompat.dating.callers import caller_date, home, outside_caller
+from kvcompat.dating.register import register
+from kvcompat.dating.rules import Circumstances
+from kvcompat.dating.statements import WrittenFor, release_named
 from kvcompat.errors import CompatError
 from kvcompat.generation import hooks as generation_hooks
 from kvcompat.generation.old import inheritance
-from kvcompat.host.version import check_supported
+from kvcompat.host.version import RELEASE, check_supported
 from kvcompat.imports import hooks as import_hooks
 from kvcompat.journal import journal
 from kvcompat.legacy import hooks as legacy_hooks
 from kvcompat.models import hooks as model_hooks
 from kvcompat.models.authorship import parts_of
 from kvcompat.process import process
-from kvcompat.release import Release, parse
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,35 +36,40 @@ class Installation:
     """What `install` returns. Leaving a `with` block puts back the state from before the call."""
 
     def __init__(self) -> None:
-        self._before = process.is_installed, process.written_for
+        self._before = process.is_installed, register.circumstances
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *exception: object) -> None:
-        was_installed, written_for = self._before
+        was_installed, circumstances = self._before
         if was_installed:
-            _apply(written_for)
+            _apply(circumstances)
         else:
             uninstall()
 
 
-def install(written_for: str | None = None) -> Installation:
-    """Bring back transformers' old names and signatures. Call it before importing legacy code.
+def install(written_for: WrittenFor = None) -> Installation:
+    """Bring back transformers' old names and signatures. Call it before importing old code.
 
-    A model is then bridged once one of its methods is legacy, or it is handed a tuple cache. With `written_for`, such
-    as "4.33", every model is, and that release's defaults apply. A later call without it keeps the earlier one.
+    Each module then gets the meanings of the release that it was written for. `written_for` names that release, as
+    "4.33", or those of several packages, as {"llava": "4.37"}. A later call adds to what an earlier one said.
     """
-    release = None if written_for is None else parse(written_for)
-    check_supported()
     with _lock:
+        known = register.circumstances if process.is_installed else Circumstances(RELEASE)
+        if written_for is not None:
+            speakers = known.speakers | {home(frame)} if (frame := outside_caller()) else known.speakers
+            known = replace(known, statements=known.statements.adding(written_for, RELEASE), speakers=speakers)
+        check_supported()
         installation = Installation()
-        _apply(release or process.written_for)
+        _apply(known)
     return installation
 
 
-def _apply(written_for: Release | None) -> None:
+def _apply(circumstances: Circumstances) -> None:
     with _lock:
+        if circumstances is not register.circumstances:
+            register.reset(circumstances)
         if not process.is_installed:
             try:
                 for hooks in (legacy_hooks, bridge_hooks, cache_hooks, generation_hooks, model_hooks, import_hooks):
@@ -68,13 +77,14 @@ def _apply(written_for: Release | None) -> None:
             except BaseException:
                 journal.undo()
                 raise
-        process.is_installed, process.written_for = True, written_for
+        process.is_installed = True
 
 
 def uninstall() -> None:
     """Undo `install`, and every `patch`."""
     with _lock:
-        process.is_installed, process.bridges_all, process.written_for = False, False, None
+        process.is_installed = process.patches_all = False
+        register.reset(Circumstances(RELEASE))
         for module in list(state.touched):
             links.detach(module)
         dialect.forget()
@@ -84,14 +94,16 @@ def uninstall() -> None:
 def patch(model: Model, written_for: str | None = None) -> Model:
     """Bridge one model, in place, before or after legacy code converts it. Implies `install()`.
 
-    `written_for`, such as "4.33", names the release that the code was written for, where its code leaves a doubt.
+    `written_for`, such as "4.33", names the release that the model's code and its callers were written for.
     """
-    release = None if written_for is None else parse(written_for)
+    release = None if written_for is None else release_named(written_for, RELEASE, "The written_for of patch")
     parts, found = models_in(model), decoders(model)
     installation = install()
     try:
         for family, decoder in found:
-            survey(family, decoder, release, is_requested=True)  # refuses before anything is changed
+            survey(
+                family, decoder, caller_date(release or state.written_for(decoder)), release, is_requested=True
+            )  # refuses before anything is changed
     except CompatError:
         installation.__exit__()
         raise
@@ -100,9 +112,9 @@ def patch(model: Model, written_for: str | None = None) -> Model:
     for part in parts:
         inheritance.restore_for(part)
         record = state.bridge(part)
-        record.written_for = release or record.written_for
+        record.is_patched, record.written_for = True, release or record.written_for
     for family, decoder in found:
-        look_at(family, decoder)
+        look_at(family, decoder, state.date_for(decoder))
     return model
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
-from kvcompat.introspection.origin import descendants
+from kvcompat.dating.origin import descendants
 
 _ABSENT = object()
 
@@ -15,12 +15,16 @@ class Journal:
     def __init__(self) -> None:
         self._undo: list[Callable[[], None]] = []
         self._successors: dict[Any, Any] = {}
+        #: For each class, the names that it did not have before.
+        self._new_names: dict[type, list[str]] = {}
 
     def on_undo(self, action: Callable[[], None]) -> None:
         self._undo.append(action)
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         previous = vars(owner).get(name, _ABSENT)
+        if isinstance(owner, type) and not any(name in vars(base) for base in owner.__mro__):
+            self._unlist(owner, name)
         if hasattr(type(value), "__set_name__"):
             value.__set_name__(owner, name)
         setattr(owner, name, value)
@@ -34,6 +38,19 @@ class Journal:
                 setattr(owner, name, previous)
 
         self.on_undo(undo)
+
+    def _unlist(self, owner: Any, name: str) -> None:
+        """Code that reads all that `dir` lists of an object must not meet names that answer only some callers."""
+        if owner not in self._new_names:
+            added, own = self._new_names.setdefault(owner, []), vars(owner).get("__dir__")
+
+            def __dir__(instance: Any) -> list[str]:
+                listed = own(instance) if own else super(owner, instance).__dir__()
+                stores = vars(instance), *(vars(instance).get(it, ()) for it in ("_modules", "_buffers", "_parameters"))
+                return [it for it in listed if it not in added or any(it in store for store in stores)]
+
+            self.set(owner, "__dir__", __dir__)
+        self._new_names[owner].append(name)
 
     def add(self, owner: Any, name: str, value: Any) -> None:
         """Restore a name, unless the installed release still has it."""
@@ -72,6 +89,7 @@ class Journal:
         while self._undo:
             self._undo.pop()()
         self._successors.clear()
+        self._new_names.clear()
 
 
 journal = Journal()

@@ -1,16 +1,13 @@
-"""What `install` was told."""
+"""Whether `install` is in force."""
 
 from dataclasses import dataclass
-
-from kvcompat.release import Release
 
 
 @dataclass
 class Process:
     is_installed: bool = False
-    #: Whether every model is bridged, even with no `written_for`.
-    bridges_all: bool = False
-    written_for: Release | None = None
+    #: Whether every model counts as patched, as under `kvcompat run`.
+    patches_all: bool = False
 
 
 process = Process()

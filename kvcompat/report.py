@@ -1,5 +1,6 @@
 """`explain`: what was found in a model, and what is translated."""
 
+import sys
 from itertools import groupby
 from types import FunctionType
 from typing import Any
@@ -14,13 +15,15 @@ from kvcompat.bridge.families import Family, decoders
 from kvcompat.bridge.ownership import meaning_of
 from kvcompat.bridge.survey import Survey, survey
 from kvcompat.caches.pairs import Meaning
+from kvcompat.dating.dates import Date
+from kvcompat.dating.origin import own_classes, users_function, users_method
+from kvcompat.dating.register import date_of_class, date_of_function, register
 from kvcompat.errors import CompatError
 from kvcompat.generation.conventions import PREPARE, UPDATE, era_of, own_hook
+from kvcompat.history.releases import spell
 from kvcompat.host.generation import ERA, end_of
 from kvcompat.host.version import VERSION, has
-from kvcompat.introspection.origin import users_method
 from kvcompat.process import process
-from kvcompat.release import spell
 
 _MEANINGS = {
     Meaning.VALUE: "left unchanged when passed back, so one prefix serves many continuations",
@@ -34,39 +37,55 @@ def explain(model: Any) -> str:
     lines = [f"{type(model).__name__} on transformers {VERSION}"]
     try:
         parts = models_in(model)
+        caller = state.date_for(parts[0])
+        lines += _dates(model, parts[0], caller)
         for family, decoder in (found := decoders(model)):
-            lines += _describe(family, decoder)
+            lines += _describe(family, decoder, caller)
         if not found:
-            lines += _status(parts[0], is_old=False)
+            lines += _status(parts[0], caller, is_old=False)
             own = users_method(parts[0], "forward")
             lines.append(f"forward: {_located(own) if own else 'stock'}")
         for part in parts:
             lines += _hooks(part) if hasattr(part, "generate") else []
-        lines += _dtype(parts[0])
+        lines += _dtype(parts[0], caller)
     except CompatError as error:
         lines.append(f"refused: {error}")
     return "\n  ".join(lines)
 
 
-def _status(model: Any, is_old: bool) -> list[str]:
-    written_for, is_bridged = state.written_for(model), process.is_installed and (is_old or state.is_bridged(model))
-    return [
-        f"bridged: {'yes' if is_bridged else 'no; call kvcompat.patch(model)'}",
-        f"written_for: {spell(written_for) if written_for else 'not given'}",
-    ]
+def _dates(model: Any, outermost: Any, caller: Date) -> list[str]:
+    """Of the caller, and of each module that has code in the model."""
+    patched, dates = state.written_for(outermost), [caller]
+    for module in model.modules():
+        methods = (getattr(module, name, None) for name in ("forward", "_attn", "_update_causal_mask", PREPARE, UPDATE))
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        dates += [date_of_function(it, patched) for it in map(users_function, (*methods, *hooks)) if it]
+        dates += [date_of_class(cls, patched) for cls in own_classes(type(module))]
+    lines = [f"date of {date.module}{', the caller' * (date == caller)}: {date}" for date in dict.fromkeys(dates)]
+    lines += dict.fromkeys(f"note: {note}" for date in dates for note in date.notes)
+    for name, release in register.circumstances.statements.named.items():
+        if not any(f"{date.module}.".startswith(f"{name}.") for date in dates):
+            unused = "" if name in sys.modules else "; nothing of that name has been imported"
+            lines.append(f"date of {name}: {spell(release)} (written_for[{name!r}]){unused}")
+    return lines
 
 
-def _describe(family: Family, decoder: Any) -> list[str]:
-    found = survey(family, decoder, is_requested=True)
-    lines = [f"family: {family.prefix}", *_status(decoder, found.is_translated)]
+def _status(model: Any, caller: Date, is_old: bool) -> list[str]:
+    is_bridged = process.is_installed and (is_old or state.is_bridged(model, caller))
+    return [f"bridged: {'yes' if is_bridged else 'no; call kvcompat.patch(model)'}"]
+
+
+def _describe(family: Family, decoder: Any, caller: Date) -> list[str]:
+    found = survey(family, decoder, caller, is_requested=True)
+    lines = [f"family: {family.prefix}", *_status(decoder, caller, found.is_translated)]
     for description, group in groupby(enumerate(found.dialects), lambda item: _attention(item[1], found)):
         first, *others = (index for index, _ in group)
         lines.append(f"layers {first}-{others[-1]}: {description}" if others else f"layer {first}: {description}")
     for outer in dict.fromkeys(filter(None, (*found.layers.values(), found.decoder))):
         lines.append(f"around them: {outer.source}, called as on {spell(outer.release)}{_place(outer)}")
-    if process.is_installed and (found.is_translated or state.is_bridged(decoder)):
+    if process.is_installed and (found.is_translated or state.is_bridged(decoder, caller)):
         lines.append("caches given: tuples, lists, stacked tensors or a Cache")
-        lines.append(f"caches returned: index as pairs; {_MEANINGS[meaning_of(family, decoder, found)]}")
+        lines.append(f"caches returned: index as pairs; {_MEANINGS[meaning_of(family, found)]}")
     return lines
 
 
@@ -91,15 +110,16 @@ def _located(function: FunctionType) -> str:
 
 def _hooks(model: Any) -> list[str]:
     hooks = filter(None, (own_hook(model, name) for name in (PREPARE, UPDATE)))
+    eras = {hook: era_of(hook, state.written_for(model)) for hook in hooks}
     return [
         f"generate: {_located(hook)}, "
-        + (f"called as before {spell(end_of(era_of(hook)))}" if era_of(hook) < ERA else "in step with this release")
-        for hook in hooks
+        + (f"called as before {spell(end_of(era))}" if era < ERA else "in step with this release")
+        for hook, era in eras.items()
     ]
 
 
-def _dtype(model: Any) -> list[str]:
-    if not has(history.LOADS_SAVED_DTYPE) or process.written_for is not None:
+def _dtype(model: Any, caller: Date) -> list[str]:
+    if not has(history.LOADS_SAVED_DTYPE) or caller.is_old or not caller.may_predate(history.LOADS_SAVED_DTYPE):
         return []
     caveat = "" if model.dtype == torch.float32 else f"; this model is {model.dtype}"
     return [

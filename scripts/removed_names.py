@@ -1,8 +1,9 @@
-"""Write kvcompat/imports/removed.txt by comparing the last patch of every supported release.
+"""Write kvcompat/history/removed.txt by comparing the last patch of every supported release.
 
-    python scripts/removed_names.py FOLDER
+    python scripts/removed_names.py FOLDER ENVIRONMENT...
 
-The wheels are downloaded to FOLDER unless they are there already. They are parsed, never imported.
+The wheels are downloaded to FOLDER unless they are there already, and are parsed. Parsing misses the aliases that a
+release makes as it is imported, so the table is then tried in each virtual environment, such as .tox/hf*.
 """
 
 import ast
@@ -15,10 +16,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from kvcompat.imports.table import PATH
-from kvcompat.release import NEWEST, OLDEST, Release, spell
+from kvcompat.history.names import PATH
+from kvcompat.history.releases import LAST_MINOR, NEWEST, OLDEST, Release, spell
 
-LAST_OF_4 = 57
 FAMILIES = (
     "auto|bart|bert|blip|blip_2|bloom|clip|codegen|cohere|falcon|gemma|gemma2|gemma3|gpt2|gpt_bigcode|gpt_neo|gpt_neox|"
     "gptj|llama|llava|llava_next|mbart|mistral|mixtral|mpt|olmo|opt|phi|phi3|qwen2|qwen2_5_vl|qwen2_moe|qwen2_vl|qwen3|"
@@ -40,6 +40,7 @@ ALWAYS_THERE = {
     "safetensors",
     "tokenizers",
 }
+ALL = re.compile(r"^__all__ = \[([^]]*)\]", re.MULTILINE)
 LLAMA = "models.llama.modeling_llama"
 
 
@@ -54,7 +55,9 @@ Modules = dict[str, dict[str, Binding]]
 
 
 def releases() -> list[Release]:
-    return [(4, minor) for minor in range(OLDEST[1], LAST_OF_4 + 1)] + [(5, minor) for minor in range(NEWEST[1] + 1)]
+    return [(4, minor) for minor in range(OLDEST[1], LAST_MINOR[4] + 1)] + [
+        (5, minor) for minor in range(NEWEST[1] + 1)
+    ]
 
 
 def wheel(release: Release, folder: Path) -> Path:
@@ -103,29 +106,26 @@ def read(path: Path) -> Modules:
                 *package, stem = file.removesuffix(".py").split("/")
                 name = ".".join(package if stem == "__init__" else [*package, stem])
                 modules[name] = bindings(ast.parse(archive.read(file)).body, package, stem == "__init__")
+    stars = [binding.source for name, binding in modules["transformers"].items() if name.startswith("*")]
     for names in modules.values():
         for star in [names.pop(name).source for name in list(names) if name.startswith("*")]:
             for source in (source for source in modules if f"{source}.".startswith(f"{star}.")):
                 defined = (name for name, binding in modules[source].items() if binding.source is None)
                 names |= {name: Binding(source, name) for name in defined if name[0] != "_" and name not in names}
+    modules["transformers"] = exported(path, stars) | modules["transformers"]
     return modules
 
 
-def family_of(binding: Binding) -> str | None:
-    found = re.match(r"transformers\.models\.(?:deprecated\.)?(\w+)", binding.source or "")
-    return found and found[1]
-
-
-def carry_on(before: Modules, after: Modules, path: Path) -> None:
-    """Later roots no longer list each model's classes, which last as long as their folder and their framework."""
+def exported(path: Path, packages: list[str]) -> dict[str, Binding]:
+    """What the root gets from `import *` of these packages: the `__all__` of each of their files."""
+    found = {}
     with zipfile.ZipFile(path) as archive:
-        folders = {Path(file).parent.name for file in archive.namelist()}
-    unlisted = folders - set(map(family_of, after["transformers"].values()))
-    has_other_frameworks = "transformers.modeling_tf_utils" in after
-    for name, binding in before["transformers"].items():
-        is_other = re.match(r"TF[A-Z_]|Flax|FLAX_", name)
-        if (family_of(binding) in folders and has_other_frameworks) if is_other else family_of(binding) in unlisted:
-            after["transformers"].setdefault(name, binding)
+        for file in archive.namelist():
+            module = file.removesuffix(".py").replace("/", ".")
+            is_starred = any(f"{module}.".startswith(f"{package}.") for package in packages)
+            if is_starred and file.endswith(".py") and (listed := ALL.search(archive.read(file).decode())):
+                found |= {name: Binding(module, name) for name in re.findall(r'"(\w+)"', listed[1])}
+    return found
 
 
 def origin(modules: Modules, module: str, name: str) -> tuple[str, str]:
@@ -165,8 +165,16 @@ def entry(history: list[Modules], last: int, module: str, name: str) -> tuple[st
     return ",".join(homes) or "-", name if called == name else f"{name}={called}"
 
 
+def is_worth_dating(history: list[Modules], release: int, module: str, name: str) -> bool:
+    """Of the names that a release adds: one that comes back, or transformers' own in a module that is not new."""
+    had_module = any(module in modules for modules in history[:release])
+    is_back = any(name in modules.get(module, ()) for modules in history[:release])
+    is_own = origin(history[release], module, name)[0].startswith("transformers")
+    return is_back or (had_module and is_own and not name.startswith("__"))
+
+
 def table(history: list[Modules]) -> str:
-    lines = [f"# Written by scripts/{Path(__file__).name}; table.py describes the format."]
+    lines = [f"# Written by scripts/{Path(__file__).name}; names.py describes the format."]
     spelled = [spell(release) for release in releases()]
     for module in sorted(set().union(*history)):
         rows, gone = defaultdict(list), []
@@ -176,18 +184,50 @@ def table(history: list[Modules]) -> str:
             for name in sorted(before.get(module, {}).keys() - after.get(module, {}).keys()):
                 if not name.startswith("__") and (found := entry(history, last, module, name)):
                     rows[spelled[last], found[0].replace("transformers.", ".")].append(found[1])
+            if module in after:
+                new = after[module].keys() - before.get(module, {}).keys()
+                if arrivals := sorted(name for name in new if is_worth_dating(history, last + 1, module, name)):
+                    rows[spelled[last + 1], "+"] = arrivals
         had_all = ["__all__" in modules[module] for modules in history if module in modules]
-        if rows or (had_all[-1] and not had_all[0]):
-            lines.append(" ".join([f"[{module}]", *gone[-1:]]))
+        first = next(index for index, modules in enumerate(history) if module in modules)
+        if rows or first or (had_all[-1] and not had_all[0]):
+            lines.append(" ".join([f"[{module}]", *(gone[-1:] if module not in history[-1] else ())]))
+            lines += [f"{spelled[first]} +"] * bool(first)
             if any(had_all) and not had_all[0]:
                 lines.append("*")
             lines += [" ".join([*key, *names]) for key, names in rows.items()]
     return "\n".join(lines) + "\n"
 
 
+PROBE = """
+import importlib, transformers
+from kvcompat.history.names import lifetimes, sections
+from kvcompat.history.releases import parse
+
+for module in sections():
+    for name, (first, last) in lifetimes(module).items():
+        if not first <= parse(transformers.__version__) <= last:
+            try:
+                getattr(importlib.import_module(module), "__name__" if name == "." else name)
+            except Exception:
+                continue
+            print("\\nserved", module, name)
+"""
+
+
+def with_aliases(text: str, environments: list[str]) -> str:
+    served = defaultdict(set)
+    for environment in environments:
+        command = Path(environment, "bin", "python"), "-c", PROBE
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        for module, name in re.findall(r"^served (\S+) (\S+)$", output, re.MULTILINE):
+            served[module].add(name)
+    for module, names in served.items():
+        text = re.sub(rf"(?m)^\[{re.escape(module)}\].*", rf"\g<0>\n~ {' '.join(sorted(names))}", text)
+    return text
+
+
 if __name__ == "__main__":
-    wheels = [wheel(release, Path(sys.argv[1])) for release in releases()]
-    history = [read(path) for path in wheels]
-    for pair, path in zip(pairwise(history), wheels[1:], strict=True):
-        carry_on(*pair, path)
-    PATH.write_text(table(history), encoding="utf-8")
+    parsed = table([read(wheel(release, Path(sys.argv[1]))) for release in releases()])
+    PATH.write_text(parsed, encoding="utf-8")
+    PATH.write_text(with_aliases(parsed, sys.argv[2:]), encoding="utf-8")

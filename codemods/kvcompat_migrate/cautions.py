@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 
 from kvcompat import history
-from kvcompat.release import Release
+from kvcompat.history.releases import Release
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.source import parse
 

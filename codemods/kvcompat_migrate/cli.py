@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kvcompat import history
 from kvcompat.errors import CompatError
-from kvcompat.release import parse, spell
+from kvcompat.history.releases import parse, spell
 from kvcompat_migrate import discovery, files, report, runner, settings
 from kvcompat_migrate.analysis.project import Project
 from kvcompat_migrate.plan import Options

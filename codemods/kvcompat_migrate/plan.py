@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from kvcompat.release import Release
+from kvcompat.history.releases import Release
 from kvcompat_migrate.analysis.project import Module
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.editor import Editor

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import TextIO
 
-from kvcompat.release import Release, spell
+from kvcompat.history.releases import Release, spell
 from kvcompat_migrate.runner import Note, Place, Result, shown
 
 _COLOURS = {"+++": "1", "---": "1", "@@": "36", "+": "32", "-": "31"}

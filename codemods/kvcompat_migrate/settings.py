@@ -11,7 +11,7 @@ else:
     import tomli as tomllib
 
 from kvcompat import history
-from kvcompat.release import NEWEST, Release, parse
+from kvcompat.history.releases import NEWEST, Release, parse
 
 TABLE = "kvcompat-migrate"
 _TYPES = {"target": str, "only": list, "skip": list, "exclude": list}

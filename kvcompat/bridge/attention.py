@@ -9,9 +9,9 @@ from kvcompat.bridge.dialect import Dialect
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.links import Link
 from kvcompat.bridge.step import LayerCall, Step, current_step, takeover
+from kvcompat.dating.callers import module_called_by_host
 from kvcompat.errors import CompatError
 from kvcompat.host.compiler import is_compiling
-from kvcompat.introspection.callers import module_called_by_host
 from kvcompat.legacy.calls import OldCall, old_call, speak
 
 

@@ -22,24 +22,28 @@ from kvcompat.caches.rotation import rotary_of
 from kvcompat.caches.sink import SinkCache
 from kvcompat.caches.unpatched import without_gradient
 from kvcompat.context import assigned
+from kvcompat.dating.origin import users_method
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import HOST_SINK_CACHES, given_cache, without_cache
 from kvcompat.host.outputs import rebuilt
-from kvcompat.introspection.origin import users_method
 
 
 def is_for(decoder: Any, cache: Any) -> bool:
     """A subclass of the host's SinkCache that has its own `update` is left to the host, where that runs."""
     if isinstance(cache, BoundedCache):
         return True
-    return isinstance(cache, HOST_SINK_CACHES) and state.is_bridged(decoder) and not users_method(cache, "update")
+    return isinstance(cache, HOST_SINK_CACHES) and _is_bridged(decoder) and not users_method(cache, "update")
+
+
+def _is_bridged(decoder: Any) -> bool:
+    return state.is_bridged(decoder, state.date_for(decoder))
 
 
 def claim(decoder: Any, cache: Any) -> bool:
     """`is_for`, which also turns the host's own SinkCache into kvcompat's, in place."""
     if not is_for(decoder, cache):
         return False
-    if isinstance(cache, H2OCache) and not state.is_bridged(decoder):
+    if isinstance(cache, H2OCache) and not _is_bridged(decoder):
         cache.refuse_unpatched()
     if not isinstance(cache, BoundedCache):
         if cache.get_seq_length():

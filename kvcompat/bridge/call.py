@@ -1,6 +1,6 @@
 """The arguments of one call of a model's stack of layers, whichever release's names they came under."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,8 @@ from kvcompat.bridge.families import Family
 from kvcompat.bridge.layout import Layout
 from kvcompat.bridge.step import as_host
 from kvcompat.caches.pairs import PairCache, Slot, length_of
+from kvcompat.dating.functions import parameter_names
 from kvcompat.host.cache import cache_keyword, without_cache
-from kvcompat.introspection.functions import parameter_names
 
 
 class HostForward:
@@ -42,6 +42,17 @@ def as_asked(model: Any, arguments: dict[str, Any], outputs: Any) -> Any:
     return outputs if option(model, arguments, "return_dict", True) else outputs.to_tuple()
 
 
+def fits(arguments: Mapping[str, Any], cache: PairCache) -> bool:
+    """Whether the mask or the positions say that this is the cache that the caller has in mind."""
+    mask: Any = arguments.get("attention_mask")
+    positions = arguments.get("position_ids")
+    ids, lengths = arguments.get("input_ids"), (cache.seen, cache.seen - cache.evicted)
+    queries = arguments["inputs_embeds"].shape[1] if ids is None else ids.shape[-1]
+    if getattr(mask, "ndim", 0) > 1 and mask.shape[-1] > queries:
+        return mask.shape[-1] - queries in lengths
+    return positions is not None and int(positions[..., 0].max()) in lengths
+
+
 class Call:
     def __init__(self, host: HostForward, decoder: Any, arguments: dict[str, Any]) -> None:
         self.host, self.family, self.decoder, self.arguments = host, host.family, decoder, without_cache(arguments)
@@ -64,11 +75,7 @@ class Call:
         self.output_attentions = option(decoder, arguments, "output_attentions", False)
 
     def fits(self, cache: PairCache) -> bool:
-        """Whether the mask or the positions say that this is the cache that the caller has in mind."""
-        lengths = cache.seen, cache.seen - cache.evicted
-        if self.mask is not None and self.mask.shape[-1] > self.queries:
-            return self.mask.shape[-1] - self.queries in lengths
-        return self.positions is not None and int(self.positions[..., 0].max()) in lengths
+        return fits({**self.arguments, "position_ids": self.positions}, cache)
 
     def slots_by_mask(self) -> torch.Tensor | None:
         """Old `generate` counted `cache_position` by the tokens seen, and a bare `forward` by those stored."""

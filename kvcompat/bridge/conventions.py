@@ -9,8 +9,8 @@ import torch
 from kvcompat import history
 from kvcompat.bridge.families import Family
 from kvcompat.history.families import attention_cache_keyword
+from kvcompat.history.releases import Release
 from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache
-from kvcompat.release import Release
 
 #: The name under which the bridge carries the cache among arguments, whatever a release calls it.
 PAST = "PAST"

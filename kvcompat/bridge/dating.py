@@ -1,22 +1,28 @@
 """Which releases a function can have been written for, from what it names and returns."""
 
 from enum import Enum, auto
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from kvcompat import history
 from kvcompat.bridge.conventions import PAST
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.usage import Usage
+from kvcompat.dating.bytecode import reads_as_tuple
+from kvcompat.dating.dates import Date
+from kvcompat.dating.functions import strings_in
+from kvcompat.dating.origin import users_function
+from kvcompat.dating.register import date_of_function
+from kvcompat.history.releases import NEVER, OLDEST, Release, before
 from kvcompat.host.cache import acts_as_cache
 from kvcompat.host.version import RELEASE
-from kvcompat.introspection.bytecode import indexes_output
-from kvcompat.introspection.functions import strings_in
-from kvcompat.introspection.origin import users_function
-from kvcompat.release import NEVER, OLDEST, Release, before
 
 _CONVERTERS = {"from_legacy_cache", "to_legacy_cache"}
 _CACHE_MEMBERS = {"key_cache", "value_cache", "seen_tokens", "update", "crop", "layers"}
-_KNOWS_CACHES = {"Cache", "DynamicCache", "get_seq_length", "get_usable_length", "cache_position", *_CONVERTERS}
+_FUNCTIONS = FunctionType, MethodType, partial
+_CACHE_WORDS = {"Cache", "DynamicCache", "get_seq_length", "get_usable_length", "cache_position", *_CONVERTERS}
 
 
 class Level(Enum):
@@ -36,8 +42,9 @@ class Span(NamedTuple):
         """Without the releases that came with `change`, unless there would be none left."""
         return Span(self.first, max(self.first, min(self.last, before(change))))
 
-    def pick(self, written_for: Release | None) -> Release:
-        return self.last if written_for is None or written_for < self.first else min(written_for, self.last)
+    def pick(self, date: Date) -> Release:
+        """The last release that both allow. If there is none, what the code itself shows counts."""
+        return self.last if date.last < self.first else min(date.last, self.last)
 
 
 def by_names(family: Family, keywords: set[str], names: set[str], span: Span = Span()) -> Span:  # noqa: B008
@@ -95,7 +102,7 @@ def _layer(family: Family, usage: Usage, delegates: bool, span: Span) -> Span:
     if delegates or not usage.cache_keywords:
         return span
     if (
-        not (usage.names | usage.parameters) & {*_KNOWS_CACHES, *_CACHE_MEMBERS, "position_embeddings"}
+        not (usage.names | usage.parameters) & {*_CACHE_WORDS, *_CACHE_MEMBERS, "position_embeddings"}
         and 2 not in sizes
     ):
         return span.until(first.takes_cache)  # it may have got a Cache as well, but then only passed it on
@@ -122,35 +129,54 @@ def _decoder(family: Family, usage: Usage, delegates: bool) -> Span:
         span = span.since(first.bare_layer)
     if names & _CONVERTERS:
         span = span.until(history.NO_HEAD_MASK if family.name == "gpt2" else first.returns_cache)
-    if names & _KNOWS_CACHES or "create_causal_mask" in names:
+    if names & _CACHE_WORDS or "create_causal_mask" in names:
         return span.since(first.takes_cache)
     return span.until(first.takes_cache) if usage.cache_keywords else span
 
 
-def of_hooks(
-    family: Family, module: Any, level: Level, written_for: Release | None, is_bridged: bool
-) -> Release | None:
+def of_hooks(family: Family, module: Any, level: Level, patched: Release | None, is_old_model: bool) -> Release | None:
     """The release that the user's hooks on a layer or an attention module expect. None if there are none."""
     releases = []
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for function in filter(None, map(users_function, hooks.values())):
-            strings = strings_in(function)
-            span = by_names(family, strings, strings)
-            if (
-                is_bridged
-                and level is Level.LAYER
-                and hooks is module._forward_hooks
-                and indexes_output(function.__code__)
-            ):
-                span = span.until(family.milestones.bare_layer)
-            releases.append(_plausible(family, span.pick(written_for), written_for))
+    for hooks, with_keywords in (
+        (module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs),
+        (module._forward_hooks, module._forward_hooks_with_kwargs),
+    ):
+        for key, hook in hooks.items():
+            if (function := users_function(hook)) is None:
+                continue
+            date, change = date_of_function(function, patched), family.milestones.bare_layer
+            span = _by_keys_read(family, hook, function, date) if key in with_keywords else Span()
+            is_open = (date.is_old or is_old_model) and date.may_predate(change)
+            if is_open and level is Level.LAYER and hooks is module._forward_hooks:
+                output = _parameter_at(hook, function, 2 + (key in with_keywords))
+                span = span.until(change) if output and reads_as_tuple(function.__code__, output) else span
+            release = span.pick(date) if date.is_old or date.first <= span.last else NEVER
+            releases.append(_plausible(family, release, date))
     return min(releases, default=None)
 
 
-def _plausible(family: Family, release: Release, written_for: Release | None) -> Release:
-    """Late in the tuple era, some families' attention had changed in ways that only `written_for` can tell of."""
-    is_guess = release != written_for and release < family.milestones.takes_cache
-    return family.plain_release if is_guess else release
+_keys_read: WeakKeyDictionary[Any, frozenset[str]] = WeakKeyDictionary()
+
+
+def _by_keys_read(family: Family, hook: Any, function: FunctionType, date: Date) -> Span:
+    if function not in _keys_read:
+        reached = Usage(function, getattr(hook, "__self__", None)).functions
+        _keys_read[function] = frozenset().union(*map(strings_in, reached))
+    keys = set(_keys_read[function]) - ({"cache"} if date.is_old else set())  # in old code, a key of its own
+    return by_names(family, keys, keys)
+
+
+def _parameter_at(hook: Any, function: FunctionType, place: int) -> str | None:
+    """The parameter of its function that a hook's argument lands in."""
+    place += isinstance(hook, MethodType) + len(getattr(hook, "args", ())) + (not isinstance(hook, _FUNCTIONS))
+    code = function.__code__
+    return code.co_varnames[place] if place < code.co_argcount else None
+
+
+def _plausible(family: Family, release: Release, date: Date) -> Release:
+    """Late in the tuple era, some families' attention had changed in ways that only an exact date can tell of."""
+    is_guess = release != date.release and release < family.milestones.takes_cache
+    return min(family.plain_release, max(date.last, release)) if is_guess else release
 
 
 def of_call(
@@ -158,7 +184,7 @@ def of_call(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     given: dict[str, Any],
-    written_for: Release | None,
+    date: Date,
     attention: Any = None,
 ) -> Release:
     """The release that a direct call of a layer or of attention is meant for.
@@ -184,9 +210,9 @@ def of_call(
         )
     if given.get("output_attentions"):
         span = span.until(first.bare_layer)
-    if span.last < RELEASE and written_for is None:
+    if span.last < RELEASE and date.release is None:
         if attention and span.first <= attention.release <= span.last:
             return attention.release
         if given.get("use_cache") and not has_angles:  # with no Cache to fill, it waits for a pair
             span = span.until(first.takes_cache)
-    return min(_plausible(family, span.pick(written_for), written_for), RELEASE)
+    return min(_plausible(family, span.pick(date), date), RELEASE)

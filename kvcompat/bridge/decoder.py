@@ -6,17 +6,19 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge import links, own_decoder, positional, state, stock, translation
+from kvcompat.bridge import links, own_decoder, padding, positional, state, stock, translation
 from kvcompat.bridge.attention import AttentionLink
 from kvcompat.bridge.call import HostForward
 from kvcompat.bridge.dialect import OLD_KINDS, warn_of_other_base
 from kvcompat.bridge.families import Family
+from kvcompat.bridge.state import by_keyword
 from kvcompat.bridge.step import as_host
 from kvcompat.bridge.survey import Survey, survey
+from kvcompat.dating.dates import Date
+from kvcompat.dating.functions import named
+from kvcompat.dating.origin import users_function, users_method
 from kvcompat.host.cache import given_cache
 from kvcompat.host.compiler import constant_when_compiled, is_compiling
-from kvcompat.introspection.functions import named
-from kvcompat.introspection.origin import users_function, users_method
 from kvcompat.journal import journal
 from kvcompat.process import process
 
@@ -34,24 +36,28 @@ def _forward(host: HostForward) -> Callable[..., Any]:
     family, original = host.family, host.function
 
     @constant_when_compiled
-    def is_translated(decoder: Any) -> bool:
-        return look_at(family, decoder).is_translated
+    def is_old(decoder: Any) -> bool:
+        caller = state.date_for(decoder)
+        return caller.is_old or look_at(family, decoder, caller).is_translated
 
-    def translate_afresh(decoder: Any, arguments: dict[str, Any]) -> Any:
-        return translation.translate(host, decoder, arguments, look_at(family, decoder))
+    def run(decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
+        caller = state.date_for(decoder)
+        args, kwargs = positional.updated(family, family.decoder_order, host.parameters, decoder, decoder, args, kwargs)
+        arguments, found = named(host.parameters, args, kwargs), look_at(family, decoder, caller)
+        if not found.is_translated and (mask := padding.covering_cache(arguments)) is not None:
+            args, kwargs = (), (arguments := {**arguments, "attention_mask": mask})
+        if found.is_translated or translation.is_needed_for(family, decoder, arguments, caller):
+            return translation.translate(host, decoder, arguments, found)
+        return as_host(original, decoder, *args, **kwargs)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not process.is_installed:
             return original(self, *args, **kwargs)
-        args, kwargs = positional.updated(family, family.decoder_order, host.parameters, self, self, args, kwargs)
-        arguments = named(host.parameters, args, kwargs)
-        if is_compiling():
-            if is_translated(self) or translation.is_needed_for(family, self, arguments):
-                return torch.compiler.disable(translate_afresh)(self, arguments)
-            return original(self, *args, **kwargs)
-        if (found := look_at(family, self)).is_translated or translation.is_needed_for(family, self, arguments):
-            return translation.translate(host, self, arguments, found)
-        return as_host(original, self, *args, **kwargs)
+        if not is_compiling():
+            return by_keyword(run, self, *args, **kwargs)
+        if is_old(self) or not translation.is_traceable(given_cache(named(host.parameters, args, kwargs))):
+            return torch.compiler.disable(run)(self, *args, **kwargs)
+        return original(self, *args, **kwargs)
 
     return forward
 
@@ -64,7 +70,7 @@ def _call(host: HostForward, original: Callable[..., Any]) -> Callable[..., Any]
         return users_function(decoder.forward) is not None
 
     def translate(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        found, call = look_at(host.family, decoder), partial(original, decoder)
+        found, call = look_at(host.family, decoder, state.date_for(decoder)), partial(original, decoder)
         if found.decoder is None or found.decoder.kind not in OLD_KINDS:
             return call(*args, **kwargs)
         translation.refuse_budget(
@@ -80,10 +86,10 @@ def _call(host: HostForward, original: Callable[..., Any]) -> Callable[..., Any]
     return _call_impl
 
 
-def look_at(family: Family, decoder: Any) -> Survey:
+def look_at(family: Family, decoder: Any, caller: Date) -> Survey:
     """Survey a model, and bring its links up to date: old code may have come, or gone, since the last call."""
-    stock.bring_up_to_date(family, decoder)
-    found = survey(family, decoder)
+    stock.bring_up_to_date(family, decoder, caller)
+    found = survey(family, decoder, caller)
     record = state.bridge(decoder) if found.is_translated else state.bridged(decoder)
     if record is None:
         return found

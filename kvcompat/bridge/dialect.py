@@ -6,17 +6,17 @@ from types import FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
-from kvcompat import history
 from kvcompat.bridge import conventions, dating
 from kvcompat.bridge.dating import Level
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.usage import Usage
+from kvcompat.dating.dates import Date
 from kvcompat.errors import CompatError, CompatWarning
+from kvcompat.history.releases import OLDEST, Release
 from kvcompat.host import rope
 from kvcompat.host.cache import CACHE_KEYWORDS, find_keyword
 from kvcompat.host.version import RELEASE, has
 from kvcompat.legacy.attributes import own
-from kvcompat.release import OLDEST, Release
 
 _LATER_PARAMETERS = {"cache_position", "position_embeddings"}
 _NEED_WHOLE_MASK = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIONS"}
@@ -77,32 +77,32 @@ def kind_in(family: Family, release: Release) -> Kind:
     return Kind.CACHE if conventions.takes_cache(family, release) else Kind.TUPLE
 
 
-def tuple_release(family: Family, written_for: Release | None) -> Release | None:
-    """`written_for`, if it lies in the family's tuple era."""
-    return written_for if written_for and not conventions.takes_cache(family, written_for) else None
+def tuple_release(family: Family, date: Date) -> Release | None:
+    """The date's one release, if that lies in the family's tuple era."""
+    return date.release if date.predates(family.milestones.takes_cache) else None
 
 
-def stock_release(family: Family, written_for: Release | None) -> Release:
+def stock_release(family: Family, date: Date) -> Release:
     """Whose tuple-era forward stock attention runs, where no old function says."""
-    return tuple_release(family, written_for) or family.plain_release
+    return tuple_release(family, date) or min(family.plain_release, date.last)
 
 
 def dialect_of(
     family: Family,
     module: Any,
     forward: FunctionType,
-    written_for: Release | None,
+    date: Date,
     is_bridged: bool,
     level: Level = Level.ATTENTION,
 ) -> Dialect:
-    question = ref(forward), type(module), written_for, is_bridged
+    question = ref(forward), type(module), date, is_bridged
     known = _known.get(module)
     if known is None or known[0] != question:
-        usage = Usage(forward, module)
+        usage = Usage(forward, module, ignores_plain_keyword=date.is_old)
         if level is Level.ATTENTION:
-            found = _attention(family, usage, written_for, is_bridged)
+            found = _attention(family, usage, date, is_bridged)
         else:
-            found = _outer(family, usage, written_for, level)
+            found = _outer(family, usage, date, level)
         if found.kind in OLD_KINDS:
             usage.refresh()
         known = _known[module] = question, found
@@ -119,9 +119,9 @@ def _described(family: Family, usage: Usage, kind: Kind, release: Release, **fac
     return Dialect(kind, function.__qualname__, release, *signature, keyword, place=place, **facts)
 
 
-def _attention(family: Family, usage: Usage, written_for: Release | None, is_bridged: bool) -> Dialect:
+def _attention(family: Family, usage: Usage, date: Date, is_bridged: bool) -> Dialect:
     delegates = usage.delegates_to(family.attention_class)
-    kind = _attention_kind(family, usage, written_for, delegates)
+    kind = _attention_kind(family, usage, date, delegates)
     if kind is None:
         if is_bridged or (usage.cache_keywords and not _names_host_keyword(family, usage)):
             raise CompatError(
@@ -130,9 +130,11 @@ def _attention(family: Family, usage: Usage, written_for: Release | None, is_bri
             )
         kind = Kind.HOST  # nobody asked for this model to be bridged
     if kind is Kind.TUPLE:
-        return _described(family, usage, kind, tuple_release(family, written_for) or family.guess_release(usage))
+        return _described(
+            family, usage, kind, tuple_release(family, date) or min(family.guess_release(usage), date.last)
+        )
     span = dating.span_of(family, usage, Level.ATTENTION, delegates)
-    release = span.pick(written_for) if kind is Kind.CACHE else RELEASE
+    release = span.pick(date) if kind is Kind.CACHE else RELEASE
     is_current = span.first <= RELEASE <= release and _takes_hosts_call(family, usage)
     if kind is Kind.CACHE and (family.host_speaks_tuples or is_current):
         kind = Kind.HOST
@@ -145,8 +147,7 @@ def _attention(family: Family, usage: Usage, written_for: Release | None, is_bri
         delegates=delegates,
         backends=_backends(usage, delegates),
         slices_mask=usage.slices_mask,
-        picks_mask_rows=usage.picks_mask_rows
-        or (not usage.source and not delegates and release == history.SQUARE_MASK),
+        picks_mask_rows=usage.picks_mask_rows,
     )
 
 
@@ -161,12 +162,14 @@ def _backends(usage: Usage, delegates: bool) -> frozenset[str]:
     return frozenset(backend for backend, is_used in uses.items() if is_used)
 
 
-def _attention_kind(family: Family, usage: Usage, written_for: Release | None, delegates: bool) -> Kind | None:
+def _attention_kind(family: Family, usage: Usage, date: Date, delegates: bool) -> Kind | None:
     """None if the code does not say. CACHE may yet turn out to be the installed release's way."""
     if usage.is_migrated:
         return Kind.HOST
-    said_tuple = tuple_release(family, written_for) is not None
-    said_cache = written_for is not None and not said_tuple
+    said_tuple, said_cache = (
+        date.predates(family.milestones.takes_cache),
+        not date.may_predate(family.milestones.takes_cache),
+    )
     named = usage.parameters | usage.read_keywords
     later_signature = bool(named & _LATER_PARAMETERS)
 
@@ -175,7 +178,7 @@ def _attention_kind(family: Family, usage: Usage, written_for: Release | None, d
             return Kind.TUPLE
         expects_three = usage.unpacks_three and has(family.milestones.two_results)
         is_dated = "cache_position" in named or 3 in usage.returned_sizes
-        if (written_for is not None and said_cache and written_for < RELEASE) or (later_signature and is_dated):
+        if (said_cache and date.is_old) or (later_signature and is_dated):
             return Kind.CACHE
         if later_signature and not delegates:
             return Kind.HOST
@@ -185,7 +188,7 @@ def _attention_kind(family: Family, usage: Usage, written_for: Release | None, d
     if family.past_keyword not in usage.cache_keywords:
         return Kind.CACHE
 
-    if usage.uses_cache_methods and usage.reads_pair and not written_for:
+    if usage.uses_cache_methods and usage.reads_pair and not (said_tuple or said_cache):
         return Kind.CACHE if later_signature else None
     if usage.uses_cache_methods and not (usage.reads_pair and said_tuple):
         return Kind.CACHE
@@ -213,14 +216,14 @@ def _takes_hosts_call(family: Family, usage: Usage) -> bool:
     return finds_cache and not lacks and (usage.takes_any_keyword or usual <= usage.parameters)
 
 
-def _outer(family: Family, usage: Usage, written_for: Release | None, level: Level) -> Dialect:
-    """A layer's or a decoder's forward. One that does not name the cache is dated by `written_for` alone."""
+def _outer(family: Family, usage: Usage, date: Date, level: Level) -> Dialect:
+    """A layer's or a decoder's forward. One that does not name the cache is dated by its module alone."""
     is_layer = level is Level.LAYER
     delegates = usage.delegates_to(family.layer_class if is_layer else family.decoder_class)
     span = dating.span_of(family, usage, level, delegates)
-    release = span.pick(written_for)
+    release = span.pick(date)
     if not conventions.takes_cache(family, release):
-        release = tuple_release(family, written_for) or min(release, family.guess_release(usage))
+        release = tuple_release(family, date) or min(release, family.guess_release(usage))
     lacks = is_layer and {"alibi"} & usage.required - family.layer_keywords
     passed = family.layer_keywords if is_layer else family.decoder_keywords
     is_fixed = not usage.takes_any_keyword and not passed - {"self", "hidden_states", "kwargs"} <= usage.parameters

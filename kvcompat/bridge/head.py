@@ -8,36 +8,47 @@ import torch
 from kvcompat import history
 from kvcompat.bridge import positional, state
 from kvcompat.bridge.families import Family
+from kvcompat.dating.functions import parameter_names
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import find_keyword, given_cache, without_cache
+from kvcompat.host.compiler import constant_when_compiled, is_compiling
 from kvcompat.host.version import VERSION
-from kvcompat.introspection.functions import parameter_names
 
 
 def wrap(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
     parameters = parameter_names(original)
     keyword = find_keyword(parameters)
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         decoder = family.decoder_of(self)
-        if kwargs.get("head_mask") is not None and family.drops_head_mask and state.is_bridged(decoder):
+        if family.drops_head_mask and kwargs.get("head_mask") is not None and _is_bridged(decoder):
             raise CompatError(
                 f"{type(self).__name__} of transformers {VERSION} drops head_mask. Pass it to the inner model."
             )
         args, kwargs = positional.updated(family, family.head_order, parameters, self, decoder, args, kwargs)
         if "num_logits_to_keep" in kwargs and "logits_to_keep" in parameters:
             kwargs["logits_to_keep"] = kwargs.pop("num_logits_to_keep") or 0
-        if state.is_bridged(decoder) and (cache := given_cache(kwargs)) is not None and keyword:
+        if keyword and keyword not in kwargs and (cache := given_cache(kwargs)) is not None and _is_bridged(decoder):
             kwargs = {**without_cache(kwargs), keyword: cache}  # the host only tolerates the old name for a while
         outputs = original(self, *args, **kwargs)
         return _with_float_logits(outputs) if family.float_logits and _expects_float(decoder) else outputs
 
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return run(self, *args, **kwargs) if is_compiling() else state.by_keyword(run, self, *args, **kwargs)
+
     return forward
 
 
+@constant_when_compiled
+def _is_bridged(decoder: Any) -> bool:
+    return state.bridged(decoder) is not None or state.is_bridged(decoder, state.date_for(decoder))
+
+
+@constant_when_compiled
 def _expects_float(decoder: Any) -> bool:
-    written_for, record = state.written_for(decoder), state.bridged(decoder)
-    return written_for < history.UNCAST_LOGITS if written_for else record is not None and record.is_legacy
+    caller, record = state.date_for(decoder), state.bridged(decoder)
+    is_open = caller.may_predate(history.UNCAST_LOGITS) and record is not None and record.is_legacy
+    return caller.predates(history.UNCAST_LOGITS) or is_open
 
 
 def _with_float_logits(outputs: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from kvcompat.bridge import decoder, head, stock
 from kvcompat.bridge.families import FAMILIES, Family
 from kvcompat.bridge.survey import users_forwards
-from kvcompat.introspection.origin import users_method
+from kvcompat.dating.origin import users_method
 from kvcompat.journal import journal
 from kvcompat.legacy import backends, buffers, config, mask_builders, rotary_classes
 

@@ -10,9 +10,9 @@ from kvcompat.bridge.attention import keep_present
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.links import Link
 from kvcompat.bridge.step import Step, current_step
+from kvcompat.dating.functions import named, parameter_names
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE, checkpoints_itself
-from kvcompat.introspection.functions import named, parameter_names
 from kvcompat.legacy.calls import old_call, speak
 
 

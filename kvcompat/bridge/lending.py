@@ -9,19 +9,20 @@ from kvcompat.bridge.ownership import Loan, meaning_of
 from kvcompat.bridge.survey import Survey
 from kvcompat.caches.forms import is_object
 from kvcompat.caches.pairs import Meaning, PairCache
+from kvcompat.dating.dates import CURRENT
+from kvcompat.history.releases import OLDEST
 from kvcompat.host.cache import (
     DynamicCache,
+    check_whole,
     is_plain,
     slides,
     stop_sliding,
 )
-from kvcompat.legacy.cache import lists
-from kvcompat.release import OLDEST
 
 
 class Lending:
     def __init__(self, call: Call, found: Survey, given: Any) -> None:
-        meaning = meaning_of(call.family, call.decoder, found)
+        meaning = meaning_of(call.family, found)
         knows_sliding = (found.release or OLDEST) >= history.PREFILLED_LAYERS and meaning is not Meaning.VALUE
         if given is None and knows_sliding and call.use_cache:
             made = DynamicCache(config=call.decoder.config)
@@ -33,10 +34,10 @@ class Lending:
         self._fork: PairCache | None = None
         is_foreign = is_object(given)
         if is_foreign and slides(given) and not knows_sliding:
-            lists.check_whole(given)  # code from before sliding layers reads whole ones
+            check_whole(given)  # code from before sliding layers reads whole ones
             stop_sliding(given)
         if not is_foreign or (is_plain(given) and not slides(given)):
-            self.loan = Loan(given, meaning, call.family, call.fits)
+            self.loan = Loan(given, meaning, call.family.milestones.returns_cache, call.fits, found.caller is CURRENT)
             self.seen = self.loan.start.seen
             check_depth(len(self.loan.start), len(found.attentions))
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kvcompat import history
-from kvcompat.bridge import own_masks, state
+from kvcompat.bridge import own_masks
 from kvcompat.bridge.dialect import Dialect
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.step import LayerCall, Step
@@ -33,7 +33,7 @@ def with_cache(step: Step, call: LayerCall, mask: Any, hidden: torch.Tensor, arg
         whole = as_additive(mask, hidden)
     else:
         stored = call.stored if mask is None else mask.shape[1] - queries
-        window = call.window and call.window + (state.written_for(step.decoder) in history.WIDER_WINDOW)
+        window = call.window and call.window + (step.caller.release in history.WIDER_WINDOW)
         if not (capacity or dialect.picks_mask_rows or arguments.get("alibi") is not None):
             backend = backends.of(step.decoder.config)
             is_fused = not step.output_attentions and step.head_mask is None

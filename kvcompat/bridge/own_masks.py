@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from kvcompat.bridge.families import Family
-from kvcompat.introspection.functions import takes_any_keyword
-from kvcompat.introspection.origin import users_method
+from kvcompat.dating.functions import takes_any_keyword
+from kvcompat.dating.origin import users_method
 
 _METHOD, _BUILDER = "_prepare_decoder_attention_mask", "_prepare_4d_causal_attention_mask"
 LATER_METHOD, _LATER_BUILDER = "_update_causal_mask", "create_causal_mask"

@@ -9,33 +9,37 @@ from kvcompat.bridge.families import Family
 from kvcompat.bridge.survey import Survey
 from kvcompat.caches.forms import is_pairs, slots_of
 from kvcompat.caches.pairs import Line, Meaning, PairCache, is_pair, length_of
+from kvcompat.dating.dates import Date
 from kvcompat.errors import CompatError
-from kvcompat.history.families import MILESTONES
+from kvcompat.history.releases import Release, before, spell
 from kvcompat.host.cache import Cache, is_plain, write_pairs
 from kvcompat.host.version import has
-from kvcompat.release import before, spell
 
 
-def calls_for_pairs(family: Family, decoder: Any, cache: Any) -> bool:
+def calls_for_pairs(family: Family, decoder: Any, cache: Any, caller: Date) -> bool:
     """Whether a model with no old attention, given this cache, is to return pairs. Other calls are the host's."""
-    if getattr(decoder.config, "add_cross_attention", False):
-        return False
     if isinstance(cache, PairCache) or (is_pairs(cache) and not family.host_returns_tuples):
-        return True
-    if not state.is_bridged(decoder):
+        is_wanted = True
+    elif not state.is_bridged(decoder, caller):
         return False
-    return (
-        not isinstance(cache, Cache)
-        or family.host_speaks_tuples
-        or (has(history.COPIES_GIVEN_CACHE) and is_plain(cache))
-    )
+    elif isinstance(cache, Cache):
+        is_wanted = family.host_speaks_tuples or (has(history.COPIES_GIVEN_CACHE) and is_plain(cache))
+    else:
+        keeps_all = caller.is_old and caller.may_predate(history.PREFILLED_LAYERS)
+        is_wanted = keeps_all or caller.may_predate(family.milestones.returns_cache) or family.host_returns_tuples
+    return is_wanted and not vars(decoder.config).get("add_cross_attention")
 
 
-def meaning_of(family: Family, decoder: Any, found: Survey) -> Meaning | None:
-    """What the code that uses this model expects to happen to the caches it returns, if that is known."""
+def meaning_for(caller: Date, change: Release) -> Meaning | None:
+    """`change` is the first release in which the model returned a Cache."""
+    return Meaning.VALUE if caller.predates(change) else None if caller.may_predate(change) else Meaning.IN_PLACE
+
+
+def meaning_of(family: Family, found: Survey) -> Meaning | None:
+    """What the code that calls this model expects to happen to the caches it returns, if that is known."""
     change = family.milestones.returns_cache
-    if written_for := state.written_for(decoder):
-        return Meaning.VALUE if written_for < change else Meaning.IN_PLACE
+    if meaning := meaning_for(found.caller, change):
+        return meaning
     if found.release is None:
         return Meaning.VALUE if family.host_returns_tuples else None
     return Meaning.VALUE if found.release < change else Meaning.IN_PLACE if found.earliest >= change else None
@@ -45,9 +49,17 @@ class Loan:
     """A caller's cache, for the length of one call."""
 
     def __init__(
-        self, given: Any, meaning: Meaning | None, family: Family | None, fits: Callable[[PairCache], bool]
+        self,
+        given: Any,
+        meaning: Meaning | None,
+        change: Release,
+        fits: Callable[[PairCache], bool],
+        insists: bool = False,
     ) -> None:
-        """`fits` says whether the rest of the call makes sense with a cache of that length."""
+        """`fits` says whether the rest of the call makes sense with a cache of that length.
+
+        A caller that `insists` has named the cache as only current code does, so its `meaning` beats the cache's own.
+        """
         self.given = given
         #: What the call starts from. It may be the caller's own object, so it is only to be read.
         self.start = given if isinstance(given, PairCache) else PairCache(slots_of(given))
@@ -55,12 +67,12 @@ class Loan:
             by_form = Meaning.IN_PLACE if isinstance(given, Cache) else Meaning.VALUE
             self.meaning = meaning if given is None else by_form
             return
-        self.meaning = given.meaning or meaning
+        self.meaning = meaning if insists else given.meaning or meaning
         if given.line is not None and given.is_stale:
-            latest = PairCache(given.line.slots, given.line.evicted)
+            latest = given.line.latest
             if self.meaning is None:
                 if fits(self.start) == fits(latest):
-                    raise CompatError(_ambiguous(family))
+                    raise CompatError(_ambiguous(change))
                 self.meaning = Meaning.IN_PLACE if fits(latest) else Meaning.VALUE
             if self.meaning is Meaning.IN_PLACE:
                 self.start = latest
@@ -75,8 +87,8 @@ class Loan:
                 given.take_over(result)
                 return given.exported()
             if self.meaning is None:
-                line = given.line = given.line or Line(given.turn, [], 0)
-                line.turn, line.slots, line.evicted = line.turn + 1, result.slots, result.evicted
+                line = given.line = given.line or Line(given.turn, result)
+                line.turn, line.latest = line.turn + 1, result.fork(shares_layers=True)
                 result.line, result.turn = line, line.turn
             else:
                 given.line = None
@@ -93,8 +105,7 @@ class Loan:
         return result.exported()
 
 
-def _ambiguous(family: Family | None) -> str:
-    changed_in = (family.milestones if family else MILESTONES["llama"]).returns_cache
+def _ambiguous(changed_in: Release) -> str:
     last = spell(before(changed_in))
     return (
         f"This cache has already been through the model. Up to transformers {last} that left it as it was, and "

@@ -1,8 +1,12 @@
 """Fit the caller's mask to what a cache really stores."""
 
+from typing import Any
+
 import torch
 
+from kvcompat.caches.pairs import PairCache
 from kvcompat.errors import CompatError
+from kvcompat.host.cache import given_cache, only_grows
 
 
 def fit(mask: torch.Tensor, stored: int, queries: int) -> torch.Tensor | None:
@@ -12,6 +16,17 @@ def fit(mask: torch.Tensor, stored: int, queries: int) -> torch.Tensor | None:
     if mask.shape[1] >= queries and mask[:, :-queries].all():  # no padding among the old tokens, however many are left
         return torch.nn.functional.pad(mask[:, -queries:], (stored, 0), value=1)
     return None
+
+
+def covering_cache(arguments: dict[str, Any]) -> torch.Tensor | None:
+    """In place of a mask for the new tokens alone, with which the host would hide them from themselves. Else None."""
+    mask: Any = arguments.get("attention_mask")
+    cache = given_cache(arguments)
+    tokens = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
+    if getattr(mask, "ndim", 0) != 2 or tokens is None or mask.shape != tokens.shape[:2]:
+        return None
+    is_dynamic = only_grows(cache) or (isinstance(cache, PairCache) and cache.is_hosts and not cache.is_stale)
+    return fit(mask, stored, mask.shape[1]) if is_dynamic and (stored := cache.get_seq_length()) else None
 
 
 def misfit(mask: torch.Tensor, stored: int, queries: int) -> CompatError:

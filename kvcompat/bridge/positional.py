@@ -7,13 +7,14 @@ from kvcompat.bridge import conventions, state
 from kvcompat.bridge.dating import Level, span_of
 from kvcompat.bridge.families import FAMILIES, Family
 from kvcompat.bridge.usage import Usage
+from kvcompat.dating.functions import named
+from kvcompat.dating.origin import users_function
+from kvcompat.history.releases import Release
 from kvcompat.host.cache import find_keyword
+from kvcompat.host.compiler import constant_when_compiled, is_compiling
 from kvcompat.host.generation import CACHE_KEYWORD
 from kvcompat.host.version import RELEASE
-from kvcompat.introspection.functions import named
-from kvcompat.introspection.origin import users_function
 from kvcompat.legacy.calls import old_call
-from kvcompat.release import Release
 
 _UNMOVED = 2  # the tokens, and the mask or the cache
 
@@ -28,7 +29,7 @@ def updated(
     kwargs: dict[str, Any],
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """`model` is the decoder or the head around it, whose stock forward has these `parameters`."""
-    if len(args) <= _UNMOVED:
+    if len(args) <= _UNMOVED or (is_compiling() and not _is_old_caller(decoder)):
         return args, kwargs
     release = _release(family, parameters, model, decoder, args)
     if release >= min(RELEASE, family.milestones.bare_layer):
@@ -49,9 +50,17 @@ def all_named(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict
     return named(names, args, kwargs)
 
 
+@constant_when_compiled
+def _is_old_caller(decoder: Any) -> bool:
+    return state.date_for(decoder).is_old
+
+
 def _release(family: Family, parameters: tuple[str, ...], model: Any, decoder: Any, args: tuple[Any, ...]) -> Release:
-    if written_for := state.written_for(decoder):
-        return written_for
+    caller = state.date_for(decoder)
+    return caller.release or min(_by_call(family, parameters, model, args), caller.last)
+
+
+def _by_call(family: Family, parameters: tuple[str, ...], model: Any, args: tuple[Any, ...]) -> Release:
     if context := old_call.get():
         return context.release
     if forward := users_function(model.forward):  # which is passing its own arguments on

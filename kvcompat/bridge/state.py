@@ -1,11 +1,14 @@
 """What the bridge remembers about each model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
+from kvcompat.dating.callers import as_current, caller_date, module_caller
+from kvcompat.dating.dates import Date
+from kvcompat.history.releases import Release
 from kvcompat.process import process
-from kvcompat.release import Release
 
 _ATTRIBUTE = "_kvcompat"
 
@@ -21,11 +24,13 @@ class Bridged:
     written_for: Release | None = None
     is_legacy: bool = False  # as of its last call
     has_warned: bool = False
+    #: Whether `patch` was called. Without it, the model has old code.
+    is_patched: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         from kvcompat.api import install
 
-        vars(self).update(state)
+        vars(self).update({"is_patched": True, **state})  # 0.3.0 did not tell the two apart
         install()  # the model may have been unpickled in a new process
 
 
@@ -42,10 +47,24 @@ def unbridge(decoder: Any) -> None:
     vars(decoder).pop(_ATTRIBUTE, None)
 
 
-def is_bridged(decoder: Any) -> bool:
-    return process.bridges_all or process.written_for is not None or _ATTRIBUTE in vars(decoder)
+def written_for(model: Any) -> Release | None:
+    """As it was given to `patch`."""
+    record = bridged(model)
+    return record.written_for if record else None
 
 
-def written_for(decoder: Any) -> Release | None:
-    record = bridged(decoder)
-    return (record and record.written_for) or process.written_for
+def date_for(model: Any) -> Date:
+    """The date of the code that is calling a model."""
+    return caller_date(written_for(model))
+
+
+def by_keyword(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Make a model's call. If the user's code has named the cache as only the host does, the call is current."""
+    if "cache" in kwargs and module_caller():
+        return as_current(function, *args, **kwargs)
+    return function(*args, **kwargs)
+
+
+def is_bridged(model: Any, date: Date) -> bool:
+    """Whether a caller of that date has asked for more than the host gives, or needs it."""
+    return date.is_old or date.is_stated or process.patches_all or _ATTRIBUTE in vars(model)

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from kvcompat.context import assigned
+from kvcompat.dating.dates import UNDATED, Date
+from kvcompat.history.releases import Release
 from kvcompat.legacy.calls import OldCall, old_call
-from kvcompat.release import Release
 
 if TYPE_CHECKING:
     from kvcompat.bridge.dialect import Dialect
@@ -51,6 +52,7 @@ class Step:
     cache_position: torch.Tensor | None = None
     #: The dialect of each layer in `calls`.
     layers: dict[Any, "Dialect"] = field(default_factory=dict)
+    caller: Date = UNDATED
     prepared: dict[Any, Any] = field(default_factory=dict)
     visits: dict[Any, int] = field(default_factory=lambda: defaultdict(int))
 

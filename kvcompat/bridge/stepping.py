@@ -42,6 +42,7 @@ def run(
         call.output_attentions,
         cache_position,
         found.layers,
+        found.caller,
     )
     if call.checkpoints:
         CheckpointLink.attach_within(call.decoder, layers)

@@ -10,15 +10,15 @@ from kvcompat import history
 from kvcompat.bridge import state, stock_attention, stock_layer
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.survey import attention_of
+from kvcompat.dating.callers import caller_date
+from kvcompat.dating.dates import Date
+from kvcompat.dating.functions import accepted
+from kvcompat.dating.origin import is_own, users_method
 from kvcompat.host.compiler import is_compiling
-from kvcompat.introspection.functions import accepted
-from kvcompat.introspection.origin import is_own, users_method
 from kvcompat.journal import journal
 from kvcompat.legacy import backends
-from kvcompat.legacy.attributes import Changed
+from kvcompat.legacy.attributes import Changed, revive
 from kvcompat.legacy.calls import old_call
-from kvcompat.process import process
-from kvcompat.release import Release
 
 _swapping = threading.RLock()
 
@@ -26,10 +26,10 @@ _swapping = threading.RLock()
 def restore(family: Family) -> None:
     attention = family.attention_class
     for name, value in family.attributes().items():
-        (journal.set if isinstance(value, Changed) else journal.add)(attention, name, value)
+        (journal.set if isinstance(value, Changed) else revive)(attention, name, value)
     for owner, members in family.other_attributes().items():
         for name, value in members.items():
-            journal.add(owner, name, value)
+            revive(owner, name, value)
     for name, old in family.old_methods().items():
         if not users_method(attention, name):
             journal.wrap(attention, name, lambda original, old=old: _in_old_calls(old, original))  # type: ignore[misc]
@@ -113,7 +113,7 @@ def _layer_constructor(family: Family, original: Any) -> Any:
             custom, named = _substitute(family, config), getattr(family.modeling, name)
             if custom is None:
                 original(self, *args, **kwargs)
-                activate_backend(family, config, [getattr(self, family.attention_attribute)], process.written_for)
+                activate_backend(family, config, [getattr(self, family.attention_attribute)], caller_date())
                 return
             # Later layers pass arguments that the old class does not take, or do not look it up at all.
             setattr(family.modeling, name, family.attention_class)
@@ -129,20 +129,24 @@ def _layer_constructor(family: Family, original: Any) -> Any:
     return __init__
 
 
-def activate_backend(family: Family, config: Any, attentions: Iterable[Any], written_for: Release | None) -> None:
+def activate_backend(family: Family, config: Any, attentions: Iterable[Any], caller: Date) -> None:
     """Make stock attention an instance of its backend's restored class, where old code has changed or expects that."""
     active = backends.active_class(family.modeling, family.prefix, config)
-    if active and (backends.is_patched(active) or written_for in history.BACKEND_CLASSES):
+    if active and (backends.is_patched(active) or _had_backend_classes(caller)):
         for module in attentions:
             if type(module) is family.attention_class:
                 module.__class__ = active
                 state.touched.add(module)
 
 
-def bring_up_to_date(family: Family, decoder: Any) -> None:
+def _had_backend_classes(date: Date) -> bool:
+    return date.first in history.BACKEND_CLASSES and date.last in history.BACKEND_CLASSES
+
+
+def bring_up_to_date(family: Family, decoder: Any, caller: Date) -> None:
     """Give a model's modules what old code, which built or wrapped them, could not know of."""
     layers, config = family.layers(decoder), decoder.config
-    activate_backend(family, config, (attention_of(family, layer) for layer in layers), state.written_for(decoder))
+    activate_backend(family, config, (attention_of(family, layer) for layer in layers), caller)
     if "attention_type" in family.decoder_names:  # which the model reads off each layer
         for layer, kind in zip(layers, config.layer_types, strict=False):
             if "attention_type" not in vars(layer):

@@ -11,18 +11,19 @@ from kvcompat.bridge import conventions, dating, masking, parts
 from kvcompat.bridge.conventions import PAST
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.step import as_host, hosting, takeover
+from kvcompat.dating.callers import module_caller
+from kvcompat.dating.dates import Date
+from kvcompat.dating.functions import takes_any_keyword
+from kvcompat.dating.origin import users_method
+from kvcompat.dating.register import date_of_frame
+from kvcompat.history.releases import Release
 from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache, find_keyword
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE
-from kvcompat.introspection.callers import module_caller
-from kvcompat.introspection.functions import takes_any_keyword
-from kvcompat.introspection.origin import users_method
 from kvcompat.legacy import backends, causal_masks, masks
 from kvcompat.legacy.attention import CacheLayer
 from kvcompat.legacy.calls import OldCall, old_call, speak
 from kvcompat.legacy.masks import slots_after
-from kvcompat.process import process
-from kvcompat.release import Release
 
 _HEAD_MASKS = "head_mask", "layer_head_mask"
 _DROPPED = {*_HEAD_MASKS, "cache_position", "alibi", "padding_mask", "key_value_states", "output_attentions"}
@@ -59,9 +60,9 @@ def wrap(family: Family, cls: type, original: Callable[..., Any]) -> Callable[..
             return attend(self, *args, **kwargs)
         if (context := old_call.get()) is not None:
             return old(self, context, args, kwargs)
-        if not hosting.get() and module_caller():
+        if not hosting.get() and (caller := module_caller()):
             given = conventions.by_name(tuple(parameters)[1:], args, kwargs)
-            if (release := dating.of_call(family, args, kwargs, given, process.written_for)) < RELEASE:
+            if (release := dating.of_call(family, args, kwargs, given, date_of_frame(caller))) < RELEASE:
                 context = OldCall(release, given["hidden_states"].device, {})
                 return speak(context, old, self, context, args, kwargs)
         return original(self, *args, **kwargs)
@@ -107,7 +108,7 @@ def _with_cache(family: Family, by_host: Any, module: Any, release: Release, giv
     wants_weights, is_fused = bool(given.get("output_attentions")), backend == "sdpa" or "flash" in backend
     needs_eager = (wants_weights and is_fused) or any(given.get(name) is not None for name in _HEAD_MASKS)
     needs_eager |= backend == "eager" and given.get("alibi") is not None  # which it added on top of the mask's
-    is_renewed = family.renews_attention(release) and not parts.in_attention(family, module, release)
+    is_renewed = family.renews_attention(release) and not parts.in_attention(family, module, Date(release, release))
     if not needs_eager and (is_renewed or not (is_fused or backend == "eager")):
         if is_whole and not causal_masks.static_width(cache):
             mask = mask[..., : stored + queries]

@@ -14,19 +14,20 @@ from kvcompat.bridge.families import Family
 from kvcompat.bridge.step import LayerCall, Step, hosting
 from kvcompat.bridge.stock_attention import stored_in, with_angles
 from kvcompat.bridge.survey import users_forwards
+from kvcompat.dating.bytecode import takes_tuple
+from kvcompat.dating.callers import module_caller
+from kvcompat.dating.dates import UNDATED
+from kvcompat.dating.functions import parameter_names
+from kvcompat.dating.register import date_of_frame, date_of_function
 from kvcompat.errors import CompatError
+from kvcompat.history.releases import Release
 from kvcompat.host.cache import acts_as_cache
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE, checkpoints_itself
-from kvcompat.introspection.bytecode import takes_tuple
-from kvcompat.introspection.callers import module_caller
-from kvcompat.introspection.functions import parameter_names
 from kvcompat.journal import journal
 from kvcompat.legacy import backends
 from kvcompat.legacy.calls import OldCall, old_call
 from kvcompat.legacy.masks import slots_after
-from kvcompat.process import process
-from kvcompat.release import Release
 
 
 def restore(family: Family) -> None:
@@ -51,25 +52,25 @@ def _forward(family: Family, original: Callable[..., Any]) -> Callable[..., Any]
         if is_compiling() or (hosting.get() and old_call.get() is None):
             return original(self, *args, **kwargs)
         attention, context = getattr(self, family.attention_attribute), old_call.get()
-        written_for = _written_for(family, attention)
-        dialect, caller = _dialect(family, attention, written_for), None if context else module_caller()
+        patched, caller = _written_for(family, attention), None if context else module_caller()
+        dialect, date = _dialect(family, attention, patched), date_of_frame(caller, patched) if caller else UNDATED
         given = conventions.by_name(parameters, args, kwargs)
-        if context:
-            release = context.release
-        else:
-            release = dating.of_call(family, args, kwargs, given, written_for if caller else None, dialect)
+        release = context.release if context else dating.of_call(family, args, kwargs, given, date, dialect)
         if release < RELEASE:
             order = conventions.order(family, family.layer_order, release)
             given = conventions.by_name(("hidden_states", *order), args, kwargs)
         is_old = release < RELEASE or context or dialect.kind in OLD_KINDS
         if is_old and given.get("encoder_hidden_states") is None:
-            is_exact = bool(context or (caller and (written_for or family.takes_boolean_mask(dialect.release))))
+            is_exact = bool(
+                context or (caller and (date.is_old or date.release or family.takes_boolean_mask(dialect.release)))
+            )
             results = _relay(family, original, self, given, release, dialect, is_exact)
         else:
             results = original(self, *args, **kwargs)
         if not (caller and isinstance(results, torch.Tensor)):
             return results
-        wants_tuple = written_for < family.milestones.bare_layer if written_for else takes_tuple(caller)
+        change = family.milestones.bare_layer
+        wants_tuple = takes_tuple(caller) if date.spans(change) else date.predates(change)
         return (results,) if wants_tuple else results
 
     return forward
@@ -79,16 +80,17 @@ def _written_for(family: Family, attention: Any) -> Release | None:
     """A layer does not know its model, but they share a config."""
     config = getattr(attention, "config", None)
     decoders = (module for module in list(state.touched) if isinstance(module, family.decoder_class))
-    return next((state.written_for(decoder) for decoder in decoders if decoder.config is config), process.written_for)
+    return next((state.written_for(decoder) for decoder in decoders if decoder.config is config), None)
 
 
-def _dialect(family: Family, attention: Any, written_for: Release | None) -> Dialect:
+def _dialect(family: Family, attention: Any, patched: Release | None) -> Dialect:
     link = vars(attention).get(AttentionLink.attribute)
     known = link.outside if isinstance(link, AttentionLink) else None
     (forward,) = users_forwards(family, [attention])
     if forward is None:
         return known if known and not known.parameters else STOCK
-    found = dialect_of(family, attention, forward, written_for, is_bridged=written_for is not None or known is not None)
+    date = date_of_function(forward, patched)
+    found = dialect_of(family, attention, forward, date, is_bridged=date.is_old or known is not None)
     return known if known and found.kind is Kind.STOCK else found
 
 

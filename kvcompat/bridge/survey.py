@@ -10,11 +10,13 @@ from kvcompat.bridge import conventions, dating, parts, state
 from kvcompat.bridge.dating import Level
 from kvcompat.bridge.dialect import OLD_KINDS, STOCK, Dialect, Kind, dialect_of, kind_in
 from kvcompat.bridge.families import Family
+from kvcompat.dating.dates import Date
+from kvcompat.dating.origin import users_function, users_method, users_methods
+from kvcompat.dating.register import date_of_function
 from kvcompat.errors import CompatError
+from kvcompat.history.releases import OLDEST, Release
 from kvcompat.host.version import RELEASE, VERSION
-from kvcompat.introspection.origin import users_function, users_method, users_methods
 from kvcompat.legacy import backends
-from kvcompat.release import OLDEST, Release
 
 _NO_ATTENTION = nn.Identity()
 
@@ -23,6 +25,8 @@ _NO_ATTENTION = nn.Identity()
 class Survey:
     attentions: list[Any]
     dialects: list[Dialect]
+    #: The date of the code that calls the model.
+    caller: Date
     #: Whether the model speaks the tuple dialect. Then its stock layers do too, as they did on the old release.
     is_legacy: bool = False
     #: The release whose calls the model's old code gets. None if it has none.
@@ -52,23 +56,27 @@ class Survey:
         return replace(self, dialects=dialects, release=release)
 
 
-def survey(family: Family, decoder: Any, written_for: Release | None = None, is_requested: bool = False) -> Survey:
+def survey(
+    family: Family, decoder: Any, caller: Date, patched: Release | None = None, is_requested: bool = False
+) -> Survey:
     """Raises CompatError for a model that would run without some of the user's code.
 
     The last two arguments ask what `patch` would find.
     """
-    written_for, is_bridged = written_for or state.written_for(decoder), is_requested or state.is_bridged(decoder)
+    patched, is_bridged = patched or state.written_for(decoder), is_requested or state.is_bridged(decoder, caller)
     layers = family.layers(decoder)
     name = family.attention_attribute
     attentions = [layer._modules.get(name) or attention_of(family, layer) for layer in layers]  # the first is quicker
 
+    put_back: Date | None = None
+
     def read(module: Any, forward: FunctionType, level: Level) -> Dialect:
-        return dialect_of(family, module, forward, written_for, is_bridged, level)
+        return dialect_of(family, module, forward, put_back or date_of_function(forward, patched), is_bridged, level)
 
     own = read(decoder, forward, Level.DECODER) if (forward := users_function(decoder.forward)) else None
     if own and own.kind is Kind.TUPLE and own.reads_pair and not own.delegates:
         # Some projects put the tuple era's model back on a later release. What it calls then gets tuples too.
-        written_for = own.release
+        put_back = Date(own.release, own.release, own.release < RELEASE)
     forwards = users_forwards(family, attentions, decoder.config)
     dialects = [
         read(it, forward, Level.ATTENTION) if forward else STOCK
@@ -82,19 +90,19 @@ def survey(family: Family, decoder: Any, written_for: Release | None = None, is_
     old = next((found for found in spoken if found.kind in OLD_KINDS), None)
     if not any(forwards):
         _refuse_unused_backends(family, attentions, decoder.config, is_bridged)
-    old = _with_parts(family, decoder, attentions, dialects, old, written_for, own is None or own.delegates)
+    old = _with_parts(family, decoder, attentions, dialects, old, put_back or caller, own is None or own.delegates)
     hooked = {
         module: release
         for modules, level in ((layers, Level.LAYER), (attentions, Level.ATTENTION))
         for module in modules
         if module._forward_hooks or module._forward_pre_hooks
-        if (release := dating.of_hooks(family, module, level, written_for, is_bridged or old is not None))
+        if (release := dating.of_hooks(family, module, level, patched, old is not None))
     }
     release = old.release if old else min(hooked.values(), default=RELEASE)
     if (old or is_requested) and getattr(decoder.config, "add_cross_attention", False):
         raise CompatError("A model with add_cross_attention=True cannot be bridged. Run it on its own release.")
     if old is None and (release >= RELEASE or getattr(decoder.config, "add_cross_attention", False)):
-        return Survey(attentions, dialects, decoder=own)
+        return Survey(attentions, dialects, caller, decoder=own)
 
     _refuse_mixed_eras(dialects)
     is_legacy = not conventions.takes_cache(family, release)
@@ -108,7 +116,9 @@ def survey(family: Family, decoder: Any, written_for: Release | None = None, is_
         if layer not in outer and (hooked.get(layer, RELEASE) < RELEASE or _sees_keywords(layer)):
             called[layer] = in_era(STOCK)
     own = in_era(own) if own and own.kind in OLD_KINDS and not own.delegates else own
-    return Survey(attentions, dialects, is_legacy, release, old.earliest if old else OLDEST, called, own).as_of(release)
+    return Survey(attentions, dialects, caller, is_legacy, release, old.earliest if old else OLDEST, called, own).as_of(
+        release
+    )
 
 
 def attention_of(family: Family, layer: Any) -> Any:
@@ -127,14 +137,14 @@ def _with_parts(
     attentions: list[Any],
     dialects: list[Dialect],
     old: Dialect | None,
-    written_for: Release | None,
+    date: Date,
     is_stock_decoder: bool,
 ) -> Dialect | None:
     """Marks, in `dialects`, stock attention that has old pieces. Returns `old`, or else the first of these."""
     is_stock = old is None and is_stock_decoder and all(found.kind is Kind.STOCK for found in dialects)
-    in_model = parts.in_model(family, decoder, written_for) if is_stock else None
+    in_model = parts.in_model(family, decoder, date) if is_stock else None
     for index, module in enumerate(attentions):
-        if dialects[index].kind is Kind.STOCK and (part := parts.in_attention(family, module, written_for) or in_model):
+        if dialects[index].kind is Kind.STOCK and (part := parts.in_attention(family, module, date) or in_model):
             release = old.release if old else part.release
             dialects[index] = Dialect(kind_in(family, release), f"stock attention with {part.name}", release)
             old = old or dialects[index]

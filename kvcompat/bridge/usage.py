@@ -1,9 +1,7 @@
 """What a function's code says about itself. Nothing is called: attention such as H2O's keeps state."""
 
-import dis
 import inspect
 import itertools
-import re
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from types import FunctionType, MethodType, ModuleType
@@ -11,26 +9,33 @@ from typing import Any
 
 from torch import nn
 
+from kvcompat.dating import bytecode
+from kvcompat.dating.bytecode import (
+    Steps,
+    alike_for_two,
+    bound_to_keys,
+    constants,
+    indexes,
+    is_subscript,
+    loaded,
+    steps_of,
+    uses_of,
+    with_aliases,
+)
+from kvcompat.dating.functions import attributes_in, code_objects, globals_in, names_in, parameters_of, strings_in
+from kvcompat.dating.origin import is_library, users_function
 from kvcompat.host.cache import CACHE_KEYWORDS, find_keyword
-from kvcompat.introspection import bytecode
-from kvcompat.introspection.functions import code_objects, names_in, parameters_of, strings_in
-from kvcompat.introspection.origin import is_library, users_function
 from kvcompat.journal import journal
 from kvcompat.legacy.attributes import own
 
 # The first are a Cache's wherever they occur. Old code may have its own things named like the second.
 _CACHE_ONLY_NAMES = {"get_usable_length", "get_seq_length"}
 _CACHE_MEMBERS = {"update", "layers", "key_cache", "value_cache", "seen_tokens"}
-_ANGLES = r"\b\w*(?:cos|sin)(?:_\w+|\d)?"
-_DEEP_TABLE = re.compile(rf"{_ANGLES}(?:\.squeeze\(|\[(?:[^,\[\]]+,){{2}})|gather\({_ANGLES}")
-_SLICED_MASK = re.compile(r"attention_mask\[")
-_MASK_ROWS = re.compile(r"mask\[\s*:\s*,\s*:\s*,\s*cache_position")
-_FLAT_TABLE = re.compile(rf"{_ANGLES}\[(?!\.\.\.|:,)")
 
 
-def _references(function: FunctionType, module: nn.Module) -> Iterator[tuple[Any, Callable[[Any], None] | None]]:
+def _references(function: FunctionType, module: Any) -> Iterator[tuple[Any, Callable[[Any], None] | None]]:
     """What a function may call, each with the way to rebind it, where there is one."""
-    names, scope = sorted(names_in(function)), function.__globals__
+    names, scope = sorted(attributes_in(function) | globals_in(function) | strings_in(function)), function.__globals__
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents, partial(setattr, cell, "cell_contents")
@@ -41,14 +46,16 @@ def _references(function: FunctionType, module: nn.Module) -> Iterator[tuple[Any
     for name, default in (keywords := function.__kwdefaults__ or {}).items():
         yield default, partial(keywords.__setitem__, name)
     for name in ("forward", "_old_forward"):
-        yield from (entry for entry in _bound_arguments(vars(module).get(name)) if entry[0] is not module)
+        yield from (
+            entry for entry in _bound_arguments(getattr(module, "__dict__", {}).get(name)) if entry[0] is not module
+        )
     for name in names:
         if isinstance(scope.get(name), ModuleType):
             if not is_library(scope[name].__name__):
                 yield from ((vars(scope[name]).get(member), None) for member in names)
         elif name in scope:
             yield scope[name], partial(scope.__setitem__, name)
-        if name != "forward":
+        if name != "forward" and isinstance(module, nn.Module):
             yield own(module, name), partial(setattr, module, name)
         yield from ((vars(cls).get(name), None) for cls in type(module).__mro__)
 
@@ -86,8 +93,10 @@ def _enters(value: Any) -> FunctionType | None:
 class Usage:
     """A module's forward, and the user's functions that it can reach."""
 
-    def __init__(self, forward: FunctionType, module: nn.Module) -> None:
+    def __init__(self, forward: FunctionType, module: Any, ignores_plain_keyword: bool = False) -> None:
+        """`module` is the forward's `self`. In old code, "cache" can only be a key of the code's own."""
         self._forward, self.module = forward, module
+        self._ignored = {"cache"} if ignores_plain_keyword else set()
 
     @cached_property
     def functions(self) -> list[FunctionType]:
@@ -130,7 +139,7 @@ class Usage:
     @cached_property
     def read_keywords(self) -> set[str]:
         """What it may look up in `**kwargs`."""
-        return strings_in(self.entry) if self.takes_any_keyword else set()
+        return strings_in(self.entry) - self._ignored if self.takes_any_keyword else set()
 
     @cached_property
     def cache_keywords(self) -> set[str]:
@@ -142,39 +151,41 @@ class Usage:
         return set().union(*map(names_in, self.functions))
 
     @cached_property
-    def _instructions(self) -> list[dis.Instruction]:
-        codes = (code for function in self.functions for code in code_objects(function.__code__))
-        return [instruction for code in codes for instruction in dis.get_instructions(code)]
+    def _bodies(self) -> list[Steps]:
+        return [steps_of(code) for function in self.functions for code in code_objects(function.__code__)]
 
     @cached_property
-    def _after_cache(self) -> list[dis.Instruction]:
-        """The instruction that follows each load of the cache."""
-        return [
-            following
-            for load, following in itertools.pairwise(self._instructions)
-            if bytecode.loaded(load) in self.cache_keywords
-        ]
+    def _cache_uses(self) -> list[tuple[Steps, int]]:
+        """Each place where the cache is loaded, from its parameter or from a variable that was given it."""
+        found: list[tuple[Steps, int]] = []
+        for function in self.functions:
+            parameters = self.cache_keywords.intersection(parameters_of(function))
+            for steps in map(steps_of, code_objects(function.__code__)):
+                variables = with_aliases(steps, parameters | bound_to_keys(steps, self.cache_keywords))
+                found += [(steps, place) for place in uses_of(steps, variables)]
+        return found
 
     @property
     def reads_pair(self) -> bool:
         """`past[0]`, or `k, v = past`."""
-        reads = "LOAD_CONST", "LOAD_SMALL_INT", "UNPACK_SEQUENCE", "UNPACK_EX"
-        return any(step.opname in reads and type(step.argval) is int for step in self._after_cache)
+        reads = "LOAD_CONST", "UNPACK_SEQUENCE", "UNPACK_EX"
+        following = (steps[place + 1] for steps, place in self._cache_uses)
+        return any(step.name in reads and type(step.value) is int for step in following)
 
     @property
     def uses_cache_methods(self) -> bool:
-        members = {step.argval for step in self._after_cache if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+        members = {steps[place + 1].value for steps, place in self._cache_uses if steps[place + 1].name == "LOAD_ATTR"}
         return bool(members & _CACHE_MEMBERS or self.names & _CACHE_ONLY_NAMES)
 
     @property
     def unpacks_three(self) -> bool:
         """`a, b, c = other(*args, **kwargs)`."""
-        pairs = itertools.pairwise(self._instructions)
-        return any((a.opname, b.opname, b.argval) == ("CALL_FUNCTION_EX", "UNPACK_SEQUENCE", 3) for a, b in pairs)
+        pairs = (pair for steps in self._bodies for pair in itertools.pairwise(steps))
+        return any((a.name, b.name, b.value) == ("CALL_FUNCTION_EX", "UNPACK_SEQUENCE", 3) for a, b in pairs)
 
     @cached_property
-    def _own_instructions(self) -> list[dis.Instruction]:
-        return bytecode.instructions(self.entry.__code__)
+    def _own_steps(self) -> Steps:
+        return steps_of(self.entry.__code__)
 
     @cached_property
     def own_names(self) -> set[str]:
@@ -184,44 +195,50 @@ class Usage:
     @property
     def returned_sizes(self) -> set[int]:
         """Of the tuples that it spells out in a `return`."""
-        pairs = itertools.pairwise(self._own_instructions)
-        return {a.argval for a, b in pairs if (a.opname, b.opname) == ("BUILD_TUPLE", "RETURN_VALUE")}
+        pairs = itertools.pairwise(self._own_steps)
+        return {a.value for a, b in pairs if (a.name, b.name) == ("BUILD_TUPLE", "RETURN_VALUE")}
 
     @property
     def unpacked_sizes(self) -> set[int]:
         """Of the results that it unpacks from calls with as many arguments as a module's."""
-        pairs = itertools.pairwise(self._own_instructions)
-        return {b.argval for a, b in pairs if b.opname == "UNPACK_SEQUENCE" and bytecode.is_long_call(a)}
+        pairs = itertools.pairwise(self._own_steps)
+        return {b.value for a, b in pairs if b.name == "UNPACK_SEQUENCE" and bytecode.is_long_call(a)}
 
     @property
     def keeps_first(self) -> bool:
         """Whether it takes item 0 of what such a call returned."""
-        steps = self._own_instructions
+        steps = self._own_steps
         return any(
             bytecode.is_long_call(step) and bytecode.keeps_first(steps, index) for index, step in enumerate(steps)
         )
 
     @property
     def indexes_layer_results(self) -> bool | None:
-        return bytecode.indexes_layer_results(self._own_instructions)
+        return bytecode.indexes_layer_results(self._own_steps)
 
     @property
     def returns_cache(self) -> bool:
-        steps = self._own_instructions
-        ends = (index for index, step in enumerate(steps) if step.opname == "BUILD_TUPLE" and step.argval > 1)
-        return any(bytecode.loaded(step) in self.cache_keywords for end in ends for step in steps[end - 2 : end])
+        steps = self._own_steps
+        ends = (index for index, step in enumerate(steps) if step.name == "BUILD_TUPLE" and step.value > 1)
+        places = {place for body, place in self._cache_uses if body is steps}
+        return any(places.intersection(range(end - 2, end)) for end in ends)
 
     @cached_property
-    def source(self) -> str:
-        return "".join(map(_source, self.functions))
+    def _mask_indexes(self) -> list[Steps]:
+        return [index for steps in self._bodies for index in indexes(steps, with_aliases(steps, {"attention_mask"}))]
 
     @property
     def slices_mask(self) -> bool:
-        return _SLICED_MASK.search(self.source) is not None
+        return bool(self._mask_indexes)
 
     @property
     def picks_mask_rows(self) -> bool:
-        return _MASK_ROWS.search(self.source) is not None
+        """`mask[:, :, cache_position, ...]`."""
+        for index in self._mask_indexes:
+            for place in uses_of(index, {"cache_position"}):
+                if constants(index[:place]) == [None] * 4 and index[place + 1].name in ("LOAD_CONST", "BUILD_TUPLE"):
+                    return constants(index[place + 1 : place + 2])[:1] in ([], [None])
+        return False
 
     @property
     def is_migrated(self) -> bool:
@@ -241,13 +258,11 @@ class Usage:
     @cached_property
     def flat_tables(self) -> bool | None:
         """Whether it indexes rotary tables as 2-D or as 4-D. None if it does neither."""
-        if _DEEP_TABLE.search(self.source):
+        treatments = [treatment for steps in self._bodies for treatment in alike_for_two(steps)]
+        if any(steps[0][:2] == ("LOAD_ATTR", "squeeze") for steps in treatments):
             return False
-        return True if _FLAT_TABLE.search(self.source) else None
-
-
-def _source(function: FunctionType) -> str:
-    try:
-        return re.sub(r"#.*", "", inspect.getsource(function.__code__))
-    except OSError:  # it came from exec or a prompt
-        return ""
+        return (
+            True
+            if any(len(steps) == 2 and loaded(steps[0]) and is_subscript(steps[1]) for steps in treatments)
+            else None
+        )

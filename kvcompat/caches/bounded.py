@@ -5,19 +5,23 @@ import numbers
 import sys
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
+from kvcompat import history
 from kvcompat.caches.attention import Scoring, cast
 from kvcompat.caches.feed import Feed
 from kvcompat.caches.rotation import Rotary
 from kvcompat.caches.slots import Slots, select_rows
 from kvcompat.caches.views import LayerView, PerLayer, refuse_writing
+from kvcompat.dating.callers import asking_frame, called_by_host, home, is_outside
+from kvcompat.dating.origin import is_library
+from kvcompat.dating.register import date_of_frame
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import Cache, Pair
-from kvcompat.introspection.callers import called_by_host
 
 
 class SizeError(CompatError, ValueError):
@@ -30,6 +34,13 @@ def check_size(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
+def _means_nothing(frame: FrameType) -> bool:
+    """From 5.14, `crop(0)` says that there is nothing to drop."""
+    if is_outside(frame):
+        return not date_of_frame(frame).may_predate(history.RELATIVE_CROP)
+    return is_library(home(frame))
+
+
 class BoundedCache(Cache):
     """A cache that holds at most `budget` tokens of each row, and is updated in place.
 
@@ -37,6 +48,7 @@ class BoundedCache(Cache):
     """
 
     is_compileable = is_croppable = offloading = False
+    evicts_by_itself = True
 
     def __init__(self) -> None:
         if isinstance(self, nn.Module):  # the base constructors of other releases set nothing that is used here
@@ -171,7 +183,7 @@ class BoundedCache(Cache):
 
     def crop(self, length: int) -> None:
         """Keep the first `length` columns, or drop the last `-length`. Raises if that cannot be done exactly."""
-        if length == 0 and called_by_host():  # from 5.14, its way to say that there is nothing to drop
+        if length == 0 and _means_nothing(asking_frame()):
             return
         length = max(self.seen + int(length), 0) if length < 0 else int(length)
         if length == 0:

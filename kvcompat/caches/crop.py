@@ -10,10 +10,10 @@ from kvcompat.caches.bounded import BoundedCache
 from kvcompat.caches.forms import evicted_from, reported_length, tensors_in
 from kvcompat.caches.memory import recall, remember
 from kvcompat.caches.pairs import PairCache, length_of
+from kvcompat.dating.origin import users_method
 from kvcompat.errors import CompatError
 from kvcompat.host import layers as host_layers
-from kvcompat.host.cache import acts_as_cache
-from kvcompat.introspection.origin import users_method
+from kvcompat.host.cache import acts_as_cache, slides
 
 
 def crop(cache: Any, length: int) -> Any:
@@ -42,7 +42,7 @@ def crop(cache: Any, length: int) -> Any:
 
 def cut(cache: Any, length: int, seen: int, knows_layout: bool = True) -> Any:
     """`crop`, for a caller that has counted the tokens. A layer that a failed step has reached may hold more."""
-    if isinstance(cache, PairCache):
+    if isinstance(cache, PairCache) and not slides(cache):
         if has_own_state(cache):
             raise _cannot(cache)
         cache.fill(_cut_slots(cache.slots, length, seen, knows_layout=False) if length else [], 0)

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
+from kvcompat.caches.entries import Entry
 from kvcompat.caches.pairs import PairCache, Slot, length_of
 from kvcompat.errors import CompatError
-from kvcompat.host.cache import Cache, acts_as_cache, is_plain, read_pairs
+from kvcompat.host.cache import Cache, acts_as_cache, check_whole, is_plain, read_pairs
 
 
 def is_pairs(cache: Any) -> bool:
@@ -23,6 +24,7 @@ def slots_of(cache: Any) -> list[Slot]:
     if cache is None:
         return []
     if isinstance(cache, PairCache):
+        check_whole(cache)
         return cache.slots
     if isinstance(cache, Cache) and not is_plain(cache):
         raise CompatError(
@@ -31,7 +33,7 @@ def slots_of(cache: Any) -> list[Slot]:
         )
     if not (isinstance(cache, Cache) or is_pairs(cache)) or (isinstance(cache, torch.Tensor) and cache.dim() < 2):
         raise CompatError(f"A {type(cache).__name__} is not a cache. Pass one (key, value) pair for each layer.")
-    slots = read_pairs(cache) if isinstance(cache, Cache) else list(cache)
+    slots = read_pairs(cache) if isinstance(cache, Cache) else [it.short() if type(it) is Entry else it for it in cache]
     return slots if any(slot is not None for slot in slots) else []
 
 

@@ -8,9 +8,9 @@ from kvcompat.bridge.families import FAMILIES
 from kvcompat.bridge.step import takeover
 from kvcompat.caches import early
 from kvcompat.caches.sink import SinkCache
+from kvcompat.dating.origin import users_method
 from kvcompat.host.cache import HOST_SINK_CACHES, cache_utils
 from kvcompat.host.compiler import is_compiling
-from kvcompat.introspection.origin import users_method
 from kvcompat.journal import journal
 from kvcompat.legacy.exports import export
 

@@ -9,11 +9,12 @@ import torch
 
 from kvcompat.caches.forms import reported_length
 from kvcompat.caches.pairs import MEMORY, PairCache
+from kvcompat.dating.callers import passing_along
 from kvcompat.host.cache import DynamicCache, acts_as_cache, read_pairs
-from kvcompat.introspection.callers import passing_along
 from kvcompat.journal import journal
 
-#: What stands for padding, and for a token that came as an embedding or was never shown.
+#: What stands for padding, and for a token that came as an embedding or was never shown. Models mark images with
+#: negative ids, so `encode` moves those down, past these two.
 PAD, UNKNOWN = -1, -2
 
 _MOST_PIECES = 64
@@ -63,10 +64,17 @@ def encode(ids: torch.Tensor | None, embeddings: torch.Tensor | None, mask: Any)
     """An input as a memory holds it. The mask may cover earlier tokens too."""
     if ids is None:
         assert embeddings is not None
-        ids = torch.full(embeddings.shape[:2], UNKNOWN, device=embeddings.device)
-    if getattr(mask, "ndim", 0) != 2 or mask.shape[1] < ids.shape[1]:
-        return ids.to(torch.long, copy=True)
-    return ids.long().masked_fill(mask[:, mask.shape[1] - ids.shape[1] :].to(ids.device) == 0, PAD)
+        tokens = torch.full(embeddings.shape[:2], UNKNOWN, device=embeddings.device)
+    else:
+        tokens = ids.long().add(ids < 0, alpha=UNKNOWN)
+    if getattr(mask, "ndim", 0) != 2 or mask.shape[1] < tokens.shape[1]:
+        return tokens
+    return tokens.masked_fill_(mask[:, mask.shape[1] - tokens.shape[1] :].to(tokens.device) == 0, PAD)
+
+
+def decode(tokens: torch.Tensor, filler: int) -> torch.Tensor:
+    """Ids again, with `filler` for padding and for unknown tokens."""
+    return tokens.where(tokens >= 0, (tokens - UNKNOWN).masked_fill(tokens >= UNKNOWN, filler))
 
 
 def tokens_seen(cache: Any) -> int:

@@ -1,15 +1,27 @@
 """The cache that a bridged model returns."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
 import torch
 
+from kvcompat.dating.callers import asking_frame, home
 from kvcompat.errors import CompatError
-from kvcompat.host.cache import HAS_CACHE_CLASSES, STORAGE, DynamicCache, Pair, read_pairs, write_pairs
+from kvcompat.host.cache import (
+    HAS_CACHE_CLASSES,
+    HAS_LAYERS,
+    STORAGE,
+    DynamicCache,
+    Pair,
+    check_whole,
+    has_slid,
+    read_pairs,
+    recast,
+    write_pairs,
+)
 
 #: One layer's share of a cache: usually (keys, values), but whatever its attention returned.
 Slot = Any
@@ -18,7 +30,10 @@ Slot = Any
 _EVICTED = "_kvcompat_evicted"
 #: Where `caches.memory` keeps its record.
 MEMORY = "_kvcompat_memory"
-_CONTENTS = {"_held", "evicted", *STORAGE}
+#: The `written_for` that `patch` was given for the model that a cache has been through.
+WRITTEN_FOR = "_kvcompat_written_for"
+_CONTENTS = {"_held", "evicted", "is_hosts", *STORAGE}
+_OWN_NAMES = {*vars(DynamicCache()), *_CONTENTS, "meaning", "line", "turn", MEMORY, WRITTEN_FOR}
 
 
 class Meaning(Enum):
@@ -33,8 +48,8 @@ class Line:
     """Caches that were made from one another, and that are one object if they are meant to be updated in place."""
 
     turn: int
-    slots: list[Slot]
-    evicted: int
+    #: What the last of them holds. It is another object, which is not in the line.
+    latest: "PairCache"
 
 
 def first_keys(slot: Slot) -> Any:
@@ -70,33 +85,51 @@ def _for_host(slot: Slot) -> Pair:
 class PairCache(DynamicCache):
     """A `DynamicCache` that also indexes, slices and unpacks like the tuple of pairs that models once returned."""
 
-    def __init__(self, slots: Sequence[Slot] = (), evicted: int | None = None) -> None:
+    meaning: Meaning | None = None
+    line: Line | None = None
+    turn = evicted = 0
+    #: Whether it holds just what stock attention put into one of the host's caches, sliding layers included.
+    is_hosts = False
+    _held: Sequence[tuple[Slot, Pair]] = ()
+
+    def __init__(self, slots: Iterable[Slot] = (), evicted: int | None = None) -> None:
         super().__init__()
-        self.meaning: Meaning | None = None
-        self.line: Line | None = None
-        self.turn = 0
-        self.fill(slots, evicted)
-        self._own_names = {*vars(self), *_CONTENTS, "_own_names", MEMORY}
+        self.fill(list(slots), evicted)
+
+    @classmethod
+    def adopt(cls, cache: Any) -> "PairCache":
+        """In the place of one of the host's caches that only grows, which must then be dropped."""
+        adopted = recast(cache, cls, shares_layers=True)
+        adopted.is_hosts = True
+        return adopted
+
+    def for_host(self) -> Any:
+        """A fork of the host's own class."""
+        return self._recast(DynamicCache, "_held", "evicted", "is_hosts")
+
+    def _recast(self, cls: Any, *dropped: str, shares_layers: bool = False) -> Any:
+        twin = recast(self, cls, shares_layers)
+        for name in ("meaning", "line", "turn", MEMORY, *dropped):
+            twin.__dict__.pop(name, None)
+        return twin
 
     def fill(self, slots: Sequence[Slot], evicted: int | None = None) -> None:
         """Hold these slots, uncopied. `evicted` counts the tokens that the first layer has seen and dropped."""
         pairs = [_for_host(slot) for slot in slots]
-        self._held = list(zip(slots, pairs, strict=True))
+        self._held, self.is_hosts = list(zip(slots, pairs, strict=True)), False
         keys = pairs[0][0] if pairs else None
-        self.evicted: int = getattr(keys, _EVICTED, 0) if evicted is None else evicted
+        self.evicted = getattr(keys, _EVICTED, 0) if evicted is None else evicted
         if self.evicted or hasattr(keys, _EVICTED):
             setattr(keys, _EVICTED, self.evicted)
         write_pairs(self, pairs, self.evicted + (pairs[0][0].shape[-2] if pairs else 0))
 
-    def fork(self) -> "PairCache":
-        cache = PairCache(self.slots, self.evicted)
-        cache.__dict__.update(self.attached)
-        return cache
+    def fork(self, shares_layers: bool = False) -> "PairCache":
+        return self._recast(PairCache, shares_layers=shares_layers)
 
     @property
     def attached(self) -> dict[str, Any]:
         """What other code has set on it."""
-        return {name: value for name, value in vars(self).items() if name not in self._own_names}
+        return {name: value for name, value in vars(self).items() if name not in _OWN_NAMES}
 
     def working_copy(self) -> "PairCache":
         """One that a model updates in place, and that nobody else holds."""
@@ -107,6 +140,7 @@ class PairCache(DynamicCache):
     def take_over(self, other: "PairCache") -> None:
         """Hold what `other` holds. They then share their storage, so `other` must be dropped."""
         self.__dict__.update({name: value for name, value in vars(other).items() if name in _CONTENTS})
+        self._held, self.evicted, self.is_hosts = other._held, other.evicted, other.is_hosts
         self.__dict__.update(other.attached)
 
     @property
@@ -116,6 +150,8 @@ class PairCache(DynamicCache):
         for index, (now, (slot, then)) in enumerate(zip(slots, self._held, strict=False)):
             if now is not None and now[0] is then[0] and now[1] is then[1]:
                 slots[index] = slot
+        while self.is_hosts and slots and slots[-1] is None:  # the config may list more layers than the model runs
+            slots.pop()
         return slots if any(slot is not None for slot in slots) else []
 
     @property
@@ -137,7 +173,7 @@ class PairCache(DynamicCache):
         """Become what updating in place would have made of it."""
         if self.line is not None and self.is_stale:
             line, self.line, self.meaning = self.line, None, Meaning.IN_PLACE
-            self.fill(line.slots, line.evicted)
+            self.take_over(line.latest)
 
     def exported(self) -> Any:
         """Releases without cache classes keep getting their tuples."""
@@ -149,19 +185,23 @@ class PairCache(DynamicCache):
         return len(self.slots)
 
     def __iter__(self) -> Iterator[Slot]:
+        """The user's code gets the form of its date, unless this cache stands for tuples."""
+        if self.is_hosts and self.meaning is not Meaning.VALUE and not home(asking_frame()).startswith("kvcompat."):
+            return super().__iter__()
         return iter(self.slots)
 
     def __getitem__(self, index: int | slice) -> Any:
+        check_whole(self)
         return tuple(self.slots)[index]
 
     def __add__(self, other: Sequence[Slot]) -> tuple[Slot, ...]:
-        return (*self, *other)
+        return (*self[:], *other)
 
     def __radd__(self, other: Sequence[Slot]) -> tuple[Slot, ...]:
-        return (*other, *self)
+        return (*other, *self[:])
 
     def to_legacy_cache(self) -> tuple[Slot, ...]:
-        return tuple(self)
+        return self[:]
 
     # The Cache's side. Code that got tuples cannot be calling these, so they also settle a doubt about the meaning.
 
@@ -171,6 +211,9 @@ class PairCache(DynamicCache):
 
     def crop(self, *args: int, **kwargs: int) -> None:
         self.catch_up()
+        if self.is_hosts:
+            super().crop(*args, **kwargs)
+            return
         cropped = PairCache(self.slots)
         DynamicCache.crop(cropped, *args, **kwargs)
         if list(map(length_of, cropped)) == list(map(length_of, self)):
@@ -205,6 +248,10 @@ class PairCache(DynamicCache):
             )
 
         self.catch_up()
+        if self.is_hosts and HAS_LAYERS:
+            for layer in self.layers[: len(self)]:
+                layer.keys, layer.values = change(layer.keys), change(layer.values)
+            return
         self.fill([visit(tuple(slot) if is_pair(slot) else slot) for slot in self.slots], self.evicted)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PairCache":
@@ -213,6 +260,8 @@ class PairCache(DynamicCache):
         return clone
 
     def __reduce__(self) -> Any:
+        if any(map(has_slid, vars(self).get("layers", ()))):  # pairs cannot say how many tokens have left
+            return DynamicCache, (), vars(self.for_host())
         return restore, (self.slots, self.evicted)
 
 

@@ -15,9 +15,9 @@ from kvcompat.caches.bounded import BoundedCache, check_size
 from kvcompat.caches.feed import Feed
 from kvcompat.caches.rotation import Turn, check_static
 from kvcompat.caches.slots import Slots, by_channel, by_token
+from kvcompat.dating.origin import users_method
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import HOST_SINK_CACHES, Pair
-from kvcompat.introspection.origin import users_method
 from kvcompat.process import process
 
 _OLD_STEPS = ("_get_rerotation_cos_sin", "_apply_key_rotary_pos_emb", "_rotate_half")

@@ -5,8 +5,8 @@ from typing import Any
 from kvcompat.bridge.families import Family
 from kvcompat.caches.bounded import BoundedCache
 from kvcompat.caches.rotation import rotary_module
+from kvcompat.dating.origin import users_function, users_method
 from kvcompat.errors import CompatError
-from kvcompat.introspection.origin import users_function, users_method
 from kvcompat.legacy import backends
 from kvcompat.legacy.attributes import own
 from kvcompat.legacy.rope import Rope

@@ -18,9 +18,9 @@ from kvcompat.caches import suitability
 from kvcompat.caches.bounded import BoundedCache
 from kvcompat.caches.feed import Feed
 from kvcompat.caches.rotation import Rotary, Turn, rotary_of
+from kvcompat.dating.functions import named
+from kvcompat.dating.origin import users_method
 from kvcompat.errors import CompatError
-from kvcompat.introspection.functions import named
-from kvcompat.introspection.origin import users_method
 from kvcompat.legacy.masks import additive, future
 from kvcompat.legacy.rope import Rope
 from kvcompat.process import process

@@ -17,7 +17,7 @@ from kvcompat import history
 from kvcompat.cli.inside.settings import Setting
 from kvcompat.cli.processes import execute, say
 from kvcompat.errors import CompatError
-from kvcompat.release import parse
+from kvcompat.history.releases import parse
 
 # These go with transformers, and share its dependencies. pip keeps the installed ones where they fit the old release.
 _COMPANIONS = ("accelerate", "datasets", "peft")

@@ -44,7 +44,13 @@ def _parser() -> argparse.ArgumentParser:
         return child
 
     add = command("run", "run a program unchanged, with every model bridged").add_argument
-    add("--written-for", metavar="VERSION", help="the program's own release (default: the project's pin)")
+    add(
+        "--written-for",
+        action="append",
+        default=[],
+        metavar="[NAME=]VERSION",
+        help="the release of the program, or of the package NAME (default: its pin, or what its code shows)",
+    )
     add("--explain", action="store_true", help="at exit, print what was translated and where")
 
     verifying = command("verify", "compare a program's model calls on its own release and on this one", _EXIT_STATUS)

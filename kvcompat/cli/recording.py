@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvcompat.errors import CompatError
-from kvcompat.release import parse
+from kvcompat.history.releases import parse
 
 #: At one position: the leading ids, their logits, the log-sum-exp of all logits, and the lowest.
 Scores = tuple[list[int], list[float], float, float]

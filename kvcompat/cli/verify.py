@@ -1,5 +1,6 @@
 """`kvcompat verify`: the two runs."""
 
+import json
 import os
 import shutil
 import signal
@@ -13,13 +14,13 @@ from packaging.version import Version
 from kvcompat.cli import environments
 from kvcompat.cli.compare import compare
 from kvcompat.cli.inside.settings import Setting, with_settings
-from kvcompat.cli.pins import find_pin
 from kvcompat.cli.processes import SharedInput, execute, say
 from kvcompat.cli.program import Program
 from kvcompat.cli.recording import Recording
 from kvcompat.cli.verdict import Verdict
+from kvcompat.dating.pins import find_pin
 from kvcompat.errors import CompatError
-from kvcompat.release import parse
+from kvcompat.history.releases import parse
 
 _DEFAULTS = {"PYTHONHASHSEED": "0", "TORCHDYNAMO_DISABLE": "1"}  # a compiled call cannot be recorded
 
@@ -76,7 +77,7 @@ def verify(program: Program, options: Options) -> Verdict:
     if twin:
         new = Run(twin[0], sys.executable, release, "migrated", twin[1])
     else:
-        settings = {Setting.BRIDGE: "1", Setting.WRITTEN_FOR: old.release}
+        settings = {Setting.BRIDGE: "1", Setting.WRITTEN_FOR: json.dumps([old.release])}
         new = Run(program, sys.executable, release, "through kvcompat", settings)
     source = SharedInput()
     with tempfile.TemporaryDirectory(prefix="kvcompat-") as scratch:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kvcompat.dating.functions import named
 from kvcompat.host.compiler import is_compiling
-from kvcompat.introspection.functions import named
 
 # Anything added to a score that is above this leaves the key in view.
 _HIDES = -1e3

@@ -11,16 +11,19 @@ from kvcompat.bridge import state
 from kvcompat.bridge.families import Family, family_of
 from kvcompat.bridge.links import unlinked
 from kvcompat.bridge.survey import Survey, survey
+from kvcompat.dating.dates import Date
+from kvcompat.dating.functions import attributes_in, globals_in, names_in, parameters_of, strings_in
+from kvcompat.dating.origin import users_function
+from kvcompat.dating.register import date_of_function
+from kvcompat.history.releases import Release
 from kvcompat.host import generation as host
 from kvcompat.host.cache import find_keyword
 from kvcompat.host.generation import Era
 from kvcompat.host.version import has
-from kvcompat.introspection.functions import names_in, parameters_of
-from kvcompat.introspection.origin import users_function
-from kvcompat.release import OLDEST
 
 PREPARE, UPDATE, REORDER = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_reorder_cache"
-_OLD_WORDS = ("past_key_values", "cache_position", "_extract_past_from_model_output")
+_OLD_WORDS = ("past_key_values", "_extract_past_from_model_output")
+_CACHE_WORDS = ("cache_position", "Cache", "DynamicCache", "get_seq_length", "seen_tokens")
 
 
 def own_hook(model: Any, name: str) -> FunctionType | None:
@@ -31,34 +34,44 @@ def words_of(function: FunctionType | None) -> set[str]:
     return {*parameters_of(function), *names_in(function)} if function else set()
 
 
-def _says_cache(function: FunctionType) -> bool:
-    """As a keyword or a key. An attribute of that name proves nothing."""
-    return "cache" in {*parameters_of(function), *names_in(function).difference(function.__code__.co_names)}
+def _says_cache(function: FunctionType, date: Date) -> bool:
+    """As a parameter or, in code that is not old, as a key: its own, or one that a helper works out."""
+    helpers = filter(None, (users_function(function.__globals__.get(name)) for name in globals_in(function)))
+    keys = (
+        ()
+        if date.is_old
+        else set().union(*map(strings_in, (function, *helpers)), names_in(function) - attributes_in(function))
+    )
+    return "cache" in (*parameters_of(function), *keys)
 
 
-def era_of(hook: FunctionType | None) -> Era:
-    """The host's own, unless the hook shows that it is older."""
-    words = words_of(hook)
-    if hook is None or words.isdisjoint(_OLD_WORDS) or (_says_cache(hook) and host.ERA is Era.CACHE_KEYWORD):
+def era_of(hook: FunctionType | None, patched: Release | None = None) -> Era:
+    """The one that the hook shows, but none before its date."""
+    date, words = date_of_function(hook, patched), words_of(hook)
+    if hook is None or _says_cache(hook, date):
         return host.ERA
-    if "next_sequence_length" in words or ("is_first_iteration" in words and "cache_position" not in words):
-        return min(Era.NEXT_LENGTH, host.ERA)
-    # Releases 4.38 to 4.41 had cache positions, but still began with None. Their hooks ask for the longest length.
-    is_later = "cache_position" in words and "get_max_length" not in words
-    return min(Era.CACHE_POSITION if is_later else Era.PAST_LENGTH, host.ERA)
+    if words.isdisjoint(_OLD_WORDS) and "cache_position" not in parameters_of(hook):
+        shown = host.era_of(date.last)
+    elif "next_sequence_length" in words or ("is_first_iteration" in words and "cache_position" not in words):
+        shown = Era.NEXT_LENGTH
+    else:
+        # Releases 4.38 to 4.41 had cache positions, but still began with None. Their hooks ask for the longest length.
+        shown = Era.CACHE_POSITION if "cache_position" in words and "get_max_length" not in words else Era.PAST_LENGTH
+    return min(max(shown, host.era_of(date.first)), host.ERA)
 
 
 class Conventions:
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, caller: Date) -> None:
+        self.model, self.caller, self.patched = model, caller, state.written_for(model)
         base = getattr(model, "base_model", None)
         self.decoder: Any = base if family_of(base) else getattr(base, "decoder", None)
         self.family: Family | None = None if model.config.is_encoder_decoder else family_of(self.decoder)
         self.prepare, self.update = own_hook(model, PREPARE), own_hook(model, UPDATE)
         self.prepare_words, self.update_words = words_of(self.prepare), words_of(self.update)
-        self.prepare_era, self.update_era = era_of(self.prepare), era_of(self.update)
+        self.prepare_era, self.update_era = era_of(self.prepare, self.patched), era_of(self.update, self.patched)
         self.forward = users_function(model.forward)
-        self.found = survey(self.family, self.decoder) if self.family else Survey([], [])
+        self.forward_date = date_of_function(self.forward, self.patched)
+        self.found = survey(self.family, self.decoder, caller) if self.family else Survey([], [], caller)
         #: Set if the bridge translates the calls inside the model.
         self.release = self.found.release
         self.has_own_attention = not self.found.is_stock or self.found.is_translated or self.found.decoder is not None
@@ -70,16 +83,24 @@ class Conventions:
     @cached_property
     def keyword(self) -> str:
         """The name under which the model's forward takes the cache."""
-        reads_old_name = self.forward and "past_key_values" in words_of(self.forward) and not _says_cache(self.forward)
+        reads_old_name = (
+            self.forward
+            and "past_key_values" in words_of(self.forward)
+            and not _says_cache(self.forward, self.forward_date)
+        )
         return "past_key_values" if reads_old_name else find_keyword(self.parameters) or host.CACHE_KEYWORD
 
     @cached_property
     def knows_cache_objects(self) -> bool:
-        if self.forward is None or self.family is not None:
+        date = self.forward_date
+        if self.forward is None or self.family is not None or self.keyword == "cache":
+            return True
+        if not date.may_predate(history.CACHE_FOR_EVERY_MODEL):
             return True
         owners = (type(self.model), type(getattr(self.model, "base_model", None)))
         scopes = [self.forward.__globals__, *(vars(sys.modules.get(cls.__module__, sys)) for cls in owners)]
-        return any(name.endswith("Cache") for scope in scopes for name in scope)
+        classes = (value for scope in scopes for value in scope.values() if isinstance(value, type))
+        return any(cls.__name__.endswith("Cache") for cls in classes) or "get_seq_length" in names_in(self.forward)
 
     @cached_property
     def is_old(self) -> bool:
@@ -88,7 +109,7 @@ class Conventions:
             return True
         if "cache_position" in self.prepare_words and has(history.NO_DEFAULT_CACHE):
             return True
-        if self.forward is None or find_keyword({self.keyword} & words_of(self.forward)) is None:
+        if self.forward is None or self.keyword == "cache" or self.keyword not in words_of(self.forward):
             return False
         return (
             self.keyword != host.CACHE_KEYWORD
@@ -98,35 +119,50 @@ class Conventions:
         )
 
     @property
+    def has_hooks(self) -> bool:
+        return self.prepare is not None or self.update is not None
+
+    @property
     def is_stock(self) -> bool:
         return self.forward is None and not self.is_old and not self.has_own_attention
 
     @cached_property
     def runs_untranslated(self) -> bool:
         """Whether the model, given the host's own cache, needs nothing from the bridge."""
-        has_no_hooks = self.prepare is None and self.update is None
-        return self.is_stock and has_no_hooks and self.family is not None and not self.family.host_returns_tuples
+        return self.is_stock and not self.has_hooks and self.family is not None and not self.family.host_returns_tuples
 
     @property
     def trims_mask(self) -> bool:
         """Whether the stock hook once cut the mask to what the cache can hold, before it took positions from it."""
-        release = self.release or state.written_for(self.model)
-        return self.prepare is None and release is not None and release < history.UNTRIMMED_MASK
+        return self.prepare is None and (self.release or self.caller.last) < history.UNTRIMMED_MASK
 
     @property
     def is_bridged(self) -> bool:
-        return state.is_bridged(self.model) or (self.family is not None and state.is_bridged(self.decoder))
+        return any(
+            state.is_bridged(part, self.caller) for part in (self.model, self.decoder if self.family else self.model)
+        )
 
     @property
     def starts_with_none(self) -> bool:
-        return (self.prepare is not None and self.prepare_era is Era.PAST_LENGTH) or not self.knows_cache_objects
+        if self.prepare is None or not self.knows_cache_objects:
+            return not self.knows_cache_objects
+        if self.prepare_era is not Era.CACHE_POSITION:
+            return self.prepare_era is Era.PAST_LENGTH
+        return not self._supports_cache_class or self.prepare_words.isdisjoint(_CACHE_WORDS)
+
+    @property
+    def _supports_cache_class(self) -> bool:
+        """Before every model was given a Cache, only one whose class or stock base said so was."""
+        date, cls = date_of_function(self.prepare, self.patched), type(self.model)
+        if self.family is not None:
+            return not date.predates(self.family.milestones.takes_cache)
+        has_stock_base = any(base.__module__.startswith("transformers.models.") for base in cls.__mro__)
+        return not date.predates(history.CACHE_FOR_EVERY_MODEL) or getattr(cls, "_supports_cache_class", has_stock_base)
 
     @property
     def branches_on_tuples(self) -> bool:
         """Whether the model's own preparation got tuples back from the stock forward, and tells them from a Cache."""
-        written_for = state.written_for(self.model)
-        is_early = self.prepare_era is Era.PAST_LENGTH and host.era_of(written_for or OLDEST) is Era.PAST_LENGTH
-        return is_early and "Cache" in self.prepare_words
+        return self.starts_with_none and "Cache" in self.prepare_words
 
     @property
     def positions_follow_mask(self) -> bool:

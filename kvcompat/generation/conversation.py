@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kvcompat.caches.memory import Memory
+from kvcompat.caches.memory import Memory, decode
 
 
 def has_ended(generated: torch.Tensor, ends: list[int]) -> torch.Tensor:
@@ -34,8 +34,7 @@ class Conversation:
 
     def ids(self, sequences: torch.Tensor) -> torch.Tensor:
         """With a real id wherever `tokens` has padding or an unknown token."""
-        tokens = self.tokens(sequences)
-        return tokens.masked_fill(tokens < 0, self.pad)
+        return decode(self.tokens(sequences), self.pad)
 
     def is_running(self, sequences: torch.Tensor) -> torch.Tensor:
         return ~has_ended(self.generated(sequences), self.ends).any(dim=1)

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 import torch
 
-from kvcompat.caches.memory import PAD
+from kvcompat.caches.memory import PAD, decode
 
 # Of the places where the last token has occurred, the one with the longest matching run before it wins.
 _LONGEST_RUN = 8
@@ -48,7 +48,7 @@ class Assistant:
             self.count = self.count + 2 if tokens.shape[1] > self._all_accepted_at else max(self.count - 1, 1)
         history = tokens.to(self.model.device)
         outputs = self.model.generate(
-            history.clamp(min=0),
+            decode(history, 0),
             attention_mask=(history != PAD).long(),
             past_key_values=self.cache,
             cache_input="history",

@@ -21,15 +21,19 @@ def finish(run: Run, sequences: torch.Tensor) -> Any:
     cache, generated = run.cache, run.talk.generated(sequences)
     if cache is None or run.steps.is_seq2seq:
         return cache
-    prompt = run.talk.prompt[:: run.request.copies]
-    prompt = prompt.repeat_interleave(len(generated) // len(prompt), dim=0)
-    tokens = torch.cat((prompt, _without_filler(generated, run.request)), dim=1)
+    tokens = joined(run.talk.prompt[:: run.request.copies], generated, run.request)
     if run.steps.has_beams:
         return _of_best_beams(run, cache, tokens)
     # Contrastive search feeds the last token too. A host that looks for stops a step late takes that step back.
     is_pending = not run.request.setting("penalty_alpha")
     remember(cache, Memory((tokens,), min(run.seen, tokens.shape[1] - is_pending), run.talk.offset))
     return cache
+
+
+def joined(prompt: torch.Tensor, generated: torch.Tensor, request: Request) -> torch.Tensor:
+    """A row of tokens for each returned sequence."""
+    prompt = prompt.repeat_interleave(len(generated) // len(prompt), dim=0)
+    return torch.cat((prompt, _without_filler(generated, request)), dim=1)
 
 
 def _without_filler(generated: torch.Tensor, request: Request) -> torch.Tensor:

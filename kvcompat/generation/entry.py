@@ -10,11 +10,12 @@ from kvcompat import history
 from kvcompat.bridge import bounded_run, state
 from kvcompat.bridge.ownership import calls_for_pairs
 from kvcompat.caches.forms import is_pairs, reported_length
-from kvcompat.caches.memory import Memory, recall, remember
+from kvcompat.caches.memory import Memory, recall
 from kvcompat.caches.pairs import PairCache
 from kvcompat.context import assigned
+from kvcompat.dating.dates import CURRENT
 from kvcompat.errors import CompatError
-from kvcompat.generation import ending, handover, links, recording, speculation, stop_strings, turn
+from kvcompat.generation import ending, handover, hosted, links, recording, speculation, stop_strings, turn
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.old import loops
 from kvcompat.generation.request import Request
@@ -22,21 +23,24 @@ from kvcompat.generation.reversal import copied
 from kvcompat.generation.run import Run, current_run
 from kvcompat.host import generation as host
 from kvcompat.host.cache import given_cache
-from kvcompat.host.version import came_after, has
+from kvcompat.host.version import has
 from kvcompat.process import process
 
 
 def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        conventions = Conventions(self, state.date_for(self))
+        is_nested = conventions.caller is CURRENT and recording.is_paused.get() and not conventions.is_old
+        if is_nested or not (_concerns_us(conventions, given_cache(kwargs), kwargs) or loops.are_replaced(self)):
+            return original(self, *args, **kwargs)
+        request = Request(original, self, args, kwargs)
+        outputs = _dispatch(original, request, conventions, partial(original, self, *args, **kwargs))
+        return _with_leading_bos(request, conventions, outputs)
+
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not process.is_installed or kwargs.get("custom_generate") or kwargs.get("cache_implementation") == "paged":
             return original(self, *args, **kwargs)
-        conventions = Conventions(self)
-        if not (_concerns_us(conventions, given_cache(kwargs), kwargs) or loops.are_replaced(self)):
-            return original(self, *args, **kwargs)
-        request = Request(original, self, args, kwargs)
-        return _with_leading_bos(
-            request, _dispatch(original, request, conventions, partial(original, self, *args, **kwargs))
-        )
+        return state.by_keyword(run, self, *args, **kwargs)
 
     return generate
 
@@ -44,26 +48,22 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
 def _dispatch(
     original: Callable[..., Any], request: Request, conventions: Conventions, as_given: Callable[[], Any]
 ) -> Any:
-    model = request.model
-    if is_drafting := speculation.wants_drafts(request):
-        speculation.refuse_recurrent(model)
+    is_drafting = speculation.wants_drafts(request)
     if not _has_work(request, conventions, is_drafting):
         with assigned(recording.is_paused, True):
             return as_given()
-    for part in (model, conventions.decoder) if conventions.family else (model,):
-        state.bridge(part)
     if loops.is_users(request):
         return _with_own_loop(original, request)
     stop_strings.supply(request)
-    if is_drafting and speculation.host_assists_rightly(request, conventions):
-        return _with_last_token(request, original(model, **request.arguments))
     with torch.no_grad():
         return _generate(original, request, conventions, is_drafting)
 
 
 def _concerns_us(conventions: Conventions, cache: Any, kwargs: dict[str, Any]) -> bool:
     family, decoder = conventions.family, conventions.decoder
-    if family is not None and (bounded_run.claim(decoder, cache) or calls_for_pairs(family, decoder, cache)):
+    if family is not None and (
+        bounded_run.claim(decoder, cache) or calls_for_pairs(family, decoder, cache, conventions.caller)
+    ):
         return True
     is_refused = is_pairs(cache) and has(history.REFUSES_TUPLES)
     return conventions.is_bridged or conventions.is_old or is_refused or "cache_input" in kwargs
@@ -81,20 +81,49 @@ def _has_work(request: Request, conventions: Conventions, is_drafting: bool) -> 
 
 
 def _generate(original: Callable[..., Any], request: Request, conventions: Conventions, is_drafting: bool) -> Any:
-    given, drafts = request.cache, None
+    given, is_hosts = request.cache, hosted.suits(request, conventions)
     if given is not None and request.has("cache_implementation"):
         raise CompatError("generate was given both a cache and cache_implementation. Leave out one of the two.")
-    if is_drafting:
-        drafts = speculation.Speculation(request, conventions, speculation.drafter_for(request))
+    if is_drafting and not is_hosts:
+        speculation.refuse_irreversible(request)
     loan = handover.loan(request, conventions)
-    cache = loan.start.working_copy() if loan else copied(given)
+    cache = (
+        copied(given) if loan is None else loan.start.for_host() if loan.start.is_hosts else loan.start.working_copy()
+    )
     remembered = recall(cache)
-    begun = _begin(request, conventions, cache) if remembered or reported_length(cache) else None
+    # A hook for the host may have filled the cache with more than the input, as prompt tuning does.
+    is_filled = remembered or (reported_length(cache) and not (is_hosts and conventions.has_hooks))
+    begun = _begin(request, conventions, cache) if is_filled else None
     cache = begun.cache if begun else cache
     if not (begun and begun.memory.seen) and not handover.is_wanted_empty(cache, conventions):
         cache = None
     if cache is not None:
         request.take("cache_implementation")  # the model's default
+
+    if is_hosts and (begun is None or hosted.can_continue(request, conventions, begun)):
+        outputs, final = hosted.run(original, request, cache, begun)
+    else:
+        outputs, final = _run(original, request, conventions, cache, begun, remembered)
+    if final is not None:
+        final = handover.settled(loan, given, final)
+        recording.note_date(request.model, final)
+        if isinstance(outputs, Mapping):
+            outputs[host.CACHE_KEYWORD] = final  # type: ignore[index]
+    return outputs
+
+
+def _run(
+    original: Callable[..., Any],
+    request: Request,
+    conventions: Conventions,
+    cache: Any,
+    begun: turn.Turn | None,
+    remembered: Memory | None,
+) -> tuple[Any, Any]:
+    """The outputs, and the cache if anyone will see it."""
+    drafts = speculation.Speculation(request, conventions) if speculation.wants_drafts(request) else None
+    if begun and (mask := request.arguments.get("attention_mask")) is not None:
+        request.arguments["attention_mask"] = mask[:, -request.tokens().shape[1] :]
     if getattr(cache, "is_compileable", False):
         request.arguments[host.CACHE_KEYWORD] = cache  # the host compiles the steps if it sees one
 
@@ -106,16 +135,10 @@ def _generate(original: Callable[..., Any], request: Request, conventions: Conve
     except BaseException as error:
         ending.abandon(run, remembered, error)
         raise
-
     is_mapping = isinstance(outputs, Mapping)
-    if run.sequences is None or (not is_mapping and given is None):
-        return outputs
-    final = ending.finish(run, outputs["sequences"] if is_mapping else outputs)
-    if final is not None:
-        final = handover.settled(loan, given, final)
-        if is_mapping:
-            outputs[host.CACHE_KEYWORD] = final
-    return outputs
+    if run.sequences is None or (not is_mapping and request.cache is None):
+        return outputs, None
+    return outputs, ending.finish(run, outputs["sequences"] if is_mapping else outputs)
 
 
 def _begin(request: Request, conventions: Conventions, cache: Any) -> turn.Turn:
@@ -128,10 +151,7 @@ def _begin(request: Request, conventions: Conventions, cache: Any) -> turn.Turn:
         )
     if request.setting("is_assistant"):
         request.cache_input = "history"
-    begun = turn.begin(request, conventions, cache)
-    if (mask := request.arguments.get("attention_mask")) is not None:
-        request.arguments["attention_mask"] = mask[:, -request.tokens().shape[1] :]
-    return begun
+    return turn.begin(request, conventions, cache)
 
 
 def _with_own_loop(original: Callable[..., Any], request: Request) -> Any:
@@ -144,19 +164,11 @@ def _with_own_loop(original: Callable[..., Any], request: Request) -> Any:
     return original(request.model, **request.arguments, **({} if cache is None else {host.CACHE_KEYWORD: cache}))
 
 
-def _with_last_token(request: Request, outputs: Any) -> Any:
-    """The host has done it all, and the model has recorded what it was fed, but not what was picked last."""
-    cache = given_cache(outputs) if isinstance(outputs, Mapping) else None
-    if (memory := recall(cache)) and request.embeddings is None:
-        pending = outputs["sequences"][:, memory.seen :].to(memory.tokens)
-        remember(cache, Memory((*memory.pieces, pending), memory.seen, memory.offset))
-    return outputs
-
-
-def _with_leading_bos(request: Request, outputs: Any) -> Any:
+def _with_leading_bos(request: Request, conventions: Conventions, outputs: Any) -> Any:
     model, bos = request.model, request.setting("bos_token_id")
     is_embedded = request.ids is None and request.embeddings is not None and not model.config.is_encoder_decoder
-    if not (is_embedded and bos is not None and came_after(state.written_for(model), history.NO_LEADING_BOS)):
+    change, subject = history.NO_LEADING_BOS, "whether what is generated from embeddings begins with a BOS"
+    if not (is_embedded and bos is not None and has(change) and conventions.caller.means_old(change, subject)):
         return outputs
     if not isinstance(outputs, Mapping):
         return torch.nn.functional.pad(outputs, (1, 0), value=bos)

@@ -3,14 +3,17 @@
 from typing import Any
 
 from kvcompat.bridge.layout import check_depth
-from kvcompat.bridge.ownership import Loan, calls_for_pairs, meaning_of
+from kvcompat.bridge.ownership import Loan, calls_for_pairs, meaning_for, meaning_of
 from kvcompat.caches.forms import is_object, is_pairs, slots_of, tensors_in
 from kvcompat.caches.memory import recall, remember
 from kvcompat.caches.pairs import PairCache
+from kvcompat.dating.dates import CURRENT
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.reading import agree, rows_of
 from kvcompat.generation.request import Request
-from kvcompat.host.cache import is_plain
+from kvcompat.history.families import RETURNS_CACHE
+from kvcompat.history.releases import OLDEST
+from kvcompat.host.cache import is_plain, only_grows
 
 
 def is_wanted_empty(cache: Any, conventions: Conventions) -> bool:
@@ -25,7 +28,9 @@ def is_wanted_empty(cache: Any, conventions: Conventions) -> bool:
 def loan(request: Request, conventions: Conventions) -> Loan | None:
     """For the caches that stand for tuples, whose owner decides whether they change."""
     family, decoder, given = conventions.family, conventions.decoder, request.cache
-    if is_object(given) or not (isinstance(given, PairCache) or (family and calls_for_pairs(family, decoder, given))):
+    if is_object(given) or not (
+        isinstance(given, PairCache) or (family and calls_for_pairs(family, decoder, given, conventions.caller))
+    ):
         return None
 
     def is_continued(cache: PairCache) -> bool:
@@ -38,12 +43,14 @@ def loan(request: Request, conventions: Conventions) -> Loan | None:
 
     def fits(cache: PairCache) -> bool:
         """Of a cache and what a model has since made of it, the longer one that the input continues."""
-        is_outgrown = cache is given and cache.line is not None and is_continued(PairCache(cache.line.slots))
+        is_outgrown = cache is given and cache.line is not None and is_continued(cache.line.latest)
         return is_continued(cache) and not is_outgrown
 
-    meaning = meaning_of(family, decoder, conventions.found) if family else None
-    lent = Loan(given, meaning, family, fits)
-    if family:
+    caller = conventions.caller
+    change = family.milestones.returns_cache if family else RETURNS_CACHE.get(request.model.config.model_type, OLDEST)
+    meaning = meaning_of(family, conventions.found) if family else meaning_for(caller, change)
+    lent = Loan(given, meaning, change, fits, insists=caller is CURRENT)
+    if family and not lent.start.is_hosts:
         check_depth(len(lent.start), len(family.layers(decoder)))
     return lent
 
@@ -51,10 +58,18 @@ def loan(request: Request, conventions: Conventions) -> Loan | None:
 def settled(loan: Loan | None, given: Any, final: Any) -> Any:
     """What the caller gets back."""
     if is_object(given) and final is not given and is_plain(given):  # a model that speaks tuples was handed an object
-        loan = Loan(given, None, None, bool)
-    if loan is None or (is_object(final) and not is_plain(final)):
+        loan = Loan(given, None, OLDEST, bool)
+    is_hosts = only_grows(final) and not is_object(given)
+    if loan is None or (is_object(final) and not (is_plain(final) or is_hosts)):
         return final
     memory = recall(final)
-    result = loan.settle(final.fork() if isinstance(final, PairCache) else PairCache(slots_of(final)))
+    pairs = (
+        final.fork()
+        if isinstance(final, PairCache)
+        else PairCache.adopt(final)
+        if is_hosts
+        else PairCache(slots_of(final))
+    )
+    result = loan.settle(pairs)
     remember(result, memory)
     return result

@@ -9,12 +9,12 @@ import torch
 from kvcompat.caches.bounded import BoundedCache
 from kvcompat.caches.pairs import PairCache
 from kvcompat.context import assigned
+from kvcompat.dating.functions import accepted
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.feeding import Inputs, keep_last, tokens_of
 from kvcompat.host import generation as host
 from kvcompat.host.cache import DynamicCache, find_keyword, given_cache, without_cache
 from kvcompat.host.generation import Era
-from kvcompat.introspection.functions import accepted
 
 LOGIT_COUNTS = ("logits_to_keep", "num_logits_to_keep")
 _FOR_THE_HOOK_ONLY = ("next_sequence_length", "is_first_iteration")

@@ -12,8 +12,7 @@ from kvcompat.bridge import positional, state
 from kvcompat.bridge.families import decoders
 from kvcompat.caches.forms import is_object, reported_length
 from kvcompat.caches.memory import PAD, UNKNOWN, Memory, encode, recall, remember
-from kvcompat.caches.pairs import PairCache
-from kvcompat.context import assigned
+from kvcompat.caches.pairs import WRITTEN_FOR, PairCache
 from kvcompat.generation.feeding import cache_after
 from kvcompat.generation.run import current_run
 from kvcompat.host.cache import acts_as_cache, given_cache
@@ -26,19 +25,32 @@ is_paused = ContextVar("is_paused", default=False)
 
 def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
     def _call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or not state.is_bridged(self):
+        if is_compiling():
             return original(self, *args, **kwargs)
         run = current_run.get()
         step = run.next_call if run is not None and run.model is self and not args else None
-        if step is None and is_paused.get():
+        if step is None and (is_paused.get() or not _is_bridged(self)):
             return original(self, *args, **kwargs)
-        with assigned(is_paused, True):
+        token = is_paused.set(True)  # `assigned` would show in the benchmark
+        try:
             if run is None or step is None:
                 return _recorded(partial(original, self), self, args, kwargs)
             run.next_call = None
             return step(partial(original, self), kwargs)
+        finally:
+            is_paused.reset(token)
 
     return _call_impl
+
+
+def _is_bridged(model: Any) -> bool:
+    return state.bridged(model) is not None or state.is_bridged(model, state.date_for(model))
+
+
+def note_date(model: Any, cache: Any) -> None:
+    """The `written_for` of `patch` holds for the model's callers, also in what they do with its caches."""
+    if (release := state.written_for(model)) and acts_as_cache(cache):
+        vars(cache)[WRITTEN_FOR] = release
 
 
 def _recorded(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -54,7 +66,7 @@ def _recorded(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwarg
     rows, count = inputs.shape[:2]
     memory, latest = _known(given, inputs, mask), None
     if isinstance(given, PairCache) and given.line is not None and given.is_stale:
-        latest = _known(PairCache(given.line.slots), inputs, mask)  # only the call can tell which of the two is meant
+        latest = _known(given.line.latest, inputs, mask)  # only the call can tell which of the two is meant
     elif memory.seen and getattr(mask, "shape", None) == (rows, count) and "attention_mask" in kwargs:
         kwargs = {
             **kwargs,
@@ -69,6 +81,7 @@ def _recorded(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwarg
     returned = given_cache(outputs) if isinstance(outputs, Mapping) else _cache_among(outputs)
     if latest is not None and reported_length(returned) == latest.seen + count:
         memory, is_appended = latest, True
+    note_date(model, returned)
     if returned is None or memory.rows != rows:
         return outputs
     if has_mask := getattr(mask, "ndim", 0) == 2:

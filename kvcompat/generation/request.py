@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from kvcompat.caches.memory import encode
+from kvcompat.dating.functions import named, parameter_names
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import given_cache, without_cache
 from kvcompat.host.generation import setting
-from kvcompat.introspection.functions import named, parameter_names
 
 
 class Request:

@@ -9,9 +9,9 @@ from kvcompat.caches.bounded import BoundedCache
 from kvcompat.caches.crop import cut, has_own_state
 from kvcompat.caches.forms import is_object, tensors_in
 from kvcompat.caches.pairs import PairCache
+from kvcompat.dating.origin import users_method
 from kvcompat.errors import CompatError
 from kvcompat.host import layers as host_layers
-from kvcompat.introspection.origin import users_method
 
 _NOT_STATE = ("_parameters", "_buffers", "_modules", "_kvcompat", "cos", "sin", "freq", "bias")
 

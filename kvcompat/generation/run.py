@@ -13,6 +13,7 @@ import torch
 from kvcompat.caches.crop import cut
 from kvcompat.caches.memory import encode, remember
 from kvcompat.caches.pairs import Meaning, PairCache
+from kvcompat.dating.functions import accepted
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.conversation import Conversation
 from kvcompat.generation.feeding import Feeder, Inputs, cache_after, tokens_of
@@ -24,7 +25,6 @@ from kvcompat.generation.turn import Turn
 from kvcompat.host import generation as host
 from kvcompat.host.cache import DynamicCache, cache_of, given_cache, without_cache
 from kvcompat.host.generation import Era
-from kvcompat.introspection.functions import accepted
 
 Model = Callable[..., Any]
 
@@ -119,7 +119,8 @@ class Run:
 
     def _call(self, model: Model, inputs: Inputs) -> Any:
         self.is_in_model = True
-        outputs = self.feeder.feed(model, inputs, self.seen, logits=1)
+        seen = 0 if given_cache(inputs) is None else self.seen  # the model's own hook may start afresh
+        outputs = self.feeder.feed(model, inputs, seen, logits=1)
         self._advance(cache_after(given_cache(inputs), outputs), drafts=0)
         return outputs
 

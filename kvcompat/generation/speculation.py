@@ -37,20 +37,24 @@ def wants_drafts(request: Request) -> bool:
     )
 
 
-def host_assists_rightly(request: Request, conventions: Conventions) -> bool:
-    """It takes one row and a cache of its own making, and looks for stops only after all the tokens of a step."""
-    is_ordinary = conventions.is_stock and not request.has_other_stops
-    is_fresh = request.cache is None and (request.ids is None or len(request.ids) == 1)
-    is_lookup = request.setting("prompt_lookup_num_tokens") is not None
-    return not is_lookup and is_ordinary and is_fresh and (has(history.ASSISTS_WITH_A_CACHE) or _is_exotic(request))
+def host_drafts_rightly(request: Request, conventions: Conventions) -> bool:
+    """It takes one row, and looks for stops only after all the tokens of a step. Code that knows it expects that."""
+    if request.ids is not None and len(request.ids) > 1:
+        return False
+    if _is_exotic(request) or not conventions.caller.may_predate(history.LOOKUP_WITHOUT_EOS):
+        return has(history.LOOKUP_WITHOUT_EOS) or request.setting("prompt_lookup_num_tokens") is None
+    is_ordinary = conventions.is_stock and not request.has_other_stops and request.cache is None
+    return is_ordinary and request.setting("prompt_lookup_num_tokens") is None and has(history.ASSISTS_WITH_A_CACHE)
 
 
 def _is_exotic(request: Request) -> bool:
     return request.arguments.get("assistant_tokenizer") is not None or bool(request.setting("assistant_early_exit"))
 
 
-def refuse_recurrent(model: Any) -> None:
-    if host.has_recurrent_state(model):
+def refuse_irreversible(request: Request) -> None:
+    if isinstance(request.cache, BoundedCache):
+        raise _irreversible()
+    if host.has_recurrent_state(model := request.model):
         raise CompatError(
             f"{type(model).__name__} keeps a recurrent state, not only a key-value cache, so drafted tokens cannot be "
             "taken back. Generate without prompt_lookup_num_tokens or assistant_model."
@@ -64,7 +68,7 @@ def _irreversible() -> CompatError:
     )
 
 
-def drafter_for(request: Request) -> Drafter:
+def _drafter_for(request: Request) -> Drafter:
     if _is_exotic(request):
         raise CompatError(
             f"transformers {VERSION} drafts with another tokenizer, or by early exit, only for one row of a stock "
@@ -81,16 +85,15 @@ def drafter_for(request: Request) -> Drafter:
 
 
 class Speculation:
-    def __init__(self, request: Request, conventions: Conventions, drafter: Drafter) -> None:
-        if isinstance(request.cache, BoundedCache):
-            raise _irreversible()
+    def __init__(self, request: Request, conventions: Conventions) -> None:
+        refuse_irreversible(request)
         if request.setting("use_cache") is False:
             raise CompatError("Drafting tokens needs a cache, but use_cache is False.")
         if request.setting("cache_implementation") in ("hybrid", "sliding_window"):
             request.take("cache_implementation")  # a window that is written over cannot be wound back
         if hasattr(request.model.generation_config, "disable_compile"):
             request.arguments["disable_compile"] = True  # a compiled step takes one token
-        self.model, self.drafter = request.model, drafter
+        self.model, self.drafter = request.model, _drafter_for(request)
         self.is_stock = conventions.is_stock
         self.is_on, self.is_checked, self.has_drafts = request.beams == 1, False, False
         #: Tokens that the cache holds ahead of the host, each with the outputs that follow from it.

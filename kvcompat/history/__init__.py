@@ -1,10 +1,10 @@
 """Which release of transformers changed what. No other module names a release.
 
 A pair is the first release with the change, and a `Period` the releases that had something for a while. What each model
-family did in its own time is in `families`, and the names that can no longer be imported are in `imports/removed.txt`.
+family did in its own time is in `families`, and the names that can no longer be imported are in `names`.
 """
 
-from kvcompat.release import Period, Release
+from kvcompat.history.releases import Period, Release
 
 # Calling layers and attention.
 PADDING_MASK = (4, 34)  # layers pass it to attention
@@ -14,6 +14,7 @@ FLASH_FUNCTION = (4, 43)  # `_flash_attention_forward` is no longer a method
 UNCAST_LOGITS = (4, 46)  # they were always float32
 PASSES_KEYWORDS = (4, 47)  # from the model's call down to attention
 TRANSPOSED_ATTENTION = (4, 48)  # the methods that attend return [batch, tokens, heads, size]
+NO_WEIGHTS_UNDER_SDPA = (4, 53)  # `output_attentions` no longer falls back on eager attention
 PLURAL_KEYWORD = (4, 56)  # attention takes `past_key_values`
 NO_HEAD_MASK = (5, 0)
 NO_CACHE_POSITION = (5, 4)
@@ -62,12 +63,14 @@ WARPER_TAKES_DEVICE = (4, 42)
 STARTS_WITH_A_CACHE = (4, 42)
 UNTRIMMED_MASK = (4, 43)  # the stock hook no longer cuts it to what the cache can hold
 ASSISTS_WITH_A_CACHE = (4, 47)  # an assistant's drafts are taken back from a Cache that `generate` made
+GENERATE_RETURNS_CACHE = (4, 49)  # where it had returned tuples
 GENERATE_NOT_INHERITED = (4, 50)
 MODEL_FILLS_GIVEN_CONFIG = (4, 50)
 CACHE_FOR_EVERY_MODEL = (4, 54)
 NO_BEAM_SCORERS = (4, 57)
 REFUSES_TUPLES = (5, 0)
 NEXT_SEQUENCE_LENGTH = (5, 3)
+LOOKUP_WITHOUT_EOS = (5, 13)  # prompt lookup no longer fails on it
 PREPARATION_NEEDS_MASK = Period((4, 38), (4, 39))
 PASSES_CACHE_POSITION = Period(CACHE_POSITION, NO_CACHE_POSITION)
 PASSES_NUM_LOGITS = Period((4, 45), (4, 49))

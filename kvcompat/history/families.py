@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from kvcompat import history
-from kvcompat.release import NEVER, OLDEST, Release
+from kvcompat.history.releases import NEVER, OLDEST, Release
 
 
 class Milestones(NamedTuple):

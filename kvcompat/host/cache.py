@@ -35,6 +35,7 @@ except ImportError:  # before 4.36
 HAS_CACHE_CLASSES = cache_utils is not None
 _LAYER = getattr(cache_utils, "DynamicLayer", None)
 HAS_LAYERS = _LAYER is not None
+_GROWING_LAYERS = frozenset({_LAYER, getattr(cache_utils, "DynamicSlidingWindowLayer", _LAYER)})
 
 #: Its own SinkCache, if it has one that can be built.
 HOST_SINK_CACHES: tuple[Any, ...] = (cache_utils.SinkCache,) if has(history.SINK_CACHE) else ()
@@ -103,6 +104,27 @@ def cache_of(pairs: Sequence[Pair], seen: int | None = None) -> Any:
     return cache
 
 
+def recast(cache: Any, cls: Any, shares_layers: bool = False) -> Any:
+    """Another object over the same tensors. Unless it shares the layers too, a model can extend each alone."""
+    twin, members = object.__new__(cls), dict(cache.__dict__)
+    if not shares_layers:
+        members |= {name: members[name].copy() for name in STORAGE[:3] if name in members}
+        for index, layer in enumerate(layers := members.get("layers", ())):
+            layers[index] = copy = object.__new__(type(layer))
+            copy.__dict__ = layer.__dict__.copy()
+    twin.__dict__.update(members)
+    return twin
+
+
+def only_grows(cache: Any) -> bool:
+    """Whether a model replaces this cache's tensors and never writes into them, so that `recast` forks it."""
+    if type(cache) is not DynamicCache:
+        return False
+    members = vars(cache)
+    is_simple = not members.get("offloading") and members.get("cache_processor") is None
+    return is_simple and _GROWING_LAYERS.issuperset(map(type, members.get("layers", ())))
+
+
 def plain_layer(keys: torch.Tensor | None = None, values: torch.Tensor | None = None) -> Any:
     """A layer that keeps every token, starting with these."""
     assert _LAYER is not None
@@ -129,6 +151,22 @@ def has_slid_at(cache: Any, layer_idx: int) -> bool:
 def slides(cache: Any) -> bool:
     layers = getattr(cache, "layers", None)
     return isinstance(layers, list) and any(map(is_sliding, layers))
+
+
+class SlidError(CompatError, AttributeError):
+    """Also an AttributeError, so that code which probes for the lists goes on to its other branch."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "This cache has dropped the tokens that left its sliding window, where old releases kept them all. Name "
+            'the release of your code, as in kvcompat.patch(model, written_for="4.47"), or pass a DynamicCache() with '
+            "no config."
+        )
+
+
+def check_whole(cache: Any) -> None:
+    if any(has_slid(layer) for layer in vars(cache).get("layers", ()) if "sliding_window" in layer.__dict__):
+        raise SlidError
 
 
 def stop_sliding(cache: Any) -> None:

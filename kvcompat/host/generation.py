@@ -5,8 +5,8 @@ from enum import IntEnum, auto
 from typing import Any
 
 from kvcompat import history
+from kvcompat.history.releases import Release
 from kvcompat.host.version import RELEASE, has
-from kvcompat.release import Release
 
 
 class Era(IntEnum):

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 import transformers
 
+from kvcompat.dating.register import register
 from kvcompat.errors import CompatError, CompatWarning
-from kvcompat.release import NEWEST, OLDEST, Period, Release, parse, spell
+from kvcompat.history.releases import NEWEST, OLDEST, Period, Release, parse, spell
 
 VERSION: str = transformers.__version__
 RELEASE = parse(VERSION)
+register.change(host=RELEASE)
 
 
 def has(change: Release | Period) -> bool:
@@ -19,9 +21,9 @@ def has(change: Release | Period) -> bool:
     return RELEASE in change if isinstance(change, Period) else change <= RELEASE
 
 
-def came_after(written_for: Release | None, change: Release) -> bool:
+def came_after(release: Release, change: Release) -> bool:
     """Whether the installed release has a change that the named one lacked."""
-    return (written_for or RELEASE) < change <= RELEASE
+    return release < change <= RELEASE
 
 
 def checkpoints_itself(forward: Any) -> bool:

@@ -8,13 +8,13 @@ from typing import Any
 
 from transformers.utils.import_utils import _LazyModule
 
+from kvcompat.dating.callers import importer
+from kvcompat.dating.probes import is_probe, is_star_import
+from kvcompat.dating.register import date_of_frame, register
+from kvcompat.history.names import removed_from, sections
 from kvcompat.host.version import RELEASE
 from kvcompat.imports import lookup
-from kvcompat.imports.table import removed_from, sections
-from kvcompat.introspection.callers import importer
-from kvcompat.introspection.probes import is_probe, is_star_import
 from kvcompat.journal import journal
-from kvcompat.process import process
 
 
 def apply() -> None:
@@ -30,6 +30,7 @@ def apply() -> None:
 
 def _asking_last(original: Callable[[Any, str], Any]) -> Any:
     def __getattr__(module: ModuleType, name: str) -> Any:
+        register.note_running(sys._getframe(1))
         try:
             return original(module, name)
         except (AttributeError, ImportError):
@@ -53,6 +54,7 @@ def _equip(path: str) -> None:
 
     def __getattr__(name: str) -> Any:
         frame = sys._getframe(1)
+        register.note_running(frame)
         if name == "__all__" and importer(frame) and is_star_import(frame) and (names.get("__file__") or not own):
             return _old_exports(path, exports, frame)
         if name == "__all__" and exports is not None:
@@ -73,7 +75,7 @@ def _old_exports(path: str, exports: Sequence[str] | None, frame: FrameType) -> 
     """Today's names and the old ones, except that an old one replaces no name which the importer already has."""
     present = [name for name in vars(sys.modules[path]) if name[0] != "_"]
     old = [*present, *(name for name in removed_from(path, RELEASE) if name[0] != "_")]
-    taken = () if process.written_for else frame.f_locals
+    taken = () if date_of_frame(frame).is_old else frame.f_locals
     return [*(present if exports is None else exports), *(name for name in old if name not in taken)]
 
 

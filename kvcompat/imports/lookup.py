@@ -6,13 +6,13 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from kvcompat.dating.callers import importer
+from kvcompat.dating.probes import is_probe
+from kvcompat.dating.register import date_of_frame
+from kvcompat.history.names import Removed, removed_from
 from kvcompat.host.version import RELEASE
 from kvcompat.imports import rebuilt
 from kvcompat.imports.placeholder import Placeholder, placeholder
-from kvcompat.imports.table import Removed, removed_from
-from kvcompat.introspection.callers import importer
-from kvcompat.introspection.probes import is_probe
-from kvcompat.process import process
 
 ABSENT = object()
 
@@ -27,8 +27,8 @@ def answer(module: str, name: str, frame: FrameType) -> Any:
         return ABSENT
     if not is_probe(user):
         return resolve(module, name)
-    # The whole process is old code, so its probes find what they found then, if it works.
-    if process.written_for and process.written_for <= removed.last:
+    # Old code's probes find what they found then, if it works.
+    if date_of_frame(user).last <= removed.last:
         return ABSENT if isinstance(value := resolve(module, name), Placeholder) else value
     return ABSENT
 

@@ -4,8 +4,8 @@ from abc import ABCMeta
 from typing import Any, NoReturn
 
 from kvcompat.errors import CompatError
+from kvcompat.history.releases import Release, spell
 from kvcompat.host.version import VERSION
-from kvcompat.release import Release, spell
 
 
 def _refuse(cls: Any, *args: Any, **kwargs: Any) -> NoReturn:

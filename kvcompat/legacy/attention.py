@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from kvcompat import history
+from kvcompat.history.releases import Release
 from kvcompat.host.cache import Pair
 from kvcompat.legacy.attributes import Changed, Restored, kept, own
 from kvcompat.legacy.calls import old_call
 from kvcompat.legacy.rope import Rope, shared
 from kvcompat.legacy.rotary import RotaryEmbedding
-from kvcompat.release import Release
 
 
 class CacheLayer(NamedTuple):

@@ -1,12 +1,17 @@
 """Attributes that modules once set in `__init__`, computed when old code asks for them."""
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
+from kvcompat.dating.callers import accessing_frame, home, is_outside
+from kvcompat.dating.origin import is_library
+from kvcompat.dating.probes import is_probe
+from kvcompat.history.releases import NEVER, Release
 from kvcompat.host.compiler import is_compiling
-from kvcompat.introspection.callers import called_by_host
+from kvcompat.journal import journal
+from kvcompat.legacy.askers import is_current_probe
 from kvcompat.legacy.calls import old_call
-from kvcompat.release import NEVER, Release
 
 KEPT = "_kvcompat_kept"
 
@@ -28,6 +33,46 @@ def absent(owner: Any, name: str) -> AttributeError:
     return AttributeError(f"{owner.__name__!r} object has no attribute {name!r}")
 
 
+def for_class(descriptor: Any, owner: Any, name: str) -> Any:
+    """What a class gives for a member that only instances have. `dir` lists it, so a plain read must not fail."""
+    if not is_compiling() and is_outside(frame := accessing_frame()) and not is_probe(frame):
+        return descriptor
+    raise absent(owner, name)
+
+
+def is_hidden(frame: FrameType, cache: Any = None) -> bool:
+    """Whether a restored attribute is to seem absent to this frame."""
+    return is_library(home(frame)) or is_current_probe(frame, cache)
+
+
+class _Revived:
+    """A class's member that the host has dropped. Current code that probes for it does not find it."""
+
+    def __init__(self, name: str, member: Any) -> None:
+        self.name, self.member, self.bind = name, member, getattr(member, "__get__", None)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if not is_compiling() and is_current_probe(accessing_frame(), instance):
+            raise absent(owner, self.name)
+        return self.bind(instance, owner) if self.bind else self.member
+
+
+class _RevivedProperty(_Revived):
+    def __set__(self, instance: Any, value: Any) -> None:
+        self.member.__set__(instance, value)
+
+
+def revive(owner: Any, name: str, member: Any, replaces: bool = False) -> None:
+    """Give a class a member back. If the host still has one of that name, it stays unless this `replaces` it."""
+    if hasattr(owner, name):
+        if replaces:
+            journal.set(owner, name, member)
+    elif isinstance(member, Restored):
+        journal.set(owner, name, member)
+    else:
+        journal.set(owner, name, (_RevivedProperty if isinstance(member, property) else _Revived)(name, member))
+
+
 class Restored:
     """A fallback for a module's attribute. torch and transformers do not see it, so old code can still set it."""
 
@@ -42,7 +87,7 @@ class Restored:
             return self
         if (held := own(module, self.name)) is not None:
             return held
-        if (self.in_old_calls_only and old_call.get() is None) or called_by_host():
+        if (self.in_old_calls_only and old_call.get() is None) or is_hidden(accessing_frame()):
             raise AttributeError(self.name)  # hands over to Module.__getattr__
         return self.compute(module)
 
@@ -63,7 +108,7 @@ class Changed:
             return self
         value = own(module, self.name)
         if value is None:
-            if self.missing is None or called_by_host():
+            if self.missing is None or is_hidden(accessing_frame()):
                 raise AttributeError(self.name)
             return self.missing(module)
         call = old_call.get() if self.name in vars(module) and not is_compiling() else None

@@ -4,15 +4,14 @@ import sys
 from typing import Any
 
 from kvcompat import history
+from kvcompat.dating.origin import is_own, users_function
 from kvcompat.host.version import has
-from kvcompat.introspection.callers import predates
-from kvcompat.introspection.origin import is_own, users_function
 from kvcompat.journal import journal
-from kvcompat.release import NEVER
+from kvcompat.legacy.askers import date_asking
+from kvcompat.legacy.attributes import revive
 
 SUFFIXES = {"flash_attention_2": "FlashAttention2", "sdpa": "SdpaAttention"}
 RESTORED = "_kvcompat_restored"
-_KNOWS_BACKENDS = "Sdpa|FlashAttention2"
 
 
 class _AlsoNamed(str):
@@ -22,7 +21,7 @@ class _AlsoNamed(str):
     __hash__ = str.__hash__
 
     def _stands_for(self, other: object) -> bool:
-        return other == self.base and predates(sys._getframe(2), NEVER, _KNOWS_BACKENDS)
+        return other == self.base and date_asking(sys._getframe(2)).predates(history.BACKEND_CLASSES.first)
 
     def __eq__(self, other: object) -> bool:
         return str(self) == other or self._stands_for(other)
@@ -108,8 +107,8 @@ def restore(modeling: Any, prefix: str, attention_class: type) -> None:
             _answer_to(cls, attention_class.__name__)
     journal.add(modeling, registry_name(prefix), Registry(eager=attention_class, **subclasses(modeling, prefix)))
     if has(history.FLASH_FUNCTION):
-        journal.add(attention_class, "_flash_attention_forward", _flash_attention_forward)
-        journal.add(attention_class, "_flash_attn_uses_top_left_mask", False)
+        revive(attention_class, "_flash_attention_forward", _flash_attention_forward)
+        revive(attention_class, "_flash_attn_uses_top_left_mask", False)
 
 
 def _answer_to(cls: type, base: str) -> None:

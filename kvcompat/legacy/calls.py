@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvcompat.release import Release
+from kvcompat.history.releases import Release
 
 
 class OldCall(NamedTuple):

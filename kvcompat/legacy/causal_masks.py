@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from kvcompat.dating.callers import module_caller
+from kvcompat.dating.functions import named
+from kvcompat.dating.origin import users_method
 from kvcompat.host.cache import acts_as_cache, cache_utils, has_slid_at
 from kvcompat.host.compiler import is_compiling
-from kvcompat.introspection.callers import module_caller
-from kvcompat.introspection.functions import named
-from kvcompat.introspection.origin import users_method
 from kvcompat.journal import journal
 from kvcompat.legacy import backends, masks
+from kvcompat.legacy.attributes import revive
 from kvcompat.legacy.cache.lengths import limit
 from kvcompat.legacy.calls import old_call
 
@@ -129,6 +130,6 @@ def restore(modeling: Any, decoder_class: type) -> None:
         if current := journal.successor(vars(modeling).get(name)):
             journal.set(modeling, name, current)
     if not hasattr(decoder_class, _METHOD):
-        journal.set(decoder_class, _METHOD, update_causal_mask)
+        revive(decoder_class, _METHOD, update_causal_mask)
     elif not users_method(decoder_class, _METHOD):
         journal.wrap(decoder_class, _METHOD, _for_old_callers)

@@ -1,17 +1,16 @@
 """`rope_theta`, `rope_scaling` and their kin, on releases that keep them all in `rope_parameters`."""
 
+from types import FrameType
 from typing import Any
 
 from kvcompat import history
+from kvcompat.dating.callers import accessing_frame
 from kvcompat.host import rope
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import has
-from kvcompat.introspection.callers import accessing_frame, called_by_host, predates
 from kvcompat.journal import journal
-from kvcompat.legacy.attributes import absent
-
-# A file that says either of these knows the new layout.
-_MODERN = r"""rope_parameters|rope_scaling(\[|\.get\()["']rope_theta"""
+from kvcompat.legacy.askers import date_asking
+from kvcompat.legacy.attributes import absent, for_class, is_hidden
 
 
 class _Moved:
@@ -21,15 +20,21 @@ class _Moved:
         self.name, self.key = name, key
 
     def __get__(self, config: Any, owner: type | None = None) -> Any:
-        if config is not None:
-            if self.name in vars(config):
-                return vars(config)[self.name]
-            if not is_compiling() and self.key in rope.parameters(config) and not called_by_host():
-                return config.rope_parameters[self.key]
-        raise absent(owner or type(config), self.name)
+        if config is None:
+            return for_class(self, owner, self.name)
+        if self.name in vars(config):
+            return vars(config)[self.name]
+        if not is_compiling() and self.key in rope.parameters(config) and self._is_known_to(accessing_frame()):
+            return config.rope_parameters[self.key]
+        raise absent(type(config), self.name)
+
+    def _is_known_to(self, frame: FrameType) -> bool:
+        """Undated code that probes for it would fall back on a default, and so on other frequencies."""
+        return date_asking(frame).may_predate(history.ROPE_PARAMETERS) or not is_hidden(frame)
 
     def __set__(self, config: Any, value: Any) -> None:
-        if self.key in rope.parameters(config) and predates(accessing_frame(), history.ROPE_PARAMETERS, _MODERN):
+        # The host would ignore the write, so no code that works there depends on it.
+        if self.key in rope.parameters(config) and date_asking(accessing_frame()).may_predate(history.ROPE_PARAMETERS):
             config.rope_parameters = {**config.rope_parameters, self.key: value}
             vars(config).pop(self.name, None)
         else:
@@ -62,7 +67,9 @@ class _RopeScaling:
         self.host = host
 
     def __get__(self, config: Any, owner: type | None = None) -> Any:
-        if config is None or is_compiling() or not predates(accessing_frame(), history.ROPE_PARAMETERS, _MODERN):
+        if config is None or is_compiling():
+            return self.host.__get__(config, owner)
+        if not date_asking(accessing_frame()).means_old(history.ROPE_PARAMETERS, "what a config's rope_scaling holds"):
             return self.host.__get__(config, owner)
         if any(isinstance(value, dict) for value in rope.parameters(config).values()):
             return self.host.__get__(config, owner)  # a setting for each kind of layer has no old form

@@ -4,17 +4,23 @@ from typing import Any
 
 import transformers
 
+from kvcompat.dating.callers import accessing_frame
+from kvcompat.history.names import lifetime
+from kvcompat.host.version import RELEASE
 from kvcompat.journal import journal
+from kvcompat.legacy.askers import is_current_probe
 
 
 class _TopLevel:
     """transformers replaces its own module object while it loads, so a name set on one of them would get lost."""
 
     def __init__(self, name: str, value: Any) -> None:
-        self.name, self.value = name, value
+        self.name, self.value, self.is_removed = name, value, lifetime("transformers", name).last < RELEASE
 
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if getattr(module, "__name__", None) == "transformers":
+            if self.is_removed and is_current_probe(accessing_frame()):
+                raise AttributeError(self.name)
             return self.value
         if module is None or self.name not in vars(module):
             raise AttributeError(self.name)

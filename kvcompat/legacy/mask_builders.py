@@ -9,7 +9,7 @@ import transformers
 
 from kvcompat.journal import journal
 from kvcompat.legacy import backends, causal_masks, masks
-from kvcompat.legacy.attributes import Restored
+from kvcompat.legacy.attributes import Restored, revive
 
 _HOME = "modeling_attn_mask_utils"
 _BUILDERS = {
@@ -38,13 +38,13 @@ def restore(modeling: Any, decoder_class: type) -> None:
         journal.add(home, name, builder)
         journal.add(modeling, name, getattr(home, name))
     journal.add(modeling, _WITH_CACHE_POSITION, masks.prepare_4d_causal_attention_mask_with_cache_position)
-    journal.add(
+    revive(
         decoder_class, _WITH_CACHE_POSITION, staticmethod(masks.prepare_4d_causal_attention_mask_with_cache_position)
     )
-    journal.add(decoder_class, "_prepare_decoder_attention_mask", masks.prepare_decoder_attention_mask)
+    revive(decoder_class, "_prepare_decoder_attention_mask", masks.prepare_decoder_attention_mask)
     for name, backend in (("_use_sdpa", "sdpa"), ("_use_flash_attention_2", "flash_attention_2")):
-        journal.add(decoder_class, name, Restored(lambda decoder, it=backend: backends.of(decoder.config) == it))  # type: ignore[misc]
-    journal.add(decoder_class, "_attn_implementation", Restored(lambda decoder: backends.of(decoder.config)))
+        revive(decoder_class, name, Restored(lambda decoder, it=backend: backends.of(decoder.config) == it))  # type: ignore[misc]
+    revive(decoder_class, "_attn_implementation", Restored(lambda decoder: backends.of(decoder.config)))
     causal_masks.restore(modeling, decoder_class)
 
 

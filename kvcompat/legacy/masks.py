@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kvcompat.introspection.functions import named
+from kvcompat.dating.functions import named
 
 
 def additive(hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

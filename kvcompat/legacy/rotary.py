@@ -13,12 +13,13 @@ import torch
 from torch import nn
 
 from kvcompat import history
-from kvcompat.introspection.origin import users_method
+from kvcompat.dating.callers import caller_date
+from kvcompat.dating.dates import Date
+from kvcompat.dating.origin import users_method
+from kvcompat.history.releases import NEVER, OLDEST, Release
 from kvcompat.legacy.attributes import Restored, kept, own
 from kvcompat.legacy.calls import old_call
 from kvcompat.legacy.rope import Rope, Tables
-from kvcompat.process import process
-from kvcompat.release import OLDEST, Release
 
 #: The frequencies that a module was last seen with, their count of writes, and the verdict on them.
 _retuned: WeakKeyDictionary[Any, tuple[Any, int, bool]] = WeakKeyDictionary()
@@ -43,7 +44,12 @@ def _rope_from_attributes(rotary: Any) -> Rope:
 
 def _release(rotary: Any) -> Release:
     call = old_call.get()
-    return call.release if call else getattr(rotary, "written_for", None) or process.written_for or OLDEST
+    return call.release if call else getattr(rotary, "written_for", None) or _first_possible(caller_date())
+
+
+def _first_possible(date: Date) -> Release:
+    """Code that uses these modules is old, even if its date does not show it."""
+    return date.first if date.may_predate(NEVER) else OLDEST
 
 
 def _shaped(rotary: Any, table: torch.Tensor) -> torch.Tensor:

@@ -7,17 +7,16 @@ import torch
 from torch import nn
 
 from kvcompat import history
+from kvcompat.dating.callers import caller_date, module_called_by_host
+from kvcompat.dating.functions import named
+from kvcompat.dating.origin import users_function, users_method
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import RELEASE, came_after
-from kvcompat.introspection.callers import module_called_by_host
-from kvcompat.introspection.functions import named
-from kvcompat.introspection.origin import users_function, users_method
+from kvcompat.host.version import came_after
 from kvcompat.journal import journal
 from kvcompat.legacy import rope
-from kvcompat.legacy.attributes import kept, own
+from kvcompat.legacy.attributes import kept, own, revive
 from kvcompat.legacy.calls import old_call
 from kvcompat.legacy.rotary import RotaryEmbedding, build_own_tables, is_altered
-from kvcompat.process import process
 
 _OLD_ARGUMENTS = ("dim", "max_position_embeddings", "base", "device", "scaling_factor", "rope_type")
 _APPLY = "apply_rotary_pos_emb"
@@ -34,7 +33,7 @@ def takes_seq_len(rotary_class: type[nn.Module]) -> bool:
 def restore(modeling: Any, prefix: str, stock: Any, old: type[RotaryEmbedding]) -> None:
     """`old` is what `stock` was like in the tuple era."""
     for name in ("inv_freq", "max_seq_len_cached", "_set_cos_sin_cache"):
-        journal.add(stock, name, vars(RotaryEmbedding)[name])
+        revive(stock, name, vars(RotaryEmbedding)[name])
     for name in ("cos_cached", "sin_cached"):  # read-only properties in 4.38-4.40, which subclasses cannot fill
         journal.set(stock, name, vars(RotaryEmbedding)[name])
     journal.set(stock, "has_neox_quirks", old.has_neox_quirks)
@@ -85,7 +84,7 @@ def _is_old_caller() -> bool:
     """A length means the same to every release that takes one, but the tables that it gets differ."""
     if old_call.get():
         return True
-    return came_after(process.written_for, RELEASE) and not module_called_by_host()
+    return not module_called_by_host() and caller_date().is_old
 
 
 def _stretches_as_before(rotary: Any) -> bool:

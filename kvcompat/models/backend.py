@@ -5,11 +5,11 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from kvcompat import history
+from kvcompat.dating.callers import caller_date
 from kvcompat.history.families import RUNS_SDPA
 from kvcompat.host.version import has
 from kvcompat.journal import journal
-from kvcompat.models.authorship import is_old
-from kvcompat.process import process
+from kvcompat.models.authorship import may_be_old
 
 
 def restore() -> None:
@@ -22,14 +22,14 @@ def restore() -> None:
 def _ran_eager(config: Any) -> bool:
     """In half precision, the two backends differ by enough to change tokens."""
     first = RUNS_SDPA.get(config.model_type)
-    return bool(first and process.written_for and process.written_for < first)
+    return first is not None and caller_date().predates(first)
 
 
 def _choosing_as_before(original: Any) -> Any:
     def choose(model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> Any:
         if attn_implementation in (None, "sdpa") and not hasattr(model, "_supports_sdpa"):
             return "sdpa"  # a property that asks a part which is not built yet. Read from the class, it was true
-        if attn_implementation == "sdpa" and is_old(type(model)) and not model._supports_sdpa:
+        if attn_implementation == "sdpa" and may_be_old(type(model)) and not model._supports_sdpa:
             return "sdpa"  # the config is shared with a model that has it
         return original(model, attn_implementation or ("eager" if _ran_eager(model.config) else None), *args, **kwargs)
 
@@ -38,7 +38,7 @@ def _choosing_as_before(original: Any) -> Any:
 
 def _checking_as_before(original: Any) -> Any:
     def _check_and_enable_sdpa(cls: type, config: Any, hard_check_only: bool = False) -> Any:
-        is_settled = is_old(cls) if hard_check_only else _ran_eager(config)
+        is_settled = may_be_old(cls) if hard_check_only else _ran_eager(config)
         return config if is_settled else original(cls, config, hard_check_only)
 
     return _check_and_enable_sdpa

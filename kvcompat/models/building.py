@@ -18,10 +18,11 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from kvcompat import history
 from kvcompat.bridge.families import FAMILIES
 from kvcompat.context import assigned
+from kvcompat.dating.origin import is_own, users_method
 from kvcompat.host.loading import withholds_weights
 from kvcompat.host.version import has
-from kvcompat.introspection.origin import is_own, users_method
 from kvcompat.journal import journal
+from kvcompat.legacy.attributes import for_class
 from kvcompat.models import tying
 from kvcompat.models.authorship import is_old, parts_of
 
@@ -140,7 +141,9 @@ class _LatePostInit:
     """Does the bookkeeping of a `post_init` that was never called, when its result is first needed."""
 
     def __get__(self, model: Any, owner: type | None = None) -> Any:
-        if model is None or not is_own(type(model)):
+        if model is None:
+            return for_class(self, owner, "all_tied_weights_keys")
+        if not is_own(type(model)):
             raise AttributeError("all_tied_weights_keys")
         vars(model)["init_weights"] = lambda: None
         try:

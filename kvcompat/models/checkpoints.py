@@ -6,10 +6,10 @@ import transformers
 from transformers import PreTrainedModel, modeling_utils
 
 from kvcompat import history
+from kvcompat.dating.origin import is_own
 from kvcompat.host.version import has
-from kvcompat.introspection.origin import is_own
 from kvcompat.journal import journal
-from kvcompat.models.authorship import is_old, parts_of
+from kvcompat.models.authorship import may_be_old, parts_of
 
 
 def restore() -> None:
@@ -49,7 +49,7 @@ def _sparing_own_layout(original: Any) -> Any:
         conversions = original(model, *args, **kwargs)
         parts = parts_of(model)
         stock = {part.config.model_type for part in parts if not is_own(type(part))}
-        kinds = {part.config.model_type for part in parts if is_old(type(part))} - stock
+        kinds = {part.config.model_type for part in parts if may_be_old(type(part))} - stock
         unwanted = [step.target_patterns for kind in kinds for step in get_checkpoint_conversion_mapping(kind) or ()]
         return [step for step in conversions if step.target_patterns not in unwanted]
 

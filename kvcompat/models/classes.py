@@ -8,9 +8,9 @@ from transformers import PreTrainedModel
 
 from kvcompat import history
 from kvcompat.bridge.families import FAMILIES
+from kvcompat.dating.origin import defines, descendants
 from kvcompat.host.generation import CACHE_KEYWORD
 from kvcompat.host.version import has
-from kvcompat.introspection.origin import defines, descendants
 from kvcompat.journal import journal
 from kvcompat.models import other_families, tying
 

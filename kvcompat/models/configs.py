@@ -2,20 +2,20 @@
 
 import inspect
 from copy import copy
-from typing import Any, NoReturn
+from typing import Any
 
 from transformers import PretrainedConfig
 
 from kvcompat import history
+from kvcompat.dating.callers import accessing_frame, called_by_host, home, is_outside
+from kvcompat.dating.origin import is_own, own_classes, users_function
+from kvcompat.dating.probes import is_probe
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import has
-from kvcompat.introspection.callers import accessing_frame, called_by_host, home, is_outside
-from kvcompat.introspection.origin import own_classes, users_function
-from kvcompat.introspection.probes import is_probe
 from kvcompat.journal import journal
 from kvcompat.legacy import config as stock_config
-from kvcompat.legacy.attributes import absent
-from kvcompat.models.authorship import is_old
+from kvcompat.legacy.attributes import absent, for_class
+from kvcompat.models.authorship import is_old, may_be_old
 
 _MOVED = ("rope_theta", "partial_rotary_factor")
 _MODEL_DEFAULTS: dict[str, Any] = {
@@ -61,9 +61,11 @@ class _Default:
         self.name, self.value = name, value
 
     def __get__(self, config: Any, owner: type | None = None) -> Any:
-        if config is not None and not is_compiling():
+        if config is None:
+            return for_class(self, owner, self.name)
+        if not is_compiling():
             frame = accessing_frame()
-            if is_old(type(config)) and (self.name in _MODEL_DEFAULTS or is_outside(frame)):
+            if (self.name in _MODEL_DEFAULTS or is_outside(frame)) and is_old(type(config)):
                 return copy(self.value)
             if is_outside(frame) and not is_probe(frame):
                 return copy(self.value)
@@ -72,18 +74,18 @@ class _Default:
 
 def _unless_old(original: Any) -> Any:
     """transformers refuses to save, or generate with, a config that holds generation settings."""
-    return lambda config: {} if is_old(type(config)) else original(config)
+    return lambda config: {} if may_be_old(type(config)) else original(config)
 
 
 def _adapt(cls: Any) -> None:
-    if not is_old(cls):
+    if not is_own(cls):
         return
     # From 5.4, a class without a constructor is given one that skips its parent's.
     written = (vars(base)["__init__"] for base in own_classes(cls) if "__init__" in vars(base))
     inherited = next((init for init in written if users_function(init) is init), None)
     if inherited is not None and inherited is not cls.__init__ and not inspect.get_annotations(cls):
         journal.set(cls, "__init__", inherited)
-    if PretrainedConfig in cls.__bases__:  # a stock config keeps the rotary settings its own way
+    if PretrainedConfig in cls.__bases__ and is_old(cls):  # a stock config keeps the rotary settings its own way
         for name in {"rope_scaling", *_MOVED} - vars(cls).keys():
             journal.set(cls, name, _Plain())
         journal.set(cls, "rope_parameters", _RopeParameters())
@@ -95,15 +97,19 @@ class _Plain:
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def __get__(self, config: Any, owner: type | None = None) -> NoReturn:
+    def __get__(self, config: Any, owner: type | None = None) -> Any:
+        if config is None:
+            return for_class(self, owner, self.name)
         raise absent(owner, self.name)
 
 
 class _RopeParameters:
     """The old attributes, as transformers' rotary code reads them. It is neither saved nor validated."""
 
-    def __get__(self, config: Any, owner: type | None = None) -> dict[str, Any] | None:
-        own = {} if config is None else vars(config)
+    def __get__(self, config: Any, owner: type | None = None) -> Any:
+        if config is None:
+            return for_class(self, owner, "rope_parameters")
+        own = vars(config)
         asker = None if is_compiling() else accessing_frame()
         if asker and asker.f_code.co_name == "validate_rope":
             return None

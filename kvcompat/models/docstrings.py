@@ -5,8 +5,8 @@ import io
 import sys
 from typing import Any
 
+from kvcompat.dating.origin import is_library
 from kvcompat.host.loading import DOCSTRING_MODULE
-from kvcompat.introspection.origin import is_library
 from kvcompat.journal import journal
 
 

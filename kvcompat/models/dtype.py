@@ -1,4 +1,4 @@
-"""With `written_for`, a model whose dtype is not named is built in float32, not in its checkpoint's dtype."""
+"""For old code, a model whose dtype is not named is built in float32, not in its checkpoint's dtype."""
 
 from contextvars import ContextVar
 from functools import partial
@@ -11,11 +11,12 @@ from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
 from kvcompat import history
 from kvcompat.context import assigned
+from kvcompat.dating.callers import caller_date
+from kvcompat.dating.dates import CURRENT
+from kvcompat.history.releases import Release
 from kvcompat.host.loading import DTYPE_KEYWORD
-from kvcompat.host.version import came_after, has
+from kvcompat.host.version import has
 from kvcompat.journal import journal
-from kvcompat.process import process
-from kvcompat.release import Release
 
 # An Auto class may move the caller's dtype into the config, and composite models build their parts through one. So
 # only the outermost call can tell that no dtype was named.
@@ -35,9 +36,16 @@ def restore() -> None:
 def _in_default_dtype(changed_in: Release, original: Any) -> Any:
     def build(cls: type, *args: Any, **kwargs: Any) -> Any:
         is_named = any(kwargs.get(name) is not None for name in ("dtype", "torch_dtype", "quantization_config"))
-        if came_after(process.written_for, changed_in) and not (is_named or _is_building.get()):
+        date = CURRENT if is_named or _is_building.get() or not has(changed_in) else caller_date()
+        if date.predates(changed_in):
             kwargs[DTYPE_KEYWORD] = torch.get_default_dtype()
         with assigned(_is_building, True):
-            return original(cls, *args, **kwargs)
+            built = original(cls, *args, **kwargs)
+        if (
+            date.spans(changed_in)
+            and (built[0] if isinstance(built, tuple) else built).dtype != torch.get_default_dtype()
+        ):
+            raise date.doubt(changed_in, "the dtype of a model that is built with none named")
+        return built
 
     return build

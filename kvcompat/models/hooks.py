@@ -9,11 +9,24 @@ from kvcompat.models import (
     docstrings,
     dtype,
     methods,
+    remote,
     tokenizers,
     tying,
 )
 
 
 def apply() -> None:
-    for part in (building, dtype, backend, checkpoints, classes, configs, docstrings, methods, tokenizers, tying):
+    for part in (
+        building,
+        dtype,
+        backend,
+        checkpoints,
+        classes,
+        configs,
+        docstrings,
+        methods,
+        remote,
+        tokenizers,
+        tying,
+    ):
         part.restore()

@@ -8,16 +8,17 @@ from transformers import PreTrainedModel
 from transformers.models.auto.auto_factory import _LazyAutoMapping
 from transformers.models.auto.configuration_auto import _LazyConfigMapping
 
-from kvcompat.introspection.origin import is_own
+from kvcompat.dating.origin import is_own
 from kvcompat.journal import journal
+from kvcompat.legacy.attributes import revive
 
 
 def restore() -> None:
     for method in (get_head_mask, invert_attention_mask):
-        journal.add(PreTrainedModel, method.__name__, method)
+        revive(PreTrainedModel, method.__name__, method)
     decoder_mask = staticmethod(create_extended_attention_mask_for_decoder)
-    journal.add(PreTrainedModel, "create_extended_attention_mask_for_decoder", decoder_mask)
-    journal.add(PreTrainedModel, "get_extended_attention_mask", get_extended_attention_mask)
+    revive(PreTrainedModel, "create_extended_attention_mask_for_decoder", decoder_mask)
+    revive(PreTrainedModel, "get_extended_attention_mask", get_extended_attention_mask)
     if "device" not in inspect.signature(PreTrainedModel.get_extended_attention_mask).parameters:
         journal.wrap(PreTrainedModel, "get_extended_attention_mask", _taking_device)
     for mapping in (_LazyConfigMapping, _LazyAutoMapping):

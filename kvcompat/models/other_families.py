@@ -7,28 +7,30 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from kvcompat import history
-from kvcompat.bridge import state
-from kvcompat.bridge.call import as_asked, option
+from kvcompat.bridge import native_run, padding, state
+from kvcompat.bridge.call import as_asked, fits, option
 from kvcompat.bridge.families import KNOWN
-from kvcompat.bridge.ownership import Loan
+from kvcompat.bridge.ownership import Loan, meaning_for
 from kvcompat.bridge.usage import Usage
 from kvcompat.caches.forms import is_pairs, slots_of
-from kvcompat.caches.pairs import Meaning, PairCache, Slot, length_of
+from kvcompat.caches.pairs import PairCache, Slot, length_of
+from kvcompat.dating.dates import CURRENT, Date
+from kvcompat.dating.functions import named, parameter_names
+from kvcompat.dating.origin import users_function, users_methods
 from kvcompat.errors import CompatError
 from kvcompat.generation.run import current_run
 from kvcompat.history.families import RETURNS_CACHE
+from kvcompat.history.releases import OLDEST
 from kvcompat.host.cache import CACHE_KEYWORDS, Cache, find_keyword, given_cache, without_cache
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.outputs import rebuilt
 from kvcompat.host.version import VERSION, came_after
-from kvcompat.introspection.functions import named, parameter_names
-from kvcompat.introspection.origin import users_function, users_methods
 from kvcompat.journal import journal
 from kvcompat.models import layouts
-from kvcompat.release import OLDEST
 
 _BRIDGED = {family.name for family in KNOWN}
 
@@ -48,17 +50,29 @@ def _wrap(family: str, module: str, original: Callable[..., Any]) -> Callable[..
     keyword = find_keyword(names) or ""
     place = names.index(keyword)
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    builds_mask = "create_causal_mask" in inspect.unwrap(original).__code__.co_names
+
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = args[place] if len(args) > place else given_cache(kwargs)
-        if is_compiling() or (isinstance(given, Cache) and not is_pairs(given) and _is_under_way(given)):
+        if builds_mask and (mask := padding.covering_cache(arguments := named(names, args, kwargs))) is not None:
+            args, kwargs = (), {**arguments, "attention_mask": mask}
+        is_native = given is not None and native_run.takes(given)
+        if isinstance(given, Cache) and not (is_pairs(given) or is_native) and _is_under_way(given):
             return original(self, *args, **kwargs)
         if (given is None and _only_encodes(self)) or _is_wrapper(self):
             return original(self, *args, **kwargs)
-        _refuse_old_attention(self, module)
-        if not (is_pairs(given) or (given is None and _returns_pairs(self, family))):
+        if not is_native:
+            _refuse_old_attention(self, module)
+        caller, change = state.date_for(self), RETURNS_CACHE.get(family, OLDEST)
+        if not (is_pairs(given) or is_native or (given is None and _returns_pairs(self, family, caller))):
             return original(self, *args, **kwargs)
-        arguments = without_cache(named(names, args, kwargs))
-        return _run(self, family, given, arguments, lambda **passed: original(self, **passed), keyword)
+        arguments, host = without_cache(named(names, args, kwargs)), partial(original, self)
+        if is_native or (given is None and not caller.is_old):
+            return native_run.run(host, keyword, arguments, given, caller, meaning_for(caller, change), change)
+        return _run(self, family, given, arguments, host, keyword, caller)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(self, *args, **kwargs) if is_compiling() else state.by_keyword(run, self, *args, **kwargs)
 
     return forward
 
@@ -79,8 +93,10 @@ def _only_encodes(model: Any) -> bool:
 
 def _is_wrapper(model: Any) -> bool:
     """Whether it hands the cache on to a model within it, which knows better what to do with it."""
-    inner = (part for part in model.modules() if part is not model and isinstance(part, PreTrainedModel))
-    return any(_takes_cache(type(part).forward) for part in inner)
+    parts = [part for part in model._modules.values() if part is not None and not isinstance(part, nn.ModuleList)]
+    return any(
+        (isinstance(part, PreTrainedModel) and _takes_cache(type(part).forward)) or _is_wrapper(part) for part in parts
+    )
 
 
 @cache
@@ -88,28 +104,27 @@ def _takes_cache(forward: Any) -> bool:
     return find_keyword(inspect.signature(forward).parameters) is not None
 
 
-def _returns_pairs(model: Any, family: str) -> bool:
-    changed_in = RETURNS_CACHE.get(family, OLDEST)
-    if not state.is_bridged(model):
-        return False
-    written_for = state.written_for(model) or OLDEST
-    return came_after(written_for, changed_in) or (family == "bloom" and _expects_folded(model))
+def _returns_pairs(model: Any, family: str, caller: Date) -> bool:
+    is_pairs_era = came_after(caller.first, RETURNS_CACHE.get(family, OLDEST))
+    return state.is_bridged(model, caller) and (is_pairs_era or _expects_folded(family, caller))
 
 
-def _expects_folded(model: Any) -> bool:
-    return came_after(state.written_for(model), history.BLOOM_UNFOLDED)
+def _expects_folded(family: str, caller: Date) -> bool:
+    return family == "bloom" and came_after(caller.last, history.BLOOM_UNFOLDED)
 
 
-def _run(model: Any, family: str, given: Any, arguments: dict[str, Any], host: Callable[..., Any], keyword: str) -> Any:
+def _run(
+    model: Any, family: str, given: Any, arguments: dict[str, Any], host: Callable[..., Any], keyword: str, caller: Date
+) -> Any:
     slots = slots_of(given)
     # `generate` reorders a cache by its first axis, so it is spared the old layout.
     is_generating = current_run.get() is not None or arguments.get("cache_position") is not None
-    wants_folded = _expects_folded(model) and not is_generating
+    wants_folded = _expects_folded(family, caller) and not is_generating
     is_folded = family == "bloom" and (layouts.is_folded(slots) if slots else wants_folded)
     if is_folded:
         given = layouts.unfold(slots, model.config.n_head)
-    meaning = Meaning.VALUE if state.written_for(model) else None
-    loan = Loan(given, meaning, None, partial(_fits, arguments))
+    change = RETURNS_CACHE.get(family, OLDEST)
+    loan = Loan(given, meaning_for(caller, change), change, partial(fits, arguments), insists=caller is CURRENT)
     slots = loan.start.slots
 
     use_cache = option(model, arguments, "use_cache", False)
@@ -129,14 +144,6 @@ def _run(model: Any, family: str, given: Any, arguments: dict[str, Any], host: C
         result = layouts.fold(after) if is_folded else loan.settle(PairCache(after, 0))
     outputs = rebuilt(outputs, **{keyword: result})
     return as_asked(model, arguments, outputs)
-
-
-def _fits(arguments: dict[str, Any], cache: PairCache) -> bool:
-    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
-    tokens = arguments["inputs_embeds"] if arguments.get("input_ids") is None else arguments["input_ids"]
-    if mask is not None:
-        return mask.shape[-1] == cache.seen + tokens.shape[1]
-    return positions is None or int(positions[..., 0].max()) == cache.seen
 
 
 def _check_growth(model: Any, before: list[Slot], after: list[Slot]) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 
 from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
-from kvcompat.introspection.origin import is_own
+from kvcompat.dating.origin import is_own
 from kvcompat.journal import journal
+from kvcompat.legacy.attributes import revive
 
 _POSTPONED = "_kvcompat_postponed"
 
@@ -17,7 +18,7 @@ def restore() -> None:
     if hasattr(PreTrainedTokenizerBase, "batch_encode_plus"):
         return
     for method in (encode_plus, batch_encode_plus):
-        journal.add(PreTrainedTokenizerBase, method.__name__, method)
+        revive(PreTrainedTokenizerBase, method.__name__, method)
     journal.wrap(PreTrainedTokenizerBase, "__getattr__", _reading_additional_tokens)
 
 

@@ -10,11 +10,11 @@ from transformers import PreTrainedModel, modeling_utils
 
 from kvcompat import history
 from kvcompat.context import assigned
-from kvcompat.host.version import came_after, has
-from kvcompat.introspection.origin import defines, is_own
+from kvcompat.dating.origin import defines, is_own
+from kvcompat.dating.register import date_of_class
+from kvcompat.host.version import has
 from kvcompat.journal import journal
 from kvcompat.models.authorship import is_old, parts_of
-from kvcompat.process import process
 
 _HEAD = "lm_head.weight"
 _head_is_loaded = ContextVar("head_is_loaded", default=False)
@@ -161,8 +161,10 @@ def _sparing_undeclared_head(original: Any) -> Any:
 
     def _tie_or_clone_weights(model: Any, output_embeddings: Any, input_embeddings: Any) -> None:
         is_head = is_own(type(model)) and output_embeddings is model._modules.get("lm_head")
-        is_spared = _head_is_loaded.get() or came_after(process.written_for, history.TIES_ANY_HEAD.first)
-        if not (is_head and is_spared) or _declares_head(model):
+        is_spared = is_head and (
+            _head_is_loaded.get() or date_of_class(type(model)).predates(history.TIES_ANY_HEAD.first)
+        )
+        if not is_spared or _declares_head(model):
             original(model, output_embeddings, input_embeddings)
 
     return _tie_or_clone_weights

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 
-from kvcompat.release import parse
+from kvcompat.history.releases import parse
 
 RELEASE = parse(transformers.__version__)
 HERE = Path(__file__).parent

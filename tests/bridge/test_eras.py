@@ -5,7 +5,7 @@ import json
 import pytest
 
 import kvcompat
-from kvcompat.release import parse
+from kvcompat.history.releases import parse
 from tests.bridge import eras, scenarios
 from tests.bridge.eras import METHODS, observe
 from tests.bridge.models import FAMILIES, RELEASE, tiny

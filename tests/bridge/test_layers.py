@@ -9,7 +9,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 import kvcompat
-from kvcompat.release import parse
+from kvcompat.history.releases import parse
 from tests.bridge.eras import METHODS
 from tests.bridge.models import FAMILIES, RELEASE, close, fed, generate, old_code, padded, recompute, tiny, tokens
 

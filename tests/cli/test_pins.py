@@ -1,7 +1,7 @@
 import pytest
 
 from kvcompat import CompatError
-from kvcompat.cli.pins import find_pin
+from kvcompat.dating.pins import find_pin
 from tests.cli.tools import write
 
 

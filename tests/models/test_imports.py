@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import kvcompat
-from kvcompat.imports.table import removed_from
+from kvcompat.history.names import removed_from
 from tests.bridge.models import FAMILIES, RELEASE
 
 since_five = pytest.mark.skipif(RELEASE < (5, 0), reason="these names went with 5.0")

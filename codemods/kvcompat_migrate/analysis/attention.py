@@ -5,7 +5,7 @@ from enum import Enum, auto
 from functools import cached_property
 
 from kvcompat import history
-from kvcompat.release import Release
+from kvcompat.history.releases import Release
 from kvcompat_migrate.analysis import families, partners, relevance
 from kvcompat_migrate.analysis.exits import Exit, find_exits
 from kvcompat_migrate.analysis.families import GPT_NEOX, LLAMA, OPT, Family

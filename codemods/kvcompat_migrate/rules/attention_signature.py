@@ -3,7 +3,7 @@
 import ast
 
 from kvcompat import history
-from kvcompat.release import spell
+from kvcompat.history.releases import spell
 from kvcompat_migrate.analysis import attention, families
 from kvcompat_migrate.analysis.attention import Era, Forward
 from kvcompat_migrate.plan import Plan, Rule

@@ -4,7 +4,7 @@ import ast
 import re
 
 from kvcompat import history
-from kvcompat.release import Release
+from kvcompat.history.releases import Release
 from kvcompat_migrate.analysis import attention, families, relevance, slots
 from kvcompat_migrate.analysis.project import Definition
 from kvcompat_migrate.plan import Plan, Rule

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from kvcompat.history import GPTJ_NO_EMBED_POSITIONS, NO_BEAM_SCORERS, OLDEST_TARGET, VERSION_FIVE
-from kvcompat.release import Release
+from kvcompat.history.releases import Release
 from kvcompat_migrate.analysis import tables
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match

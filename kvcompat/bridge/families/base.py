@@ -10,16 +10,16 @@ import torch
 from torch import nn
 
 from kvcompat import history
+from kvcompat.dating.functions import names_in
+from kvcompat.dating.origin import descendants
 from kvcompat.errors import CompatError
 from kvcompat.history.families import MILESTONES, attention_cache_keyword
+from kvcompat.history.releases import OLDEST, Release
 from kvcompat.host.version import VERSION, checkpoints_itself, has
-from kvcompat.introspection.functions import names_in
-from kvcompat.introspection.origin import descendants
 from kvcompat.legacy import masks
 from kvcompat.legacy.rope import head_dim
 from kvcompat.legacy.rotary import RotaryEmbedding
 from kvcompat.legacy.rotary_classes import takes_seq_len
-from kvcompat.release import OLDEST, Release
 
 if TYPE_CHECKING:
     from kvcompat.bridge.usage import Usage

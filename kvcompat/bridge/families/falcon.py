@@ -8,6 +8,7 @@ from torch import nn
 from kvcompat import history
 from kvcompat.bridge.families.base import Family
 from kvcompat.errors import CompatError
+from kvcompat.history.releases import NEVER, OLDEST, Release
 from kvcompat.host import rope
 from kvcompat.host.cache import Pair
 from kvcompat.host.version import has
@@ -16,7 +17,6 @@ from kvcompat.legacy.attributes import Changed, Restored, kept, own
 from kvcompat.legacy.calls import old_call
 from kvcompat.legacy.rope import rotate
 from kvcompat.legacy.rotary import RotaryEmbedding, rope_of, tables
-from kvcompat.release import NEVER, OLDEST, Release
 
 if TYPE_CHECKING:
     from kvcompat.bridge.usage import Usage

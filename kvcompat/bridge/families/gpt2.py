@@ -6,10 +6,10 @@ import torch
 
 from kvcompat import history
 from kvcompat.bridge.families.base import Family
+from kvcompat.dating.functions import named
+from kvcompat.dating.origin import users_method
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import has
-from kvcompat.introspection.functions import named
-from kvcompat.introspection.origin import users_method
 from kvcompat.journal import journal
 from kvcompat.legacy import attention
 from kvcompat.legacy.calls import old_call

@@ -8,11 +8,11 @@ from torch import nn
 
 from kvcompat import history
 from kvcompat.bridge.families.base import Family
+from kvcompat.history.releases import Release
 from kvcompat.host import rope
 from kvcompat.legacy import attention, masks
 from kvcompat.legacy.attributes import Restored
 from kvcompat.legacy.calls import old_call
-from kvcompat.release import Release
 
 
 class Llama(Family):

@@ -9,11 +9,11 @@ from torch import nn
 from kvcompat import history
 from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.step import current_step
-from kvcompat.introspection.functions import named
+from kvcompat.dating.functions import named
+from kvcompat.history.releases import Release
 from kvcompat.journal import journal
 from kvcompat.legacy import attention
 from kvcompat.legacy.attributes import Restored
-from kvcompat.release import Release
 
 if TYPE_CHECKING:
     from kvcompat.bridge.usage import Usage

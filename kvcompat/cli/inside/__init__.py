@@ -48,8 +48,15 @@ def _record() -> None:
 
 
 def _bridge() -> None:
+    import json
+    from pathlib import Path
+
     from kvcompat.api import install
+    from kvcompat.dating.pins import find_pin
+    from kvcompat.dating.register import register
     from kvcompat.process import process
 
-    install(Setting.WRITTEN_FOR.get() or None)
-    process.bridges_all = True
+    for written_for in (None, *json.loads(Setting.WRITTEN_FOR.get() or "[]")):
+        install(written_for)
+    register.change(program_pin=find_pin(map(Path, json.loads(Setting.PROJECT.get() or "[]"))))
+    process.patches_all = True

@@ -14,7 +14,7 @@ class CompatWarning(UserWarning):
     pass
 
 
-def install(written_for: str | None = None) -> Any:
+def install(written_for: Any = None) -> Any:
     return contextlib.nullcontext()
 
 

@@ -17,7 +17,8 @@ STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__)
 
 class Setting(Enum):
     BRIDGE = "_KVCOMPAT_BRIDGE"
-    WRITTEN_FOR = "_KVCOMPAT_WRITTEN_FOR"
+    WRITTEN_FOR = "_KVCOMPAT_WRITTEN_FOR"  # as JSON, a list of arguments for `install`
+    PROJECT = "_KVCOMPAT_PROJECT"  # likewise, the folders from which the program's pin is found
     EXPLAIN = "_KVCOMPAT_EXPLAIN"
     NOTES = "_KVCOMPAT_NOTES"  # the file that collects what --explain will print
     RECORD = "_KVCOMPAT_RECORD"  # the folder for recordings

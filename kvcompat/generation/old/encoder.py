@@ -5,16 +5,17 @@ from typing import Any
 
 from transformers import GenerationMixin
 
-from kvcompat.introspection.functions import parameters_of
-from kvcompat.introspection.origin import users_method
+from kvcompat.dating.functions import parameters_of
+from kvcompat.dating.origin import users_method
 from kvcompat.journal import journal
+from kvcompat.legacy.attributes import revive
 
 _OLD, _NEW = "_prepare_encoder_decoder_kwargs_for_generation", "_prepare_text_encoder_decoder_kwargs_for_generation"
 
 
 def restore() -> None:
     if hasattr(GenerationMixin, _NEW) and not hasattr(GenerationMixin, _OLD):
-        journal.set(GenerationMixin, _OLD, _with_optional_config(getattr(GenerationMixin, _NEW)))
+        revive(GenerationMixin, _OLD, _with_optional_config(getattr(GenerationMixin, _NEW)))
         journal.wrap(GenerationMixin, _NEW, _deferring)
 
 

@@ -5,9 +5,9 @@ from typing import Any
 from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
 from kvcompat import history
+from kvcompat.dating.origin import users_method
 from kvcompat.generation.conventions import PREPARE
 from kvcompat.host.version import has
-from kvcompat.introspection.origin import users_method
 from kvcompat.journal import journal
 
 

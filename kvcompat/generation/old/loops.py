@@ -9,14 +9,15 @@ from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaL
 
 from kvcompat.caches.forms import reported_length
 from kvcompat.context import assigned
+from kvcompat.dating.functions import Method, named, names_in, parameters_of
+from kvcompat.dating.origin import users_method
 from kvcompat.errors import CompatError
 from kvcompat.generation.request import Request
 from kvcompat.host import generation as host
 from kvcompat.host.cache import DynamicCache, given_cache, without_cache
 from kvcompat.host.version import VERSION
-from kvcompat.introspection.functions import Method, named, names_in, parameters_of
-from kvcompat.introspection.origin import users_method
 from kvcompat.journal import journal
+from kvcompat.legacy.attributes import revive
 
 # These loops applied only what they were handed, whatever the model's generation config says.
 _NEUTRAL = {
@@ -48,8 +49,8 @@ _is_stock = ContextVar("is_stock_loop", default=False)
 
 
 def restore() -> None:
-    journal.add(GenerationMixin, "greedy_search", greedy_search)
-    journal.add(GenerationMixin, "sample", sample)
+    revive(GenerationMixin, "greedy_search", greedy_search)
+    revive(GenerationMixin, "sample", sample)
     for name, old_names in host.LOOPS.items():
         if not users_method(GenerationMixin, name):
             journal.wrap(GenerationMixin, name, partial(_deferring, old_names))

@@ -5,18 +5,21 @@ from typing import Any
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 
 from kvcompat import history
+from kvcompat.dating.callers import outside_caller
+from kvcompat.dating.functions import Method
+from kvcompat.dating.register import date_of_frame
 from kvcompat.host import generation as host
 from kvcompat.host.version import has
-from kvcompat.introspection.callers import outside_caller
-from kvcompat.introspection.functions import Method
 from kvcompat.journal import journal
+from kvcompat.legacy.attributes import revive
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 _ALSO_READ = ("num_beams", "eos_token_id", "renormalize_logits")
 
 
 def restore() -> None:
-    journal.set(GenerationMixin, "_get_logits_warper", _warping(getattr(GenerationMixin, "_get_logits_warper", None)))
+    warping = _warping(getattr(GenerationMixin, "_get_logits_warper", None))
+    revive(GenerationMixin, "_get_logits_warper", warping, replaces=True)
     journal.wrap(GenerationMixin, "_get_logits_processor", _processing)
     journal.wrap(GenerationMixin, "_get_stopping_criteria", _stopping)
 
@@ -43,7 +46,7 @@ def _processing(original: Method) -> Method:
         if (frame := outside_caller()) is not None:
             generation_config = host.completed(self, generation_config)
             # The sampling processors have joined this list, and a caller that asks for them too would apply both.
-            if "_get_logits_warper" in frame.f_code.co_names:
+            if "_get_logits_warper" in frame.f_code.co_names and date_of_frame(frame).is_old:
                 generation_config.do_sample = False
             if has(history.WARPER_TAKES_DEVICE) and len(args) < 5:
                 kwargs.setdefault("device", self.device)

@@ -10,6 +10,12 @@ from kvcompat import history
 from kvcompat.bridge import state
 from kvcompat.bridge.families import FAMILIES
 from kvcompat.caches.memory import tokens_seen
+from kvcompat.dating.bytecode import takes_second_item
+from kvcompat.dating.callers import outside_caller
+from kvcompat.dating.dates import CURRENT, Date
+from kvcompat.dating.functions import Method, accepted, named
+from kvcompat.dating.origin import users_method
+from kvcompat.dating.register import date_of_frame
 from kvcompat.generation.conventions import PREPARE, UPDATE
 from kvcompat.generation.feeding import keep_last
 from kvcompat.generation.preparation import LOGIT_COUNTS, wanted_columns
@@ -17,15 +23,9 @@ from kvcompat.host import generation as host
 from kvcompat.host.cache import given_cache, without_cache
 from kvcompat.host.generation import Era
 from kvcompat.host.version import has
-from kvcompat.introspection.bytecode import takes_second_item
-from kvcompat.introspection.callers import outside_caller, predates
-from kvcompat.introspection.functions import Method, accepted, named
-from kvcompat.introspection.origin import users_method
 from kvcompat.journal import journal
+from kvcompat.legacy.attributes import revive
 from kvcompat.legacy.masks import positions_from
-
-# A file that says any of these was written for 5.3 or later.
-_MODERN = r"""next_sequence_length|is_first_iteration|["']cache["']\]"""
 
 
 def restore() -> None:
@@ -34,18 +34,28 @@ def restore() -> None:
             journal.wrap(owner, PREPARE, _preparing)
     if not users_method(GenerationMixin, UPDATE):
         journal.wrap(GenerationMixin, UPDATE, _updating)
-    journal.set(GenerationMixin, "_extract_past_from_model_output", _extracting(GenerationMixin))
-    journal.add(GenerationMixin, "_extend_attention_mask", _extend_attention_mask)
-    journal.add(GenerationMixin, "_extend_token_type_ids", _extend_token_type_ids)
+    revive(GenerationMixin, "_extract_past_from_model_output", _extracting(GenerationMixin), replaces=True)
+    revive(GenerationMixin, "_extend_attention_mask", _extend_attention_mask)
+    revive(GenerationMixin, "_extend_token_type_ids", _extend_token_type_ids)
     if hasattr(GenerationMixin, "_get_initial_cache_position"):
         journal.wrap(GenerationMixin, "_get_initial_cache_position", _positioning)
     else:
-        journal.set(GenerationMixin, "_get_initial_cache_position", _positioning(None))
+        revive(GenerationMixin, "_get_initial_cache_position", _positioning(None))
 
 
-def _is_called_by_old_code() -> bool:
+def _caller(model: Any) -> Date:
     frame = outside_caller()
-    return frame is not None and predates(frame, host.end_of(Era.NEXT_LENGTH), _MODERN)
+    return CURRENT if frame is None else date_of_frame(frame, state.written_for(model))
+
+
+def _is_old_call(model: Any, input_ids: torch.Tensor, kwargs: dict[str, Any]) -> bool:
+    """With the host's keyword, it is old only if it repeats the cached tokens, which the host would feed again."""
+    if not _caller(model).may_predate(history.NEXT_SEQUENCE_LENGTH):
+        return False
+    mask = kwargs.get("attention_mask")
+    return "cache" not in kwargs or (
+        getattr(mask, "shape", None) == input_ids.shape and tokens_seen(kwargs["cache"]) > 0
+    )
 
 
 def _preparing(original: Method) -> Method:
@@ -56,7 +66,9 @@ def _preparing(original: Method) -> Method:
             kwargs["attention_mask"] = torch.ones_like(input_ids)
         columns = wanted_columns.get()
         is_told = "next_sequence_length" in kwargs or (host.ERA < Era.NEXT_LENGTH and "cache_position" in kwargs)
-        if columns is None and (is_told or any(type(it) is int for it in args) or not _is_called_by_old_code()):
+        if columns is None and (
+            is_told or any(type(it) is int for it in args) or not _is_old_call(self, input_ids, kwargs)
+        ):
             return original(self, input_ids, *args, **kwargs)
         kwargs = named(("past_key_values", "attention_mask", "inputs_embeds"), args, kwargs)
         keyword = "cache" if "cache" in kwargs else "past_key_values"
@@ -97,13 +109,13 @@ def _preparing(original: Method) -> Method:
 
 def _new_columns(model: Any, input_ids: torch.Tensor, cache: Any, mask: Any, kwargs: dict[str, Any]) -> range | None:
     """None where the host's own reading stands."""
-    if host.ERA is Era.PAST_LENGTH and not state.is_bridged(model):
+    if host.ERA is Era.PAST_LENGTH and not state.is_bridged(model, _caller(model)):
         return None
     seen, embeddings = tokens_seen(cache), kwargs.get("inputs_embeds")
     width = input_ids.shape[1] if embeddings is None or seen else embeddings.shape[1]
     if seen and (slots := kwargs.get("cache_position")) is not None:
         return range(int(slots[0]), int(slots[-1]) + 1)
-    if seen and mask is None and host.ERA >= Era.NEXT_LENGTH and not state.is_bridged(model):
+    if seen and mask is None and host.ERA >= Era.NEXT_LENGTH and not state.is_bridged(model, _caller(model)):
         return None
     total = width if mask is None else max(width, mask.shape[1])
     return range(seen, max(total, seen + 1))
@@ -113,7 +125,9 @@ def _updating(original: Method) -> Method:
     def _update_model_kwargs_for_generation(
         self: Any, outputs: Any, model_kwargs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if not _is_called_by_old_code():
+        caller = _caller(self)
+        has_old_key = "past_key_values" in model_kwargs or not has(history.PLAIN_KEYWORD)
+        if not (caller.is_old or (has_old_key and caller.may_predate(history.PLAIN_KEYWORD))):
             return original(self, outputs, model_kwargs, *args, **kwargs)
         options = accepted(original, named(("is_encoder_decoder",), args, kwargs))
         if "model_inputs" in accepted(original, {"model_inputs": None}):  # 4.38 and 4.39

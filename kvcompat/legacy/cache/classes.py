@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from kvcompat import history
+from kvcompat.dating.functions import named
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, cache_utils, write_pairs
 from kvcompat.host.version import VERSION, has
-from kvcompat.introspection.functions import named
 from kvcompat.journal import journal
 from kvcompat.legacy.exports import export
 

@@ -6,13 +6,20 @@ from typing import Any
 import torch
 
 from kvcompat import history
-from kvcompat.caches.pairs import Meaning, PairCache
-from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, cache_utils, is_plain, seen_tokens, set_seen_tokens
+from kvcompat.caches.pairs import PairCache
+from kvcompat.host.cache import (
+    HAS_LAYERS,
+    HOST_SINK_CACHES,
+    Cache,
+    DynamicCache,
+    cache_utils,
+    seen_tokens,
+    set_seen_tokens,
+)
 from kvcompat.host.version import has
-from kvcompat.introspection.callers import outside_caller
 from kvcompat.journal import journal
+from kvcompat.legacy.attributes import revive
 from kvcompat.legacy.cache.indexing import entries
-from kvcompat.process import process
 
 _EncoderDecoderCache: Any = getattr(cache_utils, "EncoderDecoderCache", None)
 
@@ -22,33 +29,25 @@ def _to_legacy_cache(self: Any) -> tuple[tuple[Any, ...], ...]:
 
 
 def _filled(cache: Any, pairs: Any) -> Any:
-    for index, (keys, values) in enumerate(pairs):
+    for index, (keys, values, *_) in enumerate(pairs):
         cache.update(keys, values, index)
     return cache
 
 
 def _from_pairs(cls: Any, past_key_values: Any = None, num_hidden_layers: int | None = None) -> Any:
     given = past_key_values
-    stands_for_tuples = isinstance(given, PairCache) and given.meaning is Meaning.VALUE
-    if isinstance(given, Cache) and not stands_for_tuples:
-        if (cls is DynamicCache or isinstance(given, cls)) and not _expects_copy(given):
-            return given
-        given = entries(given)
+    if isinstance(given, HOST_SINK_CACHES) or getattr(
+        given, "evicts_by_itself", False
+    ):  # a copy of its tensors would never evict
+        return given
+    if isinstance(given, Cache):
+        given = given.slots if isinstance(given, PairCache) else entries(given)
     return _filled(cls(), () if given is None else given)
-
-
-def _expects_copy(cache: Any) -> bool:
-    """The releases that had the method copied a cache too, and scripts start several continuations that way."""
-    if process.written_for not in history.LEGACY_CONVERTERS or outside_caller() is None:
-        return False
-    return cache.is_whole if isinstance(cache, PairCache) else is_plain(cache)
 
 
 def _from_fours(cls: Any, past_key_values: Any = None) -> Any:
     given = () if past_key_values is None else past_key_values
-    if isinstance(given, _EncoderDecoderCache):
-        return given
-    layers = entries(given) if type(given) is DynamicCache else list(given)
+    layers = entries(given) if isinstance(given, Cache) and not isinstance(given, PairCache) else list(given)
     own = _filled(DynamicCache(), [layer[:2] for layer in layers])
     return cls(own, _filled(DynamicCache(), [layer[2:] for layer in layers if len(layer) > 2]))
 
@@ -76,14 +75,14 @@ def _by_keyword(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def restore() -> None:
-    journal.set(DynamicCache, "from_legacy_cache", classmethod(_from_pairs))
-    journal.add(DynamicCache, "batch_split", _batch_split)
+    revive(DynamicCache, "from_legacy_cache", classmethod(_from_pairs), replaces=True)
+    revive(DynamicCache, "batch_split", _batch_split)
     if _EncoderDecoderCache is not None:
-        journal.set(_EncoderDecoderCache, "from_legacy_cache", classmethod(_from_fours))
-        journal.add(_EncoderDecoderCache, "batch_split", _batch_split)
+        revive(_EncoderDecoderCache, "from_legacy_cache", classmethod(_from_fours), replaces=True)
+        revive(_EncoderDecoderCache, "batch_split", _batch_split)
         journal.wrap(_EncoderDecoderCache, "__init__", _by_keyword)
     for cls in filter(None, (DynamicCache, _EncoderDecoderCache)):
         # 4.54 and 4.55 gave an empty cache a pair of Nones.
         if HAS_LAYERS and not (has(history.PREFILLED_LAYERS) and has(history.LEGACY_CONVERTERS)):
-            journal.set(cls, "to_legacy_cache", _to_legacy_cache)
-        journal.add(cls, "from_batch_splits", classmethod(_from_batch_splits))
+            revive(cls, "to_legacy_cache", _to_legacy_cache, replaces=True)
+        revive(cls, "from_batch_splits", classmethod(_from_batch_splits))

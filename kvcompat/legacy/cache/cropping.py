@@ -1,28 +1,24 @@
 """`crop(n)` keeps the first n tokens, and none for zero."""
 
-import linecache
-import re
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from kvcompat import history
-from kvcompat.host.cache import HAS_LAYERS, UNHELD, Cache, cache_utils, has_slid, plain_layer
+from kvcompat.dating.callers import asking_frame
+from kvcompat.host.cache import HAS_LAYERS, UNHELD, Cache, cache_utils, check_whole, has_slid, plain_layer
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import has
-from kvcompat.introspection.callers import asking_frame, predates
 from kvcompat.journal import journal
-from kvcompat.legacy.cache import lists
+from kvcompat.legacy.askers import date_asking
 
 _NAMES = "max_length", "maximum_length", "tokens_to_remove"
 
 
-def zero_empties(frame: FrameType) -> bool:
-    """`crop(-count)` means to drop tokens, also when there happen to be none."""
+def _zero_empties(frame: FrameType, cache: Any) -> bool:
     if not has(history.RELATIVE_CROP):
         return True
-    negates = re.search(r"crop\(\s*-", linecache.getline(frame.f_code.co_filename, frame.f_lineno))
-    return not negates and predates(frame, history.RELATIVE_CROP, "tokens_to_remove|activate_past_recording")
+    return date_asking(frame, cache).means_old(history.RELATIVE_CROP, "whether crop(0) empties a cache")
 
 
 def _argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -35,7 +31,7 @@ def _argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _keep(cache: Any, length: int) -> None:
     excess = int(Cache.get_seq_length(cache)) - length  # for recurrent layers, which count nothing
     if length and excess > 0 and not any(getattr(layer, "record_past", False) for layer in cache.layers):
-        lists.check_whole(cache)
+        check_whole(cache)
     for index, layer in enumerate(cache.layers):
         if not length and has_slid(layer):
             cache.layers[index] = plain_layer(layer.keys[..., :0, :], layer.values[..., :0, :])
@@ -50,7 +46,7 @@ def _crop(original: Callable[..., None]) -> Callable[..., None]:
             original(self, length)
             return
         frame, before = asking_frame(), self.layers[0].keys if UNHELD in vars(self) else None
-        is_old = length > 0 or (length == 0 and zero_empties(frame))
+        is_old = length > 0 or (length == 0 and _zero_empties(frame, self))
         if is_old and "tokens_to_remove" not in kwargs:
             _keep(self, int(length))
         else:

@@ -1,49 +1,20 @@
 """A cache as a sequence of (key, value) pairs, one for each layer that has been written."""
 
-import dis
-import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any
 
 import torch
 
 from kvcompat import history
-from kvcompat.host.cache import HAS_LAYERS, DynamicCache, cache_utils, halves, has_slid
+from kvcompat.caches.entries import entry_of
+from kvcompat.dating.callers import asking_frame, is_outside
+from kvcompat.host.cache import HAS_LAYERS, DynamicCache, cache_utils, halves
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import has
-from kvcompat.introspection.callers import asking_frame, predates
 from kvcompat.journal import journal
+from kvcompat.legacy.askers import date_asking
+from kvcompat.legacy.attributes import revive
 from kvcompat.legacy.cache import lists
-
-_KNOWS_LAYERS = r"DynamicCache\(config|\bmasking_utils\b|past_key_values\.update\(|DynamicLayer|CacheLayerMixin"
-_KNOWS_TRIPLES = r"_sliding_window_tensor|ddp_cache_data"
-
-
-def _unpacks(frame: FrameType, count: int) -> bool:
-    return tuple(frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]) == (dis.opmap["UNPACK_SEQUENCE"], count)
-
-
-class _Entry(tuple[Any, ...]):
-    """A layer's tensors as old code knows them. Code that asks for the host's longer form gets that."""
-
-    longer: tuple[Any, ...]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.longer) if _unpacks(sys._getframe(1), len(self.longer)) else super().__iter__()
-
-    def __getitem__(self, index: Any) -> Any:
-        is_beyond = isinstance(index, int) and index >= len(self)
-        return self.longer[index] if is_beyond else super().__getitem__(index)
-
-    def __reduce__(self) -> Any:
-        return tuple, (tuple(self),)
-
-
-def _entry(short: tuple[Any, ...], longer: tuple[Any, ...]) -> _Entry:
-    entry = _Entry(short)
-    entry.longer = longer
-    return entry
 
 
 def entries(cache: Any) -> list[tuple[Any, ...]]:
@@ -63,11 +34,14 @@ def _getitem(self: Any, layer_idx: Any) -> Any:
 
 def _iterator(original: Callable[..., Any]) -> Callable[..., Any]:
     def __iter__(self: Any) -> Iterator[Any]:
-        if is_compiling() or not predates(asking_frame(), history.CACHE_TRIPLES, _KNOWS_TRIPLES):
+        if is_compiling() or not is_outside(frame := asking_frame()):
             return original(self)
-        if any(has_slid(layer) for half in halves(self) for layer in half.layers):
-            return original(self)  # pairs would pass for the whole history
-        return map(_entry, entries(self), original(self))
+        date = date_asking(frame, self)
+        is_old = date.is_old and date.may_predate(history.CACHE_TRIPLES)
+        layers = enumerate(original(self))
+        return iter(
+            [entry_of(self, index, long, is_old) for index, long in layers if not is_old or long[0] is not None]
+        )
 
     return __iter__
 
@@ -77,7 +51,7 @@ def _length(original: Callable[..., int]) -> Callable[..., int]:
         count = original(self)
         if not count or getattr(self.layers[-1], "keys", True) is not None or is_compiling():
             return count
-        is_old = predates(asking_frame(), history.PREFILLED_LAYERS, _KNOWS_LAYERS)
+        is_old = date_asking(asking_frame(), self).means_old(history.PREFILLED_LAYERS, "the length of an empty cache")
         return len(lists.read(self, "keys")) if is_old else count
 
     return __len__
@@ -90,5 +64,5 @@ def restore() -> None:
     if has(history.CACHE_TRIPLES):
         torch.serialization.add_safe_globals([tuple])  # which is what a saved entry is rebuilt with
         for cls in (DynamicCache, cache_utils.EncoderDecoderCache):
-            journal.set(cls, "__getitem__", _getitem)
+            revive(cls, "__getitem__", _getitem)
             journal.wrap(cls, "__iter__", _iterator)

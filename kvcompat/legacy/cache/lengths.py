@@ -1,22 +1,24 @@
 """What a cache has seen, can use and can hold."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from kvcompat import history
+from kvcompat.dating.callers import asking_frame, passing_along
+from kvcompat.dating.dates import CURRENT
+from kvcompat.dating.origin import users_method
+from kvcompat.history.releases import Release
 from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, halves, seen_tokens, set_seen_tokens
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import has
-from kvcompat.introspection.callers import asking_frame, predates
-from kvcompat.introspection.origin import users_method
 from kvcompat.journal import journal
-from kvcompat.release import Release
+from kvcompat.legacy.askers import date_asking
+from kvcompat.legacy.attributes import revive
 
 _LIMITS = "get_max_cache_shape", "get_max_length"
-# A file that compares a limit with a number expects -1 for none.
-_MODERN = r"get_max_(length|cache_shape)\(\w*\)\s*([=!]=\s*-1|[<>]=?\s*(0|-1))|\bmasking_utils\b"
 
 
 def _capacity(cache: Any) -> int | None:
@@ -46,13 +48,19 @@ def _old_limit(self: Any, name: str) -> int | None:
     return _capacity(self) if users_method(type(self), name) else limit(self)
 
 
-def _by_caller(name: str, changed_in: Release, original: Callable[..., Any]) -> Callable[..., Any]:
-    def get_limit(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling() and predates(asking_frame(), changed_in, _MODERN):
-            return _old_limit(self, name)
-        return original(self, *args, **kwargs)
+def _limit_method(name: str, changed_in: Release, original: Callable[..., Any] | None) -> Callable[..., Any]:
+    """No limit was None, and from `changed_in` it is -1. `original` is None where the host lacks the method."""
 
-    return get_limit
+    def get_limit(self: Any, *args: Any, **kwargs: Any) -> Any:
+        date = CURRENT if is_compiling() else date_asking(asking_frame(), self)
+        if original is not None and not date.is_old:
+            return original(self, *args, **kwargs)
+        size, is_signed = _old_limit(self, name), has(changed_in) and (date.is_old or date.is_stated)
+        if size is None and is_signed and not date.means_old(changed_in, f"what {name} gives for no limit"):
+            return original(self, *args, **kwargs) if original else -1
+        return size
+
+    return passing_along(name, get_limit)
 
 
 def _mask_sizes(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,15 +77,15 @@ def _mask_sizes(original: Callable[..., Any]) -> Callable[..., Any]:
 def restore() -> None:
     seen = property(lambda cache: seen_tokens(halves(cache)[0]), set_seen_tokens)
     if HAS_LAYERS:
-        journal.set(Cache, "_seen_tokens", seen)
+        revive(Cache, "_seen_tokens", seen, replaces=True)
     if HAS_LAYERS or "seen_tokens" in vars(Cache):  # read-only since 4.39, and subclasses count in it
-        journal.set(Cache, "seen_tokens", seen)
+        revive(Cache, "seen_tokens", seen, replaces=True)
     if has(history.MAX_CACHE_SHAPE):
-        journal.set(Cache, "get_usable_length", get_usable_length)
+        revive(Cache, "get_usable_length", get_usable_length, replaces=True)
     for name, changed_in in zip(_LIMITS, (history.SIGNED_MAX_SHAPE, history.SIGNED_MAX_LENGTH), strict=True):
         if name in vars(Cache) and has(changed_in):
-            journal.wrap(Cache, name, lambda original, n=name, c=changed_in: _by_caller(n, c, original))  # type: ignore[misc]
+            journal.wrap(Cache, name, partial(_limit_method, name, changed_in))
         elif name not in vars(Cache) and has(history.MAX_CACHE_SHAPE):
-            journal.set(Cache, name, lambda cache, layer_idx=None, name=name: _old_limit(cache, name))
+            revive(Cache, name, _limit_method(name, changed_in, None))
     if has(history.MASK_SIZES_TAKE_LENGTH):
         journal.wrap(Cache, "get_mask_sizes", _mask_sizes)

@@ -5,27 +5,22 @@ from typing import Any
 
 import torch
 
-from kvcompat.errors import CompatError
-from kvcompat.host.cache import HAS_LAYERS, Cache, has_slid, is_sliding, plain_layer, seen_tokens, set_seen_tokens
-from kvcompat.introspection.callers import called_by_host
+from kvcompat.dating.callers import accessing_frame, called_by_host
+from kvcompat.host.cache import (
+    HAS_LAYERS,
+    Cache,
+    check_whole,
+    is_sliding,
+    plain_layer,
+    seen_tokens,
+    set_seen_tokens,
+)
 from kvcompat.journal import journal
-from kvcompat.legacy.attributes import absent
+from kvcompat.legacy.attributes import absent, is_hidden
 
 # On a layer: what old code put there that is no tensor, such as a placeholder. The host takes that layer for empty.
 _ASIDE = "_kvcompat_aside"
 _ABSENT: Any = object()
-
-
-class SlidError(CompatError, AttributeError):
-    """Also an AttributeError, so that code which probes for the lists goes on to its other branch."""
-
-
-def check_whole(cache: Any) -> None:
-    if any(has_slid(layer) for layer in cache.layers if "sliding_window" in layer.__dict__):
-        raise SlidError(
-            "This cache has dropped the tokens that left its sliding window, where old releases kept them all. Call "
-            "kvcompat.patch(model) and let the model make the cache, or pass it a DynamicCache() with no config."
-        )
 
 
 def _item(layer: Any, side: str) -> Any:
@@ -132,7 +127,7 @@ class _Side:
             return self
         if self.name in vars(cache):
             return vars(cache)[self.name]
-        if not isinstance(vars(cache).get("layers"), list) or called_by_host():
+        if not isinstance(vars(cache).get("layers"), list) or is_hidden(accessing_frame(), cache):
             raise absent(type(cache), self.name)
         check_whole(cache)
         return LayerList(cache, self.side)

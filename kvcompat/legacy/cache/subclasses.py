@@ -1,39 +1,48 @@
 """Users' own cache classes, written against an earlier base class."""
 
 import inspect
-import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
 from kvcompat import history
+from kvcompat.dating.bytecode import (
+    Steps,
+    bound_to_keys,
+    constants,
+    index_after,
+    steps_of,
+    uses_of,
+    with_aliases,
+)
+from kvcompat.dating.callers import asking_frame, home, is_outside, passing_along
+from kvcompat.dating.functions import names_in
+from kvcompat.dating.origin import is_library, is_own, own_classes, users_function
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, read_pairs
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import has
-from kvcompat.introspection.callers import asking_frame, is_outside, passing_along
-from kvcompat.introspection.functions import names_in
-from kvcompat.introspection.origin import is_own, own_classes, users_function
 from kvcompat.journal import journal
-from kvcompat.legacy.cache.cropping import zero_empties
+from kvcompat.legacy.attributes import revive
 
 _OLD_MEMBERS = {"key_cache", "value_cache", "seen_tokens", "_seen_tokens", "get_usable_length"}
 _NEW_MEMBERS = {"layers", "layer_class_to_replicate", "layer_classes"}
-_CUTS_TABLE = re.compile(r"""cos(["'][])])?\[\s*(:\s*[\w.-]|[\w-])""")
-_KNOWS_ROWS = re.compile(r"cache_position|cos\.(dim\(|ndim)|cos\[0")
 _OVER_LAYERS = "reorder_cache", "crop", "batch_repeat_interleave", "batch_select_indices"
 
 _verdicts: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 
+def _functions(cls: type) -> list[FunctionType]:
+    return [it for base in own_classes(cls) for member in vars(base).values() if (it := users_function(member))]
+
+
 def _names(cls: type) -> set[str]:
-    functions = (users_function(member) for base in own_classes(cls) for member in vars(base).values())
-    return set().union(*map(names_in, filter(None, functions)))
+    return set().union(*map(names_in, _functions(cls)))
 
 
 def is_old(cls: type) -> bool:
@@ -48,11 +57,20 @@ def is_old(cls: type) -> bool:
 @lru_cache(maxsize=16)
 def takes_tables(cls: type) -> bool:
     """Whether it cuts up the whole rotary tables that `cache_kwargs` had at first, and knows no other form."""
-    try:
-        source = "".join(map(inspect.getsource, own_classes(cls)))
-    except (OSError, TypeError):  # it came from exec or a prompt
+    if "cache_position" in _names(cls):
         return False
-    return "cos" in _names(cls) and bool(_CUTS_TABLE.search(source)) and not _KNOWS_ROWS.search(source)
+    cuts = [cut for function in _functions(cls) for cut in _cuts_of_cosines(steps_of(function.__code__))]
+    return bool(cuts) and all(cuts)
+
+
+def _cuts_of_cosines(steps: Steps) -> Iterator[bool]:
+    """For each use of what it finds under "cos": whether that takes a run of rows, or else minds a batch axis."""
+    reads = [index + 1 for index, step in enumerate(steps) if step[:2] == ("LOAD_CONST", "cos")]
+    for place in (*reads, *uses_of(steps, with_aliases(steps, bound_to_keys(steps, {"cos"})))):
+        if steps[place + 1][:2] in (("LOAD_ATTR", "dim"), ("LOAD_ATTR", "ndim")):
+            yield False
+        elif index := index_after(steps, place):
+            yield constants(index)[:1] != [0] and index[-1].name != "BUILD_TUPLE"
 
 
 def held(cache: Any, layer_idx: int = 0) -> int:
@@ -120,7 +138,7 @@ def _takes_positions(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _own_crop(original: Callable[..., None]) -> Callable[..., None]:
     def crop(self: Any, *args: Any, **kwargs: Any) -> None:
-        if args != (0,) or zero_empties(asking_frame()):
+        if args != (0,) or not is_library(home(asking_frame())):  # by which the host means to drop nothing
             original(self, *args, **kwargs)
 
     return crop
@@ -171,7 +189,7 @@ def _register_buffer(self: Any, name: str, tensor: torch.Tensor | None, persiste
 
 def restore() -> None:
     if has(history.CACHE_IS_MODULE):
-        journal.add(Cache, "register_buffer", _register_buffer)
+        revive(Cache, "register_buffer", _register_buffer)
     if not HAS_LAYERS:
         return
     journal.wrap(Cache, "__init__", _bare_base)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kvcompat import history
-from kvcompat.release import NEWEST
+from kvcompat.history.releases import NEWEST
 from kvcompat_migrate.analysis.project import Project
 from kvcompat_migrate.engine import migrate
 from kvcompat_migrate.plan import Options

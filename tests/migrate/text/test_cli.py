@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from kvcompat.release import NEWEST
+from kvcompat.history.releases import NEWEST
 from kvcompat_migrate import files, report, runner, settings
 from kvcompat_migrate.rules import RULES
 from tests.migrate.text.tools import NEW_CALLER, OLD_CALLER, ROOT

@@ -1,6 +1,8 @@
 """Releases of transformers, as (major, minor)."""
 
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
@@ -11,6 +13,8 @@ Release = tuple[int, int]
 OLDEST: Release = (4, 33)
 NEWEST: Release = (5, 27)
 NEVER: Release = (99, 0)
+#: The last minor release of each major one that has ended.
+LAST_MINOR = {2: 11, 3: 5, 4: 57}
 
 
 @dataclass(frozen=True)
@@ -24,9 +28,18 @@ class Period:
         return release is not None and self.first <= release < self.end
 
 
+class Lifetime(NamedTuple):
+    """The first and the last release that had something."""
+
+    first: Release = OLDEST
+    last: Release = NEVER
+
+
+ALWAYS = Lifetime()
+
+
+@cache
 def parse(version: str) -> Release:
-    if not isinstance(version, str):  # 4.40 as a number is 4.4
-        raise CompatError(f'written_for takes a string, such as "4.33", not {version!r}.')
     try:
         parsed = Version(version)
     except InvalidVersion:
@@ -39,4 +52,9 @@ def spell(release: Release) -> str:
 
 
 def before(release: Release) -> Release:
-    return (4, 57) if release == (5, 0) else NEVER if release == NEVER else (release[0], release[1] - 1)
+    major, minor = release
+    return NEVER if release == NEVER else (major, minor - 1) if minor else (major - 1, LAST_MINOR.get(major - 1, 0))
+
+
+def exists(release: Release, host: Release) -> bool:
+    return min(LAST_MINOR) <= release[0] and release <= max(NEWEST, host) and release[1] <= LAST_MINOR.get(*release)

@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+from kvcompat.dating.bytecode import steps_of
 
 Method = Callable[..., Any]
 
@@ -35,8 +37,15 @@ def parameters_of(function: FunctionType | MethodType) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
 
-def strings_in(function: FunctionType | MethodType) -> set[str]:
-    return {value for value in function.__code__.co_consts if isinstance(value, str)}
+def strings_in(function: FunctionType) -> set[str]:
+    """Those that it spells out, or reads from a constant of its module."""
+    code, scope = function.__code__, function.__globals__
+    values = (*code.co_consts, *(scope.get(name) for name in _globals_in(code)))
+    return {value for value in values if isinstance(value, str)}
+
+
+def _globals_in(code: CodeType) -> set[str]:
+    return {step.value for step in steps_of(code) if step.name == "LOAD_GLOBAL"}
 
 
 def code_objects(code: CodeType) -> Iterator[CodeType]:
@@ -46,10 +55,27 @@ def code_objects(code: CodeType) -> Iterator[CodeType]:
             yield from code_objects(constant)
 
 
-def names_in(function: FunctionType | MethodType) -> set[str]:
-    """The globals, attributes, keywords and strings that a function spells out."""
-    names: set[str] = set()
+def globals_in(function: FunctionType | MethodType) -> set[str]:
+    return set().union(*map(_globals_in, code_objects(function.__code__)))
+
+
+def attributes_in(function: FunctionType | MethodType) -> set[str]:
+    steps = (step for code in code_objects(function.__code__) for step in steps_of(code))
+    return {step.value for step in steps if step.name.endswith(("_ATTR", "IMPORT_FROM"))}
+
+
+def names_in(function: FunctionType) -> set[str]:
+    """The attributes, keywords, strings, functions and classes that a function spells out. Never its variables."""
+    names = attributes_in(function)
     for code in code_objects(function.__code__):
         constants = (item for value in code.co_consts for item in (value if isinstance(value, tuple) else (value,)))
-        names.update(code.co_names, (item for item in constants if isinstance(item, str)))
+        names.update(item for item in constants if isinstance(item, str))
+    for name in globals_in(function):
+        value = function.__globals__.get(name, function.__builtins__.get(name))
+        if isinstance(value, str):
+            names.add(value)
+        elif isinstance(value, type | ModuleType) or inspect.isroutine(value):
+            names.add(getattr(value, "__name__", name))
+        elif name.startswith("ALL_") and value is not None:  # one of transformers' registries
+            names.add(name)
     return names

@@ -2,15 +2,14 @@
 
 import functools
 import inspect
-import linecache
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
 _LIBRARIES = ("transformers", "torch", "accelerate", "huggingface_hub", "kernels")
+_HEAP_TYPE = 1 << 9
 
 
 def is_library(module_name: str | None) -> bool:
@@ -73,7 +72,8 @@ def descendants(cls: type) -> Iterator[type]:
 
 
 def is_own(cls: type) -> bool:
-    return is_users_module(cls.__module__)
+    # A class that `exec` made in a bare namespace claims to be a built-in, but unlike those it can be changed.
+    return is_users_module(cls.__module__) or (cls.__module__ == "builtins" and bool(cls.__flags__ & _HEAP_TYPE))
 
 
 def own_classes(cls: type) -> list[type]:
@@ -84,8 +84,3 @@ def own_classes(cls: type) -> list[type]:
 def defines(cls: type, name: str) -> bool:
     """Whether it is the user's code that gives the class this member."""
     return next((is_own(base) for base in cls.__mro__ if name in vars(base)), False)
-
-
-@functools.lru_cache(maxsize=256)
-def file_has(filename: str, pattern: str) -> bool:
-    return re.search(pattern, "".join(linecache.getlines(filename))) is not None

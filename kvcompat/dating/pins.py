@@ -7,7 +7,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from packaging.markers import InvalidMarker, Marker
 from packaging.version import Version
 
 from kvcompat.errors import CompatError
-from kvcompat.release import before, parse
+from kvcompat.history.releases import LAST_MINOR, NEVER, OLDEST, Lifetime, before, parse, spell
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -28,6 +28,7 @@ _OTHER_FILES = ("*requirements*.txt", "*requirements*.in", "requirements/*.txt",
 
 _REQUIREMENT = re.compile(r"transformers\s*(?:\[[^\]]*\])?[\s(]*(?P<versions>[=<>~^!][^;]*)(?:;(?P<marker>.*))?", re.I)
 _CLAUSE = re.compile(r"(===?|~=|>=?|<=?|!=|[=~^])\s*v?(\d+(?:\.\d+){0,2})")
+_EXACT, _FLOORS = ("===", "==", "="), ("~=", "~", "^", ">=", ">")
 _TAGGED_URL = re.compile(r"\S*\s*@?\s*git\+\S+/transformers(?:\.git)?@v?(?P<version>\d+\.\d+(?:\.\d+)?)", re.I)
 _INCLUDE = re.compile(r"(?:-r|-c|--requirement|--constraint)[\s=]*(?P<path>.+)")
 # What may stand before a requirement: a YAML bullet, pip's flag for an editable one, a key, or conda's channel.
@@ -39,13 +40,16 @@ _OLDEST_USEFUL_BOUND = Version("4.28")
 
 @dataclass(frozen=True)
 class Pin:
+    #: The one release to try the project on.
     version: str
-    requirement: str
-    path: Path
+    #: All that it allows. Those before the oldest that kvcompat knows count as that one.
+    releases: Lifetime
+    #: The requirement, and where it stands.
+    source: str
     is_exact: bool
 
     def __str__(self) -> str:
-        return f"{self.version} ({self.requirement} in {os.path.relpath(self.path)})"
+        return f"{self.version} ({self.source})"
 
 
 def find_pin(starts: Iterable[Path]) -> Pin | None:
@@ -54,14 +58,47 @@ def find_pin(starts: Iterable[Path]) -> Pin | None:
         groups = [
             [pin for path in _files(folder, names) for pin in _pins(path)] for names in (_MAIN_FILES, _OTHER_FILES)
         ]
-        for pins in (*([pin for pin in group if pin.is_exact] for group in groups), *groups):
-            if len({parse(pin.version) for pin in pins}) > 1:
-                raise CompatError(
-                    f"The project names several releases: {'; '.join(map(str, pins))}. Name one yourself."
-                )
-            if pins:
-                return pins[0]
+        for pins in filter(None, (*([pin for pin in group if pin.is_exact] for group in groups), *groups)):
+            return _narrowest(pins)
     return None
+
+
+def _narrowest(pins: list[Pin]) -> Pin:
+    first, last = max(pin.releases.first for pin in pins), min(pin.releases.last for pin in pins)
+    if first > last:
+        raise CompatError(f"The project names several releases: {'; '.join(map(str, pins))}. Name one yourself.")
+    chosen = min(pins, key=lambda pin: (pin.releases.last != last, pin.releases.first != first))
+    return replace(chosen, releases=Lifetime(first, last))
+
+
+def pin_in(line: str, place: str) -> Pin | None:
+    """The pin in one requirement, if that is transformers' and says anything."""
+    if url := _TAGGED_URL.match(line):
+        clauses, line = {"==": url["version"]}, f"transformers at v{url['version']}"
+    elif (found := _REQUIREMENT.fullmatch(line)) and _applies(found["marker"]):
+        clauses = dict(_CLAUSE.findall(found["versions"]))
+    else:
+        return None
+    exact = next((clauses[sign] for sign in _EXACT if "." in clauses.get(sign, "")), None)
+    lowest, highest = exact or next((clauses[sign] for sign in _FLOORS if sign in clauses), None), _highest(clauses)
+    # Of a range, the lowest release is the one that its author had.
+    version = lowest if exact or (lowest and Version(lowest) >= _OLDEST_USEFUL_BOUND) else highest
+    releases = Lifetime(*(max(it, OLDEST) for it in (parse(lowest or "0"), parse(highest) if highest else NEVER)))
+    return Pin(version, releases, f"{' '.join(line.split())} in {place}", exact is not None) if version else None
+
+
+def _highest(clauses: dict[str, str]) -> str | None:
+    ends = []
+    for sign, text in clauses.items():
+        major, minor, places = *parse(text), text.count(".")
+        if sign == "<":
+            ends.append((major, minor) if Version(text).micro else before((major, minor)))
+        elif sign == "<=" or (sign in (*_EXACT, "~") and places) or (sign == "~=" and places > 1):
+            ends.append((major, minor))
+        elif sign in (*_EXACT, "~", "~=", "^"):
+            ends.append(before((major + 1, 0)) if major in LAST_MINOR else NEVER)
+    end = min(ends, default=NEVER)
+    return None if end == NEVER else clauses["<="] if parse(clauses.get("<=", "0")) == end else spell(end)
 
 
 def _upwards(start: Path) -> Iterator[Path]:
@@ -87,27 +124,8 @@ def _pins(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Pin]:
             other = (path.parent / include["path"]).resolve()
             if other.is_file() and other not in including:
                 yield from _pins(other, (*including, other))
-        elif url := _TAGGED_URL.match(line):
-            yield Pin(url["version"], f"transformers at v{url['version']}", path, is_exact=True)
-        elif (found := _REQUIREMENT.fullmatch(line)) and _applies(found["marker"]):
-            clauses = dict(_CLAUSE.findall(found["versions"]))
-            exact = next((clauses[sign] for sign in ("===", "==", "=") if "." in clauses.get(sign, "")), None)
-            if version := exact or _bound(clauses):
-                yield Pin(version, " ".join(line.split()), path, is_exact=exact is not None)
-
-
-def _bound(clauses: dict[str, str]) -> str | None:
-    """The lowest release that a range allows, since that is the one its author had. Failing that, the highest."""
-    lowest = next((clauses[sign] for sign in ("~=", "~", "^", ">=", ">") if sign in clauses), None)
-    if lowest and Version(lowest) >= _OLDEST_USEFUL_BOUND:
-        return lowest
-    if "<" not in clauses:
-        return clauses.get("<=")
-    limit = Version(clauses["<"])
-    if limit.micro:
-        return f"{limit.major}.{limit.minor}"
-    major, minor = before((limit.major, limit.minor))
-    return f"{major}.{minor}" if minor >= 0 else None
+        elif pin := pin_in(line, os.path.relpath(path)):
+            yield pin
 
 
 def _applies(marker: str | None) -> bool:

@@ -1,13 +1,16 @@
-"""Who is asking. Old meanings go to old code only, and this is the one place that tells the two apart."""
+"""Which module is asking. A frame says only that; the module's date says what it means."""
 
-import re
+import inspect
 import sys
+from collections.abc import Callable
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any
 
-from kvcompat.introspection.origin import file_has, is_library
-from kvcompat.process import process
-from kvcompat.release import Release
+from kvcompat.dating.dates import CURRENT, Date
+from kvcompat.dating.origin import is_library, is_users_module
+from kvcompat.dating.register import date_of_frame, register
+from kvcompat.history.releases import Release
 
 _OURS = ("kvcompat.",)
 _AROUND_FORWARD = (
@@ -19,6 +22,10 @@ _AROUND_FORWARD = (
     "transformers.utils.",
 )
 _ACCESSORS = ("__get__", "__set__", "attr__", "attribute__")
+_WRAPPERS = ("forward", "generate", "__call__", "from_pretrained")
+
+#: The user's frame whose present call is the host's to answer, whatever the date of its module.
+_current_caller: ContextVar[FrameType | None] = ContextVar("current_caller", default=None)
 
 
 def home(frame: FrameType) -> str:
@@ -26,22 +33,53 @@ def home(frame: FrameType) -> str:
 
 
 def is_outside(frame: FrameType) -> bool:
-    """Whether this is neither kvcompat's code, nor that of transformers or a library under it."""
-    return not (is_library(home(frame)) or home(frame).startswith(_OURS))
-
-
-def predates(frame: FrameType, change: Release, modern: str) -> bool:
-    """Whether that code expects what held before `change`. A file in which the pattern `modern` occurs knows better."""
-    if not is_outside(frame) or (process.written_for is not None and process.written_for >= change):
-        return False
-    code = frame.f_code  # its names stand in for a source that is not on file
-    return not (file_has(code.co_filename, modern) or re.search(modern, " ".join(code.co_names)))
+    """Whether this is the user's code."""
+    return is_users_module(frame.f_globals.get("__name__"))
 
 
 def _past(frame: FrameType, homes: tuple[str, ...]) -> FrameType:
     while frame.f_back and home(frame).startswith(homes):
         frame = frame.f_back
     return frame
+
+
+def _next_user(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and not is_users_module(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    return frame
+
+
+def _passes_on(frame: FrameType) -> bool:
+    """Whether it is a wrapper such as peft's, which hands its caller's arguments in and the result back."""
+    code = frame.f_code
+    return bool(code.co_flags & inspect.CO_VARKEYWORDS) and (
+        code.co_name in _WRAPPERS or bool(code.co_flags & inspect.CO_VARARGS)
+    )
+
+
+def caller_date(patched: Release | None = None) -> Date:
+    """The date of the user's code that is waiting for this call, past any library such as a pipeline or a Trainer.
+
+    `patched` is the `written_for` of the model that is being called.
+    """
+    frame, current = _next_user(sys._getframe(1)), _current_caller.get()
+    while frame is not None:
+        if frame is current:
+            return CURRENT
+        date = date_of_frame(frame, patched)
+        if date.is_old or not _passes_on(frame):
+            return date
+        frame = _next_user(frame.f_back)
+    return register.date_of(vars(sys.modules["__main__"]), None, patched)  # a thread that was started on a model
+
+
+def as_current(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call in which `caller_date` is `CURRENT`, except for the user's code that it runs in turn."""
+    token = _current_caller.set(_next_user(sys._getframe(1)))
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _current_caller.reset(token)
 
 
 # Each of these finds the frame that has asked for something, past those that only pass the request along.
@@ -103,4 +141,4 @@ def importer(frame: FrameType) -> FrameType | None:
     """The user's frame that wants a name or a module, or None if a library does."""
     while frame.f_back and home(frame) in ("importlib", "importlib._bootstrap"):
         frame = frame.f_back
-    return frame if is_outside(frame) and not home(frame).startswith("importlib.") else None
+    return frame if is_outside(frame) else None

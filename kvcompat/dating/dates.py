@@ -1,0 +1,72 @@
+"""The releases that a module can have been written for."""
+
+from dataclasses import dataclass
+
+from kvcompat.errors import CompatError
+from kvcompat.history.releases import NEVER, OLDEST, Lifetime, Release, before, spell
+
+
+@dataclass(frozen=True)
+class Date:
+    first: Release = OLDEST
+    last: Release = NEVER
+    #: Whether the range ends before the host.
+    is_old: bool = False
+    #: Whether `written_for` gave it.
+    is_stated: bool = False
+    module: str = "this code"
+    source: str = "no date and no evidence"
+    #: What was passed over on the way, and why.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def release(self) -> Release | None:
+        """The one release, if it is known."""
+        return self.first if self.first == self.last != NEVER else None
+
+    def predates(self, change: Release) -> bool:
+        return self.last < change
+
+    def may_predate(self, change: Release) -> bool:
+        """True of undated code too. It is for repairs that change nothing in code which works."""
+        return self.first < change
+
+    def spans(self, change: Release) -> bool:
+        return self.is_old and self.first < change <= self.last
+
+    def clamp(self, release: Release) -> Release:
+        """The nearest release in the range."""
+        return min(max(release, self.first), self.last)
+
+    def means_old(self, change: Release, subject: str) -> bool:
+        """For a call whose two meanings differ. `subject` completes "transformers 5.0 changed ..."."""
+        if self.spans(change):
+            raise self.doubt(change, subject)
+        return self.predates(change)
+
+    def doubt(self, change: Release, subject: str) -> CompatError:
+        package = self.module.partition(".")[0]
+        return CompatError(
+            f"transformers {spell(change)} changed {subject}, and {self.module} may have been written before that or "
+            f"after: its date is {self}. Name its release, as in "
+            f'kvcompat.install(written_for={{"{package}": "{spell(before(change))}"}}).'
+        )
+
+    def __str__(self) -> str:
+        if self.is_old or self.release:
+            return f"{spell_range(Lifetime(self.first, self.last))} ({self.source})"
+        return f"current ({self.source})"
+
+
+def spell_range(releases: Lifetime) -> str:
+    first, last = releases
+    if last == NEVER:
+        return f"{spell(first)} or later"
+    if first == last:
+        return spell(first)
+    return f"{spell(last)} or earlier" if first <= OLDEST else f"{spell(first)} to {spell(last)}"
+
+
+UNDATED = Date()
+#: Of transformers itself, and of a call that can only be meant for the host.
+CURRENT = Date(NEVER, source="the call is the host's own")
