@@ -2,7 +2,7 @@ import ast
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-HOMES = ROOT / "kvcompat/history", ROOT / "kvcompat/release.py"
+HOME = ROOT / "kvcompat/history"
 
 
 def is_release(node):
@@ -13,4 +13,4 @@ def is_release(node):
 def test_only_the_history_names_a_release():
     sources = [path for package in ("kvcompat", "codemods") for path in (ROOT / package).rglob("*.py")]
     naming = {path for path in sources if any(map(is_release, ast.walk(ast.parse(path.read_bytes()))))}
-    assert naming == {path for path in sources if any(map(path.is_relative_to, HOMES))}
+    assert {path.parent for path in naming} == {HOME}

@@ -4,12 +4,13 @@ from typing import Any
 
 from kvcompat.bridge.call import Call, Result
 from kvcompat.bridge.survey import Survey
+from kvcompat.caches.entries import shortened
 from kvcompat.caches.pairs import PairCache, Slot, length_of
 from kvcompat.errors import CompatError
 
 
 def run(call: Call, found: Survey, cache: PairCache) -> Result:
-    slots = cache.slots
+    slots = list(map(shortened, cache.slots)) if found.is_stock else cache.slots
     stored = length_of(slots[0]) if slots else 0
     if found.is_stock:
         _check_shapes(call, slots, stored)

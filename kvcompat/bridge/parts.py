@@ -10,6 +10,7 @@ from kvcompat.bridge.families import Family
 from kvcompat.dating.dates import Date
 from kvcompat.dating.functions import parameters_of
 from kvcompat.dating.origin import users_function, users_method
+from kvcompat.dating.register import date_of_function
 from kvcompat.history.releases import Release, before
 from kvcompat.host.cache import DynamicCache
 from kvcompat.host.version import has
@@ -63,7 +64,9 @@ def _rotary(family: Family, name: str, rotary: Any, date: Date) -> Part | None:
     described, is_ignored = f"its own {name}", "position_embeddings" in family.layer_keywords
     if isinstance(rotary, RotaryEmbedding):  # from `_init_rope`
         return _by_rows(family, described, date) or _early(family, described, date)
-    if users_function(rotary.forward):
+    if forward := users_function(rotary.forward):
+        own_date = date_of_function(forward)
+        date = own_date if own_date.is_old or not date.is_old else date
         if name == "maybe_rotary" or takes_seq_len(type(rotary)):
             return _early(family, described, date)
         return _by_rows(family, described, date) if is_ignored else None

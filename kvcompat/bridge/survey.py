@@ -10,7 +10,7 @@ from kvcompat.bridge import conventions, dating, parts, state
 from kvcompat.bridge.dating import Level
 from kvcompat.bridge.dialect import OLD_KINDS, STOCK, Dialect, Kind, dialect_of, kind_in
 from kvcompat.bridge.families import Family
-from kvcompat.dating.dates import Date
+from kvcompat.dating.dates import UNDATED, Date
 from kvcompat.dating.origin import users_function, users_method, users_methods
 from kvcompat.dating.register import date_of_function
 from kvcompat.errors import CompatError
@@ -90,7 +90,15 @@ def survey(
     old = next((found for found in spoken if found.kind in OLD_KINDS), None)
     if not any(forwards):
         _refuse_unused_backends(family, attentions, decoder.config, is_bridged)
-    old = _with_parts(family, decoder, attentions, dialects, old, put_back or caller, own is None or own.delegates)
+    old = _with_parts(
+        family,
+        decoder,
+        attentions,
+        dialects,
+        old,
+        put_back or (caller if caller.is_old else UNDATED),
+        own is None or own.delegates,
+    )
     hooked = {
         module: release
         for modules, level in ((layers, Level.LAYER), (attentions, Level.ATTENTION))

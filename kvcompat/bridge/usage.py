@@ -100,7 +100,7 @@ class Usage:
 
     @cached_property
     def functions(self) -> list[FunctionType]:
-        found = [self._forward]
+        found: list[FunctionType] = [self._forward]
         for function in found:
             for value, _ in _references(function, self.module):
                 if (reached := _enters(value)) and reached not in found:

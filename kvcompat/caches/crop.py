@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from kvcompat.caches.bounded import BoundedCache
+from kvcompat.caches.entries import shortened
 from kvcompat.caches.forms import evicted_from, reported_length, tensors_in
 from kvcompat.caches.memory import recall, remember
 from kvcompat.caches.pairs import PairCache, length_of
@@ -47,7 +48,7 @@ def cut(cache: Any, length: int, seen: int, knows_layout: bool = True) -> Any:
             raise _cannot(cache)
         cache.fill(_cut_slots(cache.slots, length, seen, knows_layout=False) if length else [], 0)
     elif isinstance(cache, tuple | list | torch.Tensor):
-        slots = _cut_slots(list(cache), length, seen, knows_layout and not evicted_from(cache))
+        slots = _cut_slots(list(map(shortened, cache)), length, seen, knows_layout and not evicted_from(cache))
         return cache[..., :length, :] if isinstance(cache, torch.Tensor) else type(cache)(slots)
     elif not acts_as_cache(cache):
         raise _cannot(cache)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kvcompat.caches.entries import Entry
+from kvcompat.caches.entries import Entry, shortened
 from kvcompat.caches.pairs import PairCache, Slot, length_of
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import Cache, acts_as_cache, check_whole, is_plain, read_pairs
@@ -33,7 +33,9 @@ def slots_of(cache: Any) -> list[Slot]:
         )
     if not (isinstance(cache, Cache) or is_pairs(cache)) or (isinstance(cache, torch.Tensor) and cache.dim() < 2):
         raise CompatError(f"A {type(cache).__name__} is not a cache. Pass one (key, value) pair for each layer.")
-    slots = read_pairs(cache) if isinstance(cache, Cache) else [it.short() if type(it) is Entry else it for it in cache]
+    slots = (
+        read_pairs(cache) if isinstance(cache, Cache) else [shortened(it) if type(it) is Entry else it for it in cache]
+    )
     return slots if any(slot is not None for slot in slots) else []
 
 

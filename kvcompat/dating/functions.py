@@ -1,5 +1,6 @@
 """The parameters of a function, and the words in its code."""
 
+import builtins
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -37,7 +38,7 @@ def parameters_of(function: FunctionType | MethodType) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
 
-def strings_in(function: FunctionType) -> set[str]:
+def strings_in(function: Any) -> set[str]:
     """Those that it spells out, or reads from a constant of its module."""
     code, scope = function.__code__, function.__globals__
     values = (*code.co_consts, *(scope.get(name) for name in _globals_in(code)))
@@ -64,14 +65,14 @@ def attributes_in(function: FunctionType | MethodType) -> set[str]:
     return {step.value for step in steps if step.name.endswith(("_ATTR", "IMPORT_FROM"))}
 
 
-def names_in(function: FunctionType) -> set[str]:
+def names_in(function: Any) -> set[str]:
     """The attributes, keywords, strings, functions and classes that a function spells out. Never its variables."""
     names = attributes_in(function)
     for code in code_objects(function.__code__):
         constants = (item for value in code.co_consts for item in (value if isinstance(value, tuple) else (value,)))
         names.update(item for item in constants if isinstance(item, str))
     for name in globals_in(function):
-        value = function.__globals__.get(name, function.__builtins__.get(name))
+        value = function.__globals__.get(name, getattr(builtins, name, None))
         if isinstance(value, str):
             names.add(value)
         elif isinstance(value, type | ModuleType) or inspect.isroutine(value):

@@ -150,7 +150,7 @@ class Dater:
         end = self.own.oldest(Reach.IMPORTED, imports_only=True)  # after which it cannot even be imported
         if self.own.end and not self.unit.distribution:
             end = self.own.end
-        return self.own.start if end else self.own.start or self.package.start, end
+        return self.own.start, end
 
     def _by_evidence(self) -> Date:
         start, end = self._findings()

@@ -50,7 +50,9 @@ def can_continue(request: Request, conventions: Conventions, turn: Turn) -> bool
     seen, cache = turn.memory.seen, turn.cache
     if not seen:
         return turn.is_as_given
-    if request.copies > 1 or turn.memory.offset is not None or reported_length(cache) != seen:
+    if request.copies > 1 or request.setting("prefill_chunk_size"):
+        return False
+    if turn.memory.offset is not None or reported_length(cache) != seen:
         return False
     if conventions.forward or conventions.has_own_attention:  # which may take only one token at a time
         return turn.is_as_given and turn.memory.tokens.shape[1] == seen + 1

@@ -81,6 +81,8 @@ class Run:
         if self.cache is None:
             self.cache = given_cache(kwargs)
         expects_one = conventions.prepare is not None and conventions.prepare_era > Era.PAST_LENGTH
+        # The cache that a model makes by itself would drop what leaves a window, and so could not give drafts back.
+        expects_one |= self.speculation is not None and conventions.runs_untranslated
         if self.cache is None and expects_one and not conventions.starts_with_none and kwargs.get("use_cache", True):
             self.cache = None if self.model.config.is_encoder_decoder else DynamicCache()
 
@@ -143,8 +145,10 @@ class Run:
         self.cache, self.seen, self.held, self.is_in_model = cache, self.total, self.total + drafts, False
         if isinstance(cache, PairCache):
             cache.meaning, cache.line = Meaning.IN_PLACE, None  # nobody else holds it
-            if self.conventions.runs_untranslated and cache.is_whole and not cache.attached:
-                # The bridge has checked the first step, and would only slow the others.
+            # The bridge has checked the first step, and would only slow the others.
+            if cache.is_hosts and not self.conventions.is_old:
+                self.cache = cache.for_host()
+            elif self.conventions.runs_untranslated and cache.is_whole and not cache.attached:
                 self.cache = cache_of(cache.slots, cache.seen)
         if self.speculation is not None:
             self.speculation.check(cache, self.held)

@@ -17,7 +17,7 @@ from kvcompat.generation.request import Request
 from kvcompat.generation.reversal import is_reversible, tracks_tokens
 from kvcompat.generation.rows import select_rows
 from kvcompat.host import layers as host_layers
-from kvcompat.host.cache import is_plain, read_pairs, slides, write_pairs
+from kvcompat.host.cache import is_plain, read_pairs, write_pairs
 
 
 @dataclass
@@ -182,7 +182,7 @@ class _Alignment:
 
     def _pairs(self) -> list[Any]:
         if is_object(self.cache):
-            return read_pairs(self.cache) if is_plain(self.cache) and not slides(self.cache) else []
+            return read_pairs(self.cache) if is_plain(self.cache) else []
         return list(self.cache)
 
     def _can_move(self) -> bool:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from kvcompat.caches.entries import shortened
 from kvcompat.caches.pairs import Slot
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import cache_of, cache_utils, halves, read_pairs
@@ -29,7 +30,7 @@ def from_host(cache: Any) -> list[Slot]:
 
 
 def _checked(model: Any, index: int, slot: Slot) -> Slot:
-    tensors = tuple(slot) if isinstance(slot, tuple | list | torch.Tensor) else ()
+    tensors = tuple(shortened(slot)) if isinstance(slot, tuple | list | torch.Tensor) else ()
     if len(tensors) not in (2, 4) or any(getattr(tensor, "ndim", 0) != 4 for tensor in tensors):
         raise CompatError(
             f"Layer {index} of this cache is not in a layout that kvcompat can give to {type(model).__name__}. Pass "

@@ -14,8 +14,10 @@ def test_empty_cache_from_a_config_keeps_its_length(installed):
     assert len(transformers.DynamicCache(config=config_for())) == LAYERS
 
 
-def test_empty_cache_is_false_to_old_code(installed):
-    assert eval("bool(cache), len(cache)", {"cache": transformers.DynamicCache(config=config_for())}) == (False, 0)
+def test_empty_cache_is_false_to_old_code():
+    kvcompat.install(written_for="4.47")
+    cache = transformers.DynamicCache(config=config_for())
+    assert (bool(cache), len(cache)) == (False, 0)
 
 
 @pytest.mark.skipif(RELEASE < (5, 14), reason="the meanings changed later")
@@ -40,7 +42,7 @@ def test_crop_beyond_a_sliding_window(installed):
     with pytest.raises(kvcompat.CompatError, match="sliding window"):
         cache.crop(6)
     assert not hasattr(cache, "key_cache")
-    cache = kvcompat.patch(model)(ids).past_key_values
+    cache = kvcompat.patch(model, written_for="4.47")(ids).past_key_values
     cache.crop(6)
     close(model(ids[:, 6:], past_key_values=cache).logits, model(ids).logits[:, 6:])
 

@@ -15,9 +15,10 @@ since_crop = pytest.mark.skipif(RELEASE < (4, 44), reason="later members")
 
 
 @pytest.fixture(autouse=True, params=[True, False] if RELEASE == (4, 47) else [True])
-def _installed_or_bare(request):
+def is_installed(request):
     if request.param:
-        kvcompat.install()
+        kvcompat.install(written_for={__name__: "4.47"})
+    return request.param
 
 
 def filled(count=6, rows=1):
@@ -96,9 +97,9 @@ def test_one_prefix_starts_several_caches():
         close(model(ids[:, 5:], past_key_values=cache).logits, model(ids).logits[:, 5:])
 
 
-@pytest.mark.parametrize("written_for", ["4.44", "4.57"])
-def test_a_script_for_a_release_that_copied_a_cache_gets_a_copy(written_for):
-    with kvcompat.install(written_for):
+@pytest.mark.parametrize("written_for", ["4.44", "4.57", "5.27"])
+def test_converting_a_cache_copies_it(written_for):
+    with kvcompat.install({__name__: written_for}):
         model, ids, prefix = tiny(), tokens(8), transformers.DynamicCache()
         model(ids[:, :5], past_key_values=prefix)
         for _ in range(2):
@@ -160,7 +161,10 @@ def test_removed_classes():
 @since_crop
 @pytest.mark.parametrize("beams", [1, 2])
 @pytest.mark.parametrize("name", ["OwnLists", "Counting", "NoBaseConstructor", "Placeholders"])
-def test_subclasses(name, beams):
+def test_subclasses(name, beams, is_installed):
+    if is_installed:  # for a caller that is not old, the cache keeps the beams that were still running
+        kvcompat.uninstall()
+        kvcompat.install()
     model, cache = tiny(backend="eager"), getattr(old_code("own_caches"), name)()
     got = generate(model, padded(), past_key_values=cache, num_beams=beams)
     assert torch.equal(got, generate(model, padded(), num_beams=beams))

@@ -79,8 +79,8 @@ def test_with_block_restores_the_state_before_it():
     before = everything()
     with kvcompat.install():
         with kvcompat.install(written_for="4.33"):
-            assert "written_for: 4.33" in kvcompat.explain(tiny())
-        assert "written_for: not given" in kvcompat.explain(tiny())
+            assert "the caller: 4.33 (written_for)" in kvcompat.explain(tiny())
+        assert "the caller: current (no date and no evidence)" in kvcompat.explain(tiny())
         assert everything() != before
     assert everything() == before
 

@@ -29,7 +29,7 @@ def close_where_real(got, wanted, ids):
     close(got[ids != 0], wanted[ids != 0])
 
 
-@pytest.mark.parametrize("written_for", [None, "4.33"])
+@pytest.mark.parametrize("written_for", ["4.33", {"old_layer_by_layer": "4.33"}])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_caught_arguments_replayed(family, written_for):
     wanted = before_last_layer(tiny(family), padded())
@@ -76,7 +76,7 @@ def test_layer_called_the_new_way_returns_a_tensor():
 
 
 def test_hook_that_reads_the_first_output(installed):
-    model, seen = kvcompat.patch(tiny()), []
+    model, seen = kvcompat.patch(tiny(), written_for="4.47"), []
     model.model.layers[1].register_forward_hook(lambda module, args, output: seen.append(output[0]))
     model(tokens(4, rows=2))
     close(seen[0], before_last_layer(tiny(), tokens(4, rows=2)))

@@ -52,7 +52,8 @@ def test_4d_builders_hide_the_future_and_the_padding(padding, window, installed)
         assert torch.equal(build(padding, 3, 4, torch.float32, "cpu", **options) == 0, visible)
 
 
-def test_rope_settings_read_and_write_as_they_did(installed):
+def test_rope_settings_read_and_write_as_they_did():
+    kvcompat.install(written_for="4.47")
     config = config_for()
     assert (config.rope_theta, config.rope_scaling) == (500.0, None)
     config.rope_scaling = None
@@ -70,7 +71,7 @@ def test_rope_settings_read_and_write_as_they_did(installed):
 @pytest.mark.skipif(RELEASE < (5, 0), reason="the meaning has not changed")
 def test_code_written_for_the_host_keeps_its_meaning(installed, tmp_path):
     script = tmp_path / "modern.py"
-    script.write_text("found = config.rope_scaling is config.rope_" + "parameters")  # this file must not say it whole
+    script.write_text("found = config.rope_scaling is config.rope_parameters")
     scope = {"config": config_for()}
     exec(compile(script.read_text(), script, "exec"), scope)
     assert scope["found"]

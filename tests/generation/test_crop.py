@@ -132,7 +132,7 @@ def test_cropping_a_quantized_cache(backend, length):
 @pytest.mark.skipif(RELEASE < (4, 42), reason="caches have no crop method")
 @pytest.mark.parametrize("argument", [4, -5, 0])
 def test_the_returned_caches_own_method_has_its_old_meaning(argument):
-    model, ids = kvcompat.patch(tiny()), tokens(12)
+    model, ids = kvcompat.patch(tiny(), written_for="4.50"), tokens(12)
     cache, kept = model(ids[:, :9]).past_key_values, 4 if argument else 0
     cache.crop(argument)
     close(model(ids[:, kept:], past_key_values=cache).logits, tiny()(ids).logits[:, kept:])

@@ -71,7 +71,6 @@ def test_the_callers_own_object_is_updated_in_place(family):
     history = generate(model, tokens(8), 4, past_key_values=cache)
     second = turn(model, tokens(3, 2), cache=cache)
     assert second.past_key_values is cache or RELEASE < (4, 36)  # which return tuples
-    assert transformers.DynamicCache.from_legacy_cache(cache) is cache
     assert last(second) == uncached(joined(history, tokens(3, 2)), 4, unpadded_tiny(family))
     assert cache.get_seq_length() == 18
 

@@ -104,7 +104,7 @@ PROBES = [
     "found = getattr(utils, 'is_tf_available', False)",
     "try:\n from transformers.utils import is_tf_available as found\nexcept ImportError:\n found = False",
     "try:\n from transformers import AdamW as found\nexcept KeyError:\n raise\nexcept Exception as e:\n found = False",
-    "try:\n with open(__file__):\n  import transformers.onnx as found\nexcept:\n found = False",
+    "try:\n with open(path):\n  import transformers.onnx as found\nexcept:\n found = False",
     "try:\n found = utils.is_tf_available\nexcept (AttributeError, ImportError):\n found = False",
     "from contextlib import suppress\nfound = 0\nwith suppress(ImportError):\n from transformers import AdamW as found",
     "import importlib.util\nfound = importlib.util.find_spec('transformers.onnx')",
@@ -114,7 +114,7 @@ PROBES = [
 @since_five
 @pytest.mark.parametrize("probe", PROBES)
 def test_probes_and_fallbacks_see_the_installed_release(installed, probe):
-    assert not run(probe, utils=transformers.utils, __file__=__file__)["found"]
+    assert not run(probe, utils=transformers.utils, path=__file__)["found"]
 
 
 @since_five

@@ -65,7 +65,8 @@ def test_stock_config_answers_old_code_but_not_probes():
 
 
 @pytest.mark.skipif(RELEASE < (4, 38), reason="Gemma came later")
-def test_stock_config_outside_the_bridge_has_the_old_rope_settings(installed):
+def test_stock_config_outside_the_bridge_has_the_old_rope_settings():
+    kvcompat.install(written_for="4.47")
     config = transformers.GemmaConfig(rope_theta=500.0)
     assert config.rope_theta == 500.0
     assert getattr(config, "rope_scaling", None) is None

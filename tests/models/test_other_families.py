@@ -27,12 +27,11 @@ def test_one_prefix_of_tuples_serves_many_continuations(installed, family):
     model = other(family)
     run, ids = caller(model), tokens(6)
     prefix = tuple(tuple(layer) for layer in run(ids[:, :4], use_cache=True).past_key_values)
-    assert len(prefix[0]) == (4 if model.config.is_encoder_decoder else 2)
     middle = run(ids[:, 4:5], past_key_values=prefix, use_cache=True).past_key_values
     for _ in range(2):
         out = run(ids[:, 5:], past_key_values=middle, use_cache=True)
         close(out.logits, run(ids, use_cache=False).logits[:, 5:])
-    assert [len(layer) for layer in out.past_key_values] == [len(layer) for layer in prefix]
+    assert [len(layer) for layer in out.past_key_values] == [4 if model.config.is_encoder_decoder else 2] * len(prefix)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from kvcompat import history
+from kvcompat.caches.entries import shortened
+from kvcompat.caches.memory import recall, remember
 from kvcompat.caches.pairs import PairCache
 from kvcompat.host.cache import (
     HAS_LAYERS,
@@ -29,7 +31,7 @@ def _to_legacy_cache(self: Any) -> tuple[tuple[Any, ...], ...]:
 
 
 def _filled(cache: Any, pairs: Any) -> Any:
-    for index, (keys, values, *_) in enumerate(pairs):
+    for index, (keys, values) in enumerate(map(shortened, pairs)):
         cache.update(keys, values, index)
     return cache
 
@@ -40,14 +42,18 @@ def _from_pairs(cls: Any, past_key_values: Any = None, num_hidden_layers: int | 
         given, "evicts_by_itself", False
     ):  # a copy of its tensors would never evict
         return given
-    if isinstance(given, Cache):
-        given = given.slots if isinstance(given, PairCache) else entries(given)
-    return _filled(cls(), () if given is None else given)
+    pairs = given[:] if isinstance(given, PairCache) else entries(given) if isinstance(given, Cache) else given
+    cache, memory = _filled(cls(), () if given is None else pairs), recall(given)
+    if memory and memory.seen == cache.get_seq_length():
+        remember(cache, memory)
+    return cache
 
 
 def _from_fours(cls: Any, past_key_values: Any = None) -> Any:
     given = () if past_key_values is None else past_key_values
-    layers = entries(given) if isinstance(given, Cache) and not isinstance(given, PairCache) else list(given)
+    layers = (
+        entries(given) if isinstance(given, Cache) and not isinstance(given, PairCache) else list(map(shortened, given))
+    )
     own = _filled(DynamicCache(), [layer[:2] for layer in layers])
     return cls(own, _filled(DynamicCache(), [layer[2:] for layer in layers if len(layer) > 2]))
 

@@ -38,10 +38,7 @@ def _iterator(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(self)
         date = date_asking(frame, self)
         is_old = date.is_old and date.may_predate(history.CACHE_TRIPLES)
-        layers = enumerate(original(self))
-        return iter(
-            [entry_of(self, index, long, is_old) for index, long in layers if not is_old or long[0] is not None]
-        )
+        return iter([entry_of(long, is_old) for long in original(self) if not is_old or long[0] is not None])
 
     return __iter__
 

@@ -1,0 +1,16 @@
+import pytest
+
+from kvcompat.dating.units import Unit
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _tests_are_undated():
+    """A test file mixes the names of many releases. So it shows no date, and a test that needs one states it."""
+
+    def unless_a_test(sources):
+        return lambda unit: [] if unit.name.startswith("tests.") else sources(unit)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        for name in ("own_sources", "package_sources"):
+            monkeypatch.setattr(Unit, name, unless_a_test(getattr(Unit, name)))
+        yield
