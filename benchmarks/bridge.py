@@ -5,6 +5,7 @@ Each ratio comes from short runs that take turns, so that both sides meet the sa
 
 import argparse
 import contextlib
+import itertools
 import statistics
 import subprocess
 import sys
@@ -73,6 +74,31 @@ def stock_speed(rounds: int) -> None:
 
     report("stock model, patched / untouched", take_turns(patched, lambda: decode(model), rounds))
     report("stock model, install() alone / untouched", take_turns(installed, lambda: decode(model), rounds))
+
+
+def narrow_speed(rounds: int) -> None:
+    """With layers so narrow that Python sets the pace."""
+    sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=32, **sizes)).eval()
+
+    def loop() -> Timed:
+        output, stamps = model(PROMPT[:, :8] % 64), []
+        for _ in range(NEW_TOKENS * 2):
+            output = model(output.logits[:, -1:].argmax(-1), cache=output.cache)
+            stamps.append(time.process_time())
+        return statistics.median(b - a for a, b in itertools.pairwise(stamps)), str(output.logits.tolist())
+
+    def patched() -> Timed:
+        with kvcompat.install():
+            kvcompat.patch(model)
+            return loop()
+
+    def installed() -> Timed:
+        with kvcompat.install():
+            return loop()
+
+    report("narrow model, patched / untouched", take_turns(patched, loop, rounds))
+    report("narrow model, install() alone / untouched", take_turns(installed, loop, rounds))
 
 
 @contextlib.contextmanager
@@ -152,6 +178,7 @@ def main() -> None:
         serve(options.serve)
         return
     print(f"transformers {transformers.__version__}, torch {torch.__version__}, one thread, CPU time", flush=True)
+    narrow_speed(options.rounds * 2)
     stock_speed(options.rounds)
     if options.old_python:
         old_attention_speed(options.old_python, options.rounds)

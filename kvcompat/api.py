@@ -101,9 +101,8 @@ def patch(model: Model, written_for: str | None = None) -> Model:
     installation = install()
     try:
         for family, decoder in found:
-            survey(
-                family, decoder, caller_date(release or state.written_for(decoder)), release, is_requested=True
-            )  # refuses before anything is changed
+            caller = caller_date(release or state.written_for(decoder))
+            survey(family, decoder, caller, release, is_requested=True)  # refuses before anything is changed
     except CompatError:
         installation.__exit__()
         raise
@@ -112,7 +111,7 @@ def patch(model: Model, written_for: str | None = None) -> Model:
     for part in parts:
         inheritance.restore_for(part)
         record = state.bridge(part)
-        record.is_patched, record.written_for = True, release or record.written_for
+        record.written_for = release or record.written_for
     for family, decoder in found:
         look_at(family, decoder, state.date_for(decoder))
     return model

@@ -94,6 +94,9 @@ def look_at(family: Family, decoder: Any, caller: Date) -> Survey:
     if record is None:
         return found
     record.is_legacy = found.is_legacy
+    if not (found.is_translated or record.has_links):
+        return found
+    record.has_links = found.is_translated
     for layer in found.layers:
         links.refresh(layer)
     for module, dialect in zip(found.attentions, found.dialects, strict=True):

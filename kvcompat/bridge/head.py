@@ -31,7 +31,9 @@ def wrap(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
         if keyword and keyword not in kwargs and (cache := given_cache(kwargs)) is not None and _is_bridged(decoder):
             kwargs = {**without_cache(kwargs), keyword: cache}  # the host only tolerates the old name for a while
         outputs = original(self, *args, **kwargs)
-        return _with_float_logits(outputs) if family.float_logits and _expects_float(decoder) else outputs
+        is_float = isinstance(outputs, dict) and getattr(outputs.get("logits"), "dtype", None) is torch.float32
+        is_cast = family.float_logits and not is_float and _expects_float(decoder)
+        return _with_float_logits(outputs) if is_cast else outputs
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return run(self, *args, **kwargs) if is_compiling() else state.by_keyword(run, self, *args, **kwargs)

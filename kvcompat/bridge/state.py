@@ -24,13 +24,13 @@ class Bridged:
     written_for: Release | None = None
     is_legacy: bool = False  # as of its last call
     has_warned: bool = False
-    #: Whether `patch` was called. Without it, the model has old code.
-    is_patched: bool = False
+    #: Whether its attention may have links that say which old code it is.
+    has_links: bool = True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         from kvcompat.api import install
 
-        vars(self).update({"is_patched": True, **state})  # 0.3.0 did not tell the two apart
+        vars(self).update(state)
         install()  # the model may have been unpickled in a new process
 
 
@@ -49,7 +49,7 @@ def unbridge(decoder: Any) -> None:
 
 def written_for(model: Any) -> Release | None:
     """As it was given to `patch`."""
-    record = bridged(model)
+    record = model.__dict__.get(_ATTRIBUTE)
     return record.written_for if record else None
 
 

@@ -68,8 +68,12 @@ class Step:
 
 def as_host(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run transformers' own code, whose calls need no translation even if old code is waiting for the result."""
-    with assigned(hosting, True), assigned(old_call, None):
+    outer = hosting.set(True), old_call.set(None)  # `assigned` would show in the benchmark
+    try:
         return function(*args, **kwargs)
+    finally:
+        hosting.reset(outer[0])
+        old_call.reset(outer[1])
 
 
 def context_for(decoder: Any, release: Release, device: torch.device) -> OldCall:

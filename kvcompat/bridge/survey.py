@@ -40,7 +40,7 @@ class Survey:
 
     @property
     def is_stock(self) -> bool:
-        return all(dialect.kind is Kind.STOCK for dialect in self.dialects)
+        return _are_stock(self.dialects)
 
     @property
     def is_translated(self) -> bool:
@@ -54,6 +54,10 @@ class Survey:
             for it in self.dialects
         ]
         return replace(self, dialects=dialects, release=release)
+
+
+def _are_stock(dialects: list[Dialect]) -> bool:
+    return dialects.count(STOCK) == len(dialects) or all(dialect.kind is Kind.STOCK for dialect in dialects)
 
 
 def survey(
@@ -87,7 +91,7 @@ def survey(
 
     # The innermost old code has the most to say about its release.
     spoken = (*dialects, *([own] if own and not own.delegates else []), *outer.values())
-    old = next((found for found in spoken if found.kind in OLD_KINDS), None)
+    old = next((found for found in spoken if found is not STOCK and found.kind in OLD_KINDS), None)
     if not any(forwards):
         _refuse_unused_backends(family, attentions, decoder.config, is_bridged)
     old = _with_parts(
@@ -149,10 +153,11 @@ def _with_parts(
     is_stock_decoder: bool,
 ) -> Dialect | None:
     """Marks, in `dialects`, stock attention that has old pieces. Returns `old`, or else the first of these."""
-    is_stock = old is None and is_stock_decoder and all(found.kind is Kind.STOCK for found in dialects)
+    is_stock = old is None and is_stock_decoder and _are_stock(dialects)
     in_model = parts.in_model(family, decoder, date) if is_stock else None
+    stock = Kind.STOCK
     for index, module in enumerate(attentions):
-        if dialects[index].kind is Kind.STOCK and (part := parts.in_attention(family, module, date) or in_model):
+        if dialects[index].kind is stock and (part := parts.in_attention(family, module, date) or in_model):
             release = old.release if old else part.release
             dialects[index] = Dialect(kind_in(family, release), f"stock attention with {part.name}", release)
             old = old or dialects[index]
@@ -186,8 +191,7 @@ def _refuse_unused_backends(family: Family, attentions: list[Any], config: Any, 
     """Code that patched only a class which this model is not made of would be skipped without a sign."""
     registry = getattr(family.modeling, backends.registry_name(family.prefix), {})
     subclasses = backends.subclasses(family.modeling, family.prefix)
-    is_restored = any(backends.RESTORED in vars(cls) for cls in subclasses.values())
-    if not (is_restored or is_bridged):
+    if not (is_bridged or any(backends.RESTORED in vars(cls) for cls in subclasses.values())):
         return
     for cls in {*subclasses.values(), *registry.values()}:
         if users_method(cls, "forward") and not any(cls in type(module).__mro__ for module in attentions):

@@ -17,7 +17,7 @@ from kvcompat.journal import journal
 #: negative ids, so `encode` moves those down, past these two.
 PAD, UNKNOWN = -1, -2
 
-_MOST_PIECES = 64
+_MOST_PIECES = 16
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Memory:
 
     def extended(self, tokens: torch.Tensor) -> "Memory":
         """After a step that was fed these, in place of whatever was pending."""
-        is_tidy = len(self.pieces) < _MOST_PIECES and sum(piece.shape[1] for piece in self.pieces) == self.seen
+        is_tidy = len(self.pieces) < _MOST_PIECES and sum([piece.shape[1] for piece in self.pieces]) == self.seen
         pieces = self.pieces if is_tidy else self.cropped(self.seen).pieces
         return Memory((*pieces, tokens.to(pieces[0].device)), self.seen + tokens.shape[1], self.offset)
 
@@ -83,9 +83,9 @@ def tokens_seen(cache: Any) -> int:
 
 
 def _layers(cache: Any) -> Any:
-    """For the caches whose tensors are replaced, never written into."""
+    """For the caches whose tensors are replaced, never written into. Of a PairCache, the first is enough."""
     if isinstance(cache, tuple | list | PairCache):
-        return cache.slots if isinstance(cache, PairCache) else cache
+        return [cache.first_slot] if isinstance(cache, PairCache) else cache
     return read_pairs(cache) if type(cache) is DynamicCache and _has_plain_layers(cache) else ()
 
 
@@ -121,14 +121,15 @@ def remember(cache: Any, memory: Memory | None) -> None:
 
 def recall(cache: Any) -> Memory | None:
     layers = _layers(cache)
-    note = getattr(_first_tensor(layers), MEMORY, None)
+    note = anchored = getattr(_first_tensor(layers), MEMORY, None)
     if note is None and not isinstance(cache, PairCache):
         note = getattr(cache, MEMORY, None)
     if note is None:
         return None
-    memory, length = Memory(note["pieces"], note["seen"], note["offset"]), reported_length(cache)
-    if getattr(_first_tensor(layers), MEMORY, None) is note:
+    memory = Memory(note["pieces"], note["seen"], note["offset"])
+    if note is anchored:
         return memory
+    length = reported_length(cache)
     last, now = note.get("last"), _last_entry(layers) if length else None
     if last is None or now is None:
         return memory if length == note["length"] else None

@@ -139,9 +139,10 @@ class PairCache(DynamicCache):
 
     def take_over(self, other: "PairCache") -> None:
         """Hold what `other` holds. They then share their storage, so `other` must be dropped."""
-        self.__dict__.update({name: value for name, value in vars(other).items() if name in _CONTENTS})
+        self.__dict__.update(
+            {name: it for name, it in vars(other).items() if name in _CONTENTS or name not in _OWN_NAMES}
+        )
         self._held, self.evicted, self.is_hosts = other._held, other.evicted, other.is_hosts
-        self.__dict__.update(other.attached)
 
     @property
     def slots(self) -> list[Slot]:
@@ -153,6 +154,11 @@ class PairCache(DynamicCache):
         while self.is_hosts and slots and slots[-1] is None:  # the config may list more layers than the model runs
             slots.pop()
         return slots if any(slot is not None for slot in slots) else []
+
+    @property
+    def first_slot(self) -> Slot:
+        """Or None. It saves reading every layer."""
+        return next(iter(read_pairs(self, 1) if self.is_hosts else self.slots), None)
 
     @property
     def seen(self) -> int:

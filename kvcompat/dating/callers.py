@@ -38,7 +38,7 @@ def is_outside(frame: FrameType) -> bool:
 
 
 def _past(frame: FrameType, homes: tuple[str, ...]) -> FrameType:
-    while frame.f_back and home(frame).startswith(homes):
+    while (frame.f_globals.get("__name__") or "").startswith(homes) and frame.f_back:
         frame = frame.f_back
     return frame
 

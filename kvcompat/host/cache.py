@@ -55,7 +55,10 @@ def find_keyword(names: Container[str]) -> str | None:
 
 
 def given_cache(arguments: Mapping[str, Any]) -> Any:
-    return next((arguments[name] for name in CACHE_KEYWORDS if arguments.get(name) is not None), None)
+    for name in CACHE_KEYWORDS:
+        if (cache := arguments.get(name)) is not None:
+            return cache
+    return None
 
 
 def without_cache(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,12 +76,12 @@ def cache_keyword(function: Callable[..., Any]) -> str:
     return keyword
 
 
-def read_pairs(cache: Any) -> list[Pair | None]:
-    """The tensors of each layer, uncopied. A layer that was never written is None."""
+def read_pairs(cache: Any, count: int | None = None) -> list[Pair | None]:
+    """The tensors of each layer, or of the first `count`, uncopied. A layer that was never written is None."""
     if _LAYER is None:
-        stored = zip(cache.key_cache, cache.value_cache, strict=True)
+        stored = zip(cache.key_cache[:count], cache.value_cache[:count], strict=True)
     else:
-        stored = ((layer.keys, layer.values) for layer in cache.layers)  # type: ignore[assignment]
+        stored = ((layer.keys, layer.values) for layer in cache.layers[:count])  # type: ignore[assignment]
     # Unwritten layers hold None, [] or an empty 1-D tensor, depending on the release.
     return [(keys, values) if getattr(keys, "ndim", 0) > 1 else None for keys, values in stored]
 

@@ -21,7 +21,12 @@ class _AlsoNamed(str):
     __hash__ = str.__hash__
 
     def _stands_for(self, other: object) -> bool:
-        return other == self.base and date_asking(sys._getframe(2)).predates(history.BACKEND_CLASSES.first)
+        if other != self.base:
+            return False
+        frame, change = sys._getframe(2), history.BACKEND_CLASSES.first
+        date = date_asking(frame)
+        # Undated code that does not look for the subclass too would find no attention at all.
+        return date.predates(change) or (date.may_predate(change) and str(self) not in frame.f_code.co_consts)
 
     def __eq__(self, other: object) -> bool:
         return str(self) == other or self._stands_for(other)

@@ -122,6 +122,8 @@ def _restore_apply(modeling: Any) -> None:
     elif isinstance(stock, nn.Module):
         # With `kernels` installed it is a module, which has to stay under its name: unpickling finds its class there.
         def __call__(module: Any, *args: Any, **kwargs: Any) -> Any:
+            if len(args) == 4 and not kwargs and not is_compiling():  # as every stock layer calls it, on every step
+                return module._call_impl(*args)
             return _apply(module._wrapped_call_impl, False, *args, **kwargs)
 
         journal.set(type(stock), "__call__", __call__)
