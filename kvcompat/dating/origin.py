@@ -40,7 +40,7 @@ def users_function(target: Any) -> FunctionType | None:
             target = getattr(target.args[0], "_old_forward", target.func) if hooked else target.func
         elif callable(target) and not isinstance(target, type):
             call = getattr(type(target), "forward", None) or inspect.getattr_static(type(target), "__call__")
-            target = call if isinstance(call, FunctionType) else None
+            target = call if isinstance(call, FunctionType) else getattr(target, "__wrapped__", None)  # as of `cache`
         else:
             break
     return None

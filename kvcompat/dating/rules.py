@@ -154,6 +154,9 @@ class Dater:
 
     def _by_evidence(self) -> Date:
         start, end = self._findings()
+        if self.unit.distribution and end is None:  # its version tests see the host, and take their later branches
+            later = self.package.newest(Reach.GUARDED)
+            start = later if later and later.use.lifetime.first <= self.known.host else start
         releases, reasons = range_of(start, end), [*filter(None, (start, end))]
         if (pin := self._pin()) and releases.first < pin.releases.first <= releases.last and not pin.is_exact:
             releases, reasons = Lifetime(pin.releases.first, releases.last), [pin.source, *filter(None, [end])]  # type: ignore[list-item]

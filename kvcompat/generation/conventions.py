@@ -12,7 +12,7 @@ from kvcompat.bridge.families import Family, family_of
 from kvcompat.bridge.links import unlinked
 from kvcompat.bridge.survey import Survey, survey
 from kvcompat.dating.dates import Date
-from kvcompat.dating.functions import attributes_in, globals_in, names_in, parameters_of, strings_in
+from kvcompat.dating.functions import accepted, attributes_in, globals_in, names_in, parameters_of, strings_in
 from kvcompat.dating.origin import users_function
 from kvcompat.dating.register import date_of_function
 from kvcompat.history.releases import Release
@@ -114,9 +114,13 @@ class Conventions:
         return (
             self.keyword != host.CACHE_KEYWORD
             or ("cache_position" in parameters_of(self.forward) and not has(history.PASSES_CACHE_POSITION))
+            or (has(history.PASSES_CACHE_POSITION) and self.prepare is None and not self._takes("cache_position"))
             or ("num_logits_to_keep" in parameters_of(self.forward) and not has(history.PASSES_NUM_LOGITS))
             or (has(history.CACHE_FOR_EVERY_MODEL) and not self.knows_cache_objects)
         )
+
+    def _takes(self, keyword: str) -> bool:
+        return bool(accepted(self.model.forward, {keyword: None}))
 
     @property
     def has_hooks(self) -> bool:

@@ -36,6 +36,8 @@ def suits(request: Request, conventions: Conventions) -> bool:
         return False
     if not (cache is None or (cache.is_hosts if isinstance(cache, PairCache) else is_object(cache))):
         return False
+    if request.setting("prefill_chunk_size") and has(history.NO_DEFAULT_CACHE):
+        return False
     if isinstance(cache, BoundedCache) or (cache is not None and subclasses.is_old(type(cache))):
         return False
     # Code that may be older keeps what the host has nothing for: a cache that fits the best beams, and weights.

@@ -17,7 +17,8 @@ from kvcompat.journal import journal
 from kvcompat.models.authorship import is_old, parts_of
 
 _HEAD = "lm_head.weight"
-_head_is_loaded = ContextVar("head_is_loaded", default=False)
+#: None outside a load.
+_head_is_loaded: ContextVar[bool | None] = ContextVar("head_is_loaded", default=None)
 
 
 def restore() -> None:
@@ -161,9 +162,8 @@ def _sparing_undeclared_head(original: Any) -> Any:
 
     def _tie_or_clone_weights(model: Any, output_embeddings: Any, input_embeddings: Any) -> None:
         is_head = is_own(type(model)) and output_embeddings is model._modules.get("lm_head")
-        is_spared = is_head and (
-            _head_is_loaded.get() or date_of_class(type(model)).predates(history.TIES_ANY_HEAD.first)
-        )
+        is_loaded, is_early = _head_is_loaded.get(), date_of_class(type(model)).predates(history.TIES_ANY_HEAD.first)
+        is_spared = is_head and (is_early if is_loaded is None else is_loaded)
         if not is_spared or _declares_head(model):
             original(model, output_embeddings, input_embeddings)
 

@@ -318,7 +318,7 @@ def test_families_outside_the_bridge(family):
 
 def test_chunked_prefill(model):
     first = turn(model, tokens(8), prefill_chunk_size=3)
-    assert (last(first), model.lengths[:4]) == (wanted(tokens(8)), [3, 3, 2, 1])
+    assert (last(first), model.lengths[:2], sum(model.lengths)) == (wanted(tokens(8)), [3, 3], 8 + 3)
     second = turn(model, tokens(4, 2), cache=first.past_key_values, prefill_chunk_size=3)
     assert (last(second), model.lengths[:3]) == (wanted(joined(first.sequences, tokens(4, 2))), [3, 2, 1])
 

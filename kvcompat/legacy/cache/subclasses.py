@@ -49,7 +49,7 @@ def is_old(cls: type) -> bool:
     """Whether this cache class keeps its tensors as classes did before they had layers."""
     if cls not in _verdicts:
         own, names = own_classes(cls), _names(cls)
-        is_direct = next(base for base in cls.__mro__ if base not in own and issubclass(base, Cache)) is Cache
+        is_direct = next((it for it in cls.__mro__ if it not in own and issubclass(it, Cache)), Cache) is Cache
         _verdicts[cls] = bool(own) and not names & _NEW_MEMBERS and (is_direct or bool(names & _OLD_MEMBERS))
     return _verdicts[cls]
 
