@@ -65,8 +65,13 @@ class Evidence:
     @cached_property
     def end(self) -> Finding | None:
         """What ends its range. In code that knows of a later release, such a use is a fallback, or is never run."""
-        finding = self.oldest(Reach.CONDITIONAL)
-        return finding if finding and self.knows.first <= finding.use.lifetime.last else None
+        known, is_run = self.knows.first, lambda use: use.reach >= Reach.CONDITIONAL
+        finding = self._extreme(lambda it: it.last if it.last >= known else NEVER, is_run)
+        return (
+            None
+            if finding is None or self._extreme(lambda it: it.last if it.last < known else NEVER, is_run)
+            else finding
+        )
 
     @cached_property
     def start(self) -> Finding | None:

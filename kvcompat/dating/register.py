@@ -4,6 +4,7 @@ import sys
 import threading
 import warnings
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -12,6 +13,7 @@ from kvcompat.dating import units
 from kvcompat.dating.dates import UNDATED, Date
 from kvcompat.dating.evidence import Evidence
 from kvcompat.dating.functions import code_objects
+from kvcompat.dating.pins import find_pin
 from kvcompat.dating.rules import Circumstances, Dater
 from kvcompat.dating.units import Scope, Unit
 from kvcompat.errors import CompatWarning
@@ -34,6 +36,7 @@ class Register:
             self.circumstances = circumstances
             self._packages: dict[Any, Evidence] = {}
             self._dates: dict[Any, Date] = {}
+            self._pin_near = cache(lambda folder: find_pin([folder]))
             #: By the identities of a function's code and globals, which it keeps alive.
             self._quick: dict[tuple[int, int, Release | None], tuple[Date, Any, Any]] = {}
             self._warned: set[str] = set()
@@ -84,7 +87,7 @@ class Register:
         if key not in self._dates:
             unit = Unit.in_file(scope, file) if file else Unit(scope.get("__name__") or "__main__", None)
             unit.pieces, unit.origin = units.piece_of(list(pieces)), file and self._origins.get(file.parent)
-            dater = Dater(unit, self.circumstances, lambda: self._evidence(unit))
+            dater = Dater(unit, self.circumstances, lambda: self._evidence(unit), self._pin_near)
             self._dates[key] = dater.date(patched)
             for warning in set(dater.warnings) - self._warned:
                 self._warned.add(warning)
@@ -94,7 +97,9 @@ class Register:
     def _evidence(self, unit: Unit) -> Evidence:
         if unit.pieces or not unit.depth or unit.file is None:
             return Evidence(unit.package_sources())
-        if (key := unit.file.parent) not in self._packages:
+        # Every module of a package shares its evidence, unless the way down to it leads through a plain folder.
+        is_plain = any(not (folder / "__init__.py").is_file() for folder in unit.file.parents[: unit.depth])
+        if (key := unit.file.parent if is_plain else unit.top) not in self._packages:
             self._packages[key] = Evidence(unit.package_sources())
         return self._packages[key]
 

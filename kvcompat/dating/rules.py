@@ -8,7 +8,7 @@ from pathlib import Path
 from kvcompat.dating import distributions
 from kvcompat.dating.dates import Date
 from kvcompat.dating.evidence import Evidence, Finding, range_of
-from kvcompat.dating.pins import Pin, find_pin
+from kvcompat.dating.pins import Pin
 from kvcompat.dating.statements import Statements
 from kvcompat.dating.units import Unit
 from kvcompat.dating.uses import Reach
@@ -39,9 +39,15 @@ def failing_import(evidence: Evidence, releases: Lifetime) -> Finding | None:
 
 
 class Dater:
-    def __init__(self, unit: Unit, circumstances: Circumstances, evidence: Callable[[], Evidence]) -> None:
-        """`evidence` gives that of the unit's package, which its modules share."""
-        self.unit, self.known, self._evidence = unit, circumstances, evidence
+    def __init__(
+        self,
+        unit: Unit,
+        circumstances: Circumstances,
+        evidence: Callable[[], Evidence],
+        pin_near: Callable[[Path], Pin | None],
+    ) -> None:
+        """`evidence` gives that of the unit's package, which its modules share. `pin_near` gives a folder's pin."""
+        self.unit, self.known, self._evidence, self._pin_near = unit, circumstances, evidence, pin_near
         self.notes: list[str] = []
         #: The notes that the user should see without asking.
         self.warnings: list[str] = []
@@ -107,7 +113,7 @@ class Dater:
             pin = self.requirement
         else:
             try:
-                pin = find_pin([self.unit.project])
+                pin = self._pin_near(self.unit.project)
             except (CompatError, OSError) as error:
                 self._report(f"the pin of {self.unit.name} is passed over: {error}", is_loud=False)
                 return None
@@ -145,12 +151,13 @@ class Dater:
 
     def _findings(self) -> tuple[Finding | None, Finding | None]:
         """Where a package's files disagree, the module speaks for itself."""
-        if self.package.end or not self.package.oldest(Reach.CONDITIONAL):
+        if self.package.end:
             return self.package.start, self.package.end
         end = self.own.oldest(Reach.IMPORTED, imports_only=True)  # after which it cannot even be imported
-        if self.own.end and not self.unit.distribution:
-            end = self.own.end
-        return self.own.start, end
+        if self.unit.distribution:
+            return self.own.start if end else self.package.start, end
+        end = self.own.end or end
+        return (self.own if end or self.package.oldest(Reach.CONDITIONAL) else self.package).start, end
 
     def _by_evidence(self) -> Date:
         start, end = self._findings()

@@ -9,7 +9,7 @@ from pathlib import Path
 from kvcompat.dating.syntax import read_source
 from kvcompat.dating.uses import Uses, release_in
 from kvcompat.history import names
-from kvcompat.history.markers import MARKERS
+from kvcompat.history.markers import MARKERS, MODEL_KEYWORDS
 from kvcompat.history.releases import Lifetime
 
 # Whatever may stand between two words. A search that missed a use would let a comment or a line break change a date.
@@ -17,6 +17,9 @@ _GAP = rb"(?:[\s\\()]|#[^\n]*\n)*"
 _IMPORT = re.compile(
     rb"(transformers(?:[\w.]|[ \t]*\\\r?\n[ \t]*)*)[\s\\]+import\b(\s*\((?:[^)#]|#[^\n]*\n)*|(?:\\\r?\n|.)*)"
 )
+_MODULE_IMPORT = re.compile(rb"import[\s\\](?:[\w. \t,]|\\\r?\n)*\btransformers(?:\\\r?\n|.)*")
+_NAMED = re.compile(rb"""transformers["']""")
+_MODEL_CALLS = [re.compile(rb"generate(?!\w)"), *(re.compile(word.encode() + _GAP + b"=") for word in MODEL_KEYWORDS)]
 _WORD = re.compile(r"\w+")
 _VERSION = re.compile(r"""["'](\d\.\d+)""")
 
@@ -32,6 +35,16 @@ def _search_for(marker: str) -> tuple[list[bytes], re.Pattern[bytes]]:
     else:
         pattern = rb"\]" + _GAP + rb"\." + _GAP + words[-1] if "[]." in marker else words[-1]
     return sorted(words, key=len, reverse=True), re.compile(pattern)
+
+
+def _words(code: bytes) -> list[str]:
+    return _WORD.findall(re.sub(rb"#[^\n]*", b"", code).decode("latin-1"))
+
+
+@cache
+def _modules() -> set[str]:
+    """Those that have a history, and the packages around them."""
+    return {name.rsplit(".", depth)[0] for name in names.sections() for depth in range(name.count(".") + 1)}
 
 
 class Source:
@@ -51,31 +64,43 @@ class Source:
         """The lifetimes of all that it uses, and perhaps of more."""
         if self._uses is not None:
             return {use.lifetime for use in self._uses.found}
-        searches = ((lifetime, *_search_for(marker)) for marker, lifetime in MARKERS.items())
-        data = self.data
-        found = {it for it, words, pattern in searches if all(map(data.__contains__, words)) and pattern.search(data)}
+        data, found = self.data, set()
+        for marker, lifetime in MARKERS.items():
+            words, pattern = _search_for(marker)
+            is_there = lifetime not in found and all(map(data.__contains__, words)) and pattern.search(data)
+            if is_there and (not marker.startswith("model(") or any(it.search(data) for it in _MODEL_CALLS)):
+                found.add(lifetime)
         return found.union(self._imported()) if b"transformers" in data else found
 
     def _imported(self) -> Iterator[Lifetime]:
-        has_module = re.search(rb"import\b[^\n]*\btransformers|import[\s\\]+transformers", self.data) is not None
-        for module, imported in _IMPORT.findall(self.data):
-            path = re.sub(r"[\s\\]", "", module.decode("latin-1"))
-            for name in (".", *_WORD.findall(imported.decode("latin-1"))):
-                yield names.lifetime(path, name)
-                has_module |= name != "." and (name == "models" or f"{path}.{name}" in names.sections())
-        if has_module:  # any word may be one of its attributes
-            text = self.data.decode("latin-1")
-            words = {".", *_WORD.findall(text)}
-            for module in (it for it in names.sections() if it.rpartition(".")[2] in words):
-                yield from (lifetime for name, lifetime in names.lifetimes(module).items() if name in words)
-        if b"version" in self.data:
-            yield from map(Lifetime, filter(None, map(release_in, _VERSION.findall(self.data.decode("latin-1")))))
+        data, has_version = self.data, False
+        #: For each module that the file holds, the words that it may go by.
+        held = [("transformers", _words(line)) for line in _MODULE_IMPORT.findall(data)]
+        for found in _IMPORT.finditer(data):
+            if data[data.rfind(b"\n", 0, found.start()) + 1 : found.start()].lstrip()[:1] in (b"#", b">"):
+                continue  # a comment, or an example in a docstring
+            path, words = ".".join(_words(found[1])), _words(found[2])
+            has_version |= "__version__" in words
+            yield from (names.lifetime(path, name) for name in (".", *words))
+            for index, name in enumerate(words):
+                if f"{path}.{name}" in _modules():
+                    held.append((f"{path}.{name}", words[index : index + 3 : 2]))  # the second may be its alias
+        for path, handles in held:
+            chains = (re.findall(it.encode() + rb"((?:" + _GAP + rb"\." + _GAP + rb"\w+)+)", data) for it in handles)
+            used = {".", *handles, *(word for found in chains for chain in set(found) for word in _words(chain))}
+            has_version |= "__version__" in used
+            for module in names.sections():
+                if module == path or (module.startswith(path) and module.rpartition(".")[2] in used):
+                    yield from filter(None, map(names.lifetimes(module).get, used))
+        if has_version or (b"version" in data and _NAMED.search(data)):
+            yield from map(Lifetime, filter(None, map(release_in, _VERSION.findall(data.decode("latin-1")))))
 
     def defines(self, name: str) -> bool:
         """`name` is as in `Uses.defined`."""
         if self._uses is None:
-            word = name.strip(".=").replace("_", "[_-]")
-            if not re.search(rf"{word}(?![\w\[.(])|def[\s\\]+{word}".encode(), self.data):
+            word = name.strip(".=").replace("_", "[_-]").encode()
+            after = rb"(?![\w\[.(])" if name.endswith("=") else rb"(?:" + _GAP + rb"[=,](?!=)|[\s\\]*:|[\"'])"
+            if not any(re.search(it, self.data) for it in (word + after, rb"def[\s\\]+" + word)):
                 return False
         return name in self.uses.defined
 

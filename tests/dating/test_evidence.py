@@ -30,6 +30,8 @@ CASES = [
     ("import transformers\ndef f(c):\n if transformers.__version__ < '4.50': return c.key_cache", "current"),
     ("class Own:\n def __init__(self): self.key_cache = []\ndef f(c): return c.key_cache", "current"),
     ("def f(c): return c.key_cache\ndef g(c): return c.rope_parameters", "current"),
+    ("import transformers as hf\nhf.SinkCache()", ((4, 36), (4, 57))),
+    ("from transformers import cache_utils as c\nc.SinkCache()", ((4, 36), (4, 57))),
     ("from other import SinkCache", "current"),
 ]
 
