@@ -16,6 +16,7 @@ from kvcompat.host.cache import (
     STORAGE,
     DynamicCache,
     Pair,
+    allow_loading,
     check_whole,
     has_slid,
     read_pairs,
@@ -276,5 +277,4 @@ def restore(slots: list[Slot], evicted: int) -> Any:
     return PairCache(slots, evicted).exported()
 
 
-if hasattr(torch.serialization, "add_safe_globals"):  # torch 2.4 and later
-    torch.serialization.add_safe_globals([restore])
+allow_loading(restore)

@@ -35,7 +35,7 @@ except ImportError:  # before 4.36
 HAS_CACHE_CLASSES = cache_utils is not None
 _LAYER = getattr(cache_utils, "DynamicLayer", None)
 HAS_LAYERS = _LAYER is not None
-_GROWING_LAYERS = frozenset({_LAYER, getattr(cache_utils, "DynamicSlidingWindowLayer", _LAYER)})
+GROWING_LAYERS = frozenset({_LAYER, getattr(cache_utils, "DynamicSlidingWindowLayer", _LAYER)})
 
 #: Its own SinkCache, if it has one that can be built.
 HOST_SINK_CACHES: tuple[Any, ...] = (cache_utils.SinkCache,) if has(history.SINK_CACHE) else ()
@@ -125,7 +125,7 @@ def only_grows(cache: Any) -> bool:
         return False
     members = vars(cache)
     is_simple = not members.get("offloading") and members.get("cache_processor") is None
-    return is_simple and _GROWING_LAYERS.issuperset(map(type, members.get("layers", ())))
+    return is_simple and GROWING_LAYERS.issuperset(map(type, members.get("layers", ())))
 
 
 def plain_layer(keys: torch.Tensor | None = None, values: torch.Tensor | None = None) -> Any:
@@ -215,3 +215,9 @@ def halves(cache: Any) -> list[Any]:
     """The cache itself or, of an encoder-decoder's, the one for self-attention and the one for cross-attention."""
     is_both = hasattr(cache, "self_attention_cache")
     return [cache.self_attention_cache, cache.cross_attention_cache] if is_both else [cache]
+
+
+def allow_loading(*names: Any) -> None:
+    """With `weights_only=True`, which asks from torch 2.4 on."""
+    if hasattr(torch.serialization, "add_safe_globals"):
+        torch.serialization.add_safe_globals(list(names))

@@ -28,6 +28,15 @@ def filled(count=6, rows=1):
     return cache
 
 
+@pytest.mark.skipif(RELEASE < (4, 47), reason="the class was a module, which torch.load refuses")
+def test_allowing_the_cache_class_is_enough_to_load_one():
+    buffer = io.BytesIO()
+    torch.save(filled(), buffer)
+    buffer.seek(0)
+    with torch.serialization.safe_globals([transformers.DynamicCache, set]):
+        assert torch.load(buffer, weights_only=True).key_cache[1].equal(filled().key_cache[1])
+
+
 def test_lengths():
     cache = filled()
     assert (cache.seen_tokens, cache.get_usable_length(3, 1), cache.get_max_length()) == (6, 6, None)

@@ -3,12 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from kvcompat import history
 from kvcompat.caches.entries import entry_of
 from kvcompat.dating.callers import asking_frame, is_outside
-from kvcompat.host.cache import HAS_LAYERS, DynamicCache, cache_utils, halves
+from kvcompat.host.cache import GROWING_LAYERS, HAS_LAYERS, DynamicCache, allow_loading, cache_utils, halves
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import has
 from kvcompat.journal import journal
@@ -58,8 +56,9 @@ def restore() -> None:
     if not HAS_LAYERS:
         return
     journal.set(DynamicCache, "__len__", _length(DynamicCache.__len__))
+    # Old code allows `torch.load` a DynamicCache, which had no layers. A saved entry is rebuilt with `tuple`.
+    allow_loading(*GROWING_LAYERS, tuple)
     if has(history.CACHE_TRIPLES):
-        torch.serialization.add_safe_globals([tuple])  # which is what a saved entry is rebuilt with
         for cls in (DynamicCache, cache_utils.EncoderDecoderCache):
             revive(cls, "__getitem__", _getitem)
             journal.wrap(cls, "__iter__", _iterator)
