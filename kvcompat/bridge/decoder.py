@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge import links, own_decoder, padding, positional, state, stock, translation
+from kvcompat.bridge import links, own_decoder, padding, positional, state, stock, translation, untouched
 from kvcompat.bridge.attention import AttentionLink
 from kvcompat.bridge.call import HostForward
-from kvcompat.bridge.dialect import OLD_KINDS, warn_of_other_base
+from kvcompat.bridge.dialect import OLD_KINDS, STOCK, warn_of_other_base
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.state import by_keyword
 from kvcompat.bridge.step import as_host
@@ -88,9 +88,15 @@ def _call(host: HostForward, original: Callable[..., Any]) -> Callable[..., Any]
 
 def look_at(family: Family, decoder: Any, caller: Date) -> Survey:
     """Survey a model, and bring its links up to date: old code may have come, or gone, since the last call."""
+    config, record, is_bridged = decoder.config, state.bridged(decoder), state.is_bridged(decoder, caller)
+    plain = None if caller.is_old or (record and record.has_links) else untouched.attentions(family, decoder)
+    if plain is not None and untouched.is_cleared(family, config, is_bridged):
+        return Survey(plain, [STOCK] * len(plain), caller)
     stock.bring_up_to_date(family, decoder, caller)
     found = survey(family, decoder, caller)
-    record = state.bridge(decoder) if found.is_translated else state.bridged(decoder)
+    if plain is not None and found.is_stock and not found.is_translated and found.decoder is None:
+        untouched.clear(family, config, is_bridged)
+    record = state.bridge(decoder) if found.is_translated else record
     if record is None:
         return found
     record.is_legacy = found.is_legacy

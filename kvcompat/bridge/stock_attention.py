@@ -18,7 +18,7 @@ from kvcompat.dating.origin import users_method
 from kvcompat.dating.register import date_of_frame
 from kvcompat.history.releases import Release
 from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache, find_keyword
-from kvcompat.host.compiler import is_compiling
+from kvcompat.host.compiler import is_compiling, is_tracing
 from kvcompat.host.version import RELEASE
 from kvcompat.legacy import backends, causal_masks, masks
 from kvcompat.legacy.attention import CacheLayer
@@ -54,13 +54,13 @@ def wrap(family: Family, cls: type, original: Callable[..., Any]) -> Callable[..
         return _with_cache(family, by_host, module, release, given)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
+        if is_tracing():
             return original(self, *args, **kwargs)
         if (attend := takeover.get()) is not None:
             return attend(self, *args, **kwargs)
         if (context := old_call.get()) is not None:
             return old(self, context, args, kwargs)
-        if not hosting.get() and (caller := module_caller()):
+        if not (hosting.get() or is_compiling()) and (caller := module_caller()):
             given = conventions.by_name(tuple(parameters)[1:], args, kwargs)
             if (release := dating.of_call(family, args, kwargs, given, date_of_frame(caller))) < RELEASE:
                 context = OldCall(release, given["hidden_states"].device, {})

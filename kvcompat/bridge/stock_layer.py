@@ -22,7 +22,7 @@ from kvcompat.dating.register import date_of_frame, date_of_function
 from kvcompat.errors import CompatError
 from kvcompat.history.releases import Release
 from kvcompat.host.cache import acts_as_cache
-from kvcompat.host.compiler import is_compiling
+from kvcompat.host.compiler import is_compiling, is_tracing
 from kvcompat.host.version import RELEASE, checkpoints_itself
 from kvcompat.journal import journal
 from kvcompat.legacy import backends
@@ -49,7 +49,7 @@ def _forward(family: Family, original: Callable[..., Any]) -> Callable[..., Any]
     parameters = parameter_names(original)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or (hosting.get() and old_call.get() is None):
+        if is_tracing() or (hosting.get() and old_call.get() is None) or is_compiling():
             return original(self, *args, **kwargs)
         attention, context = getattr(self, family.attention_attribute), old_call.get()
         patched, caller = _written_for(family, attention), None if context else module_caller()

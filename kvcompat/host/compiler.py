@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", lambda: False)  # torch 2.3 and later
+#: The part of that question which has to come before a context variable is read. It is quicker to answer.
+is_tracing: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
 
 
 def constant_when_compiled(function: Callable[..., bool]) -> Callable[..., bool]:

@@ -10,7 +10,7 @@ from kvcompat import history
 from kvcompat.dating.callers import caller_date, module_called_by_host
 from kvcompat.dating.functions import named
 from kvcompat.dating.origin import users_function, users_method
-from kvcompat.host.compiler import is_compiling
+from kvcompat.host.compiler import is_compiling, is_tracing
 from kvcompat.host.version import came_after
 from kvcompat.journal import journal
 from kvcompat.legacy import rope
@@ -122,7 +122,7 @@ def _restore_apply(modeling: Any) -> None:
     elif isinstance(stock, nn.Module):
         # With `kernels` installed it is a module, which has to stay under its name: unpickling finds its class there.
         def __call__(module: Any, *args: Any, **kwargs: Any) -> Any:
-            if len(args) == 4 and not kwargs and not is_compiling():  # as every stock layer calls it, on every step
+            if len(args) == 4 and not kwargs and not is_tracing():  # as every stock layer calls it, on every step
                 return module._call_impl(*args)
             return _apply(module._wrapped_call_impl, False, *args, **kwargs)
 

@@ -81,7 +81,7 @@ WAYS = bound, partial, class_attribute, class_swap, subclass, by_class_name, dec
 def test_ways_to_attach(attach, patch_first, installed):
     model = tiny()
     if patch_first:
-        generate(kvcompat.patch(model), tokens(3), 1)
+        generate(kvcompat.patch(model), tokens(3), 3)
     with pytest.MonkeyPatch.context() as monkeypatch:
         attach(model, old_code("position_shift").llama_forward, monkeypatch)
         check(model if patch_first else kvcompat.patch(model), "shift-caller_evicts")
