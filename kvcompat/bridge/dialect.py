@@ -178,7 +178,7 @@ def _attention_kind(family: Family, usage: Usage, date: Date, delegates: bool) -
             return Kind.TUPLE
         expects_three = usage.unpacks_three and has(family.milestones.two_results)
         is_dated = "cache_position" in named or 3 in usage.returned_sizes
-        if (said_cache and date.is_old) or (later_signature and is_dated):
+        if (said_cache and (date.is_old or 3 in usage.returned_sizes)) or (later_signature and is_dated):
             return Kind.CACHE
         if later_signature and not delegates:
             return Kind.HOST

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from kvcompat.caches.bounded import BoundedCache
 from kvcompat.caches.entries import shortened
-from kvcompat.caches.forms import evicted_from, reported_length, tensors_in
+from kvcompat.caches.forms import evicted_from, is_bounded, reported_length, tensors_in
 from kvcompat.caches.memory import recall, remember
 from kvcompat.caches.pairs import PairCache, length_of
 from kvcompat.dating.origin import users_method
@@ -52,7 +51,7 @@ def cut(cache: Any, length: int, seen: int, knows_layout: bool = True) -> Any:
         return cache[..., :length, :] if isinstance(cache, torch.Tensor) else type(cache)(slots)
     elif not acts_as_cache(cache):
         raise _cannot(cache)
-    elif isinstance(cache, BoundedCache):
+    elif is_bounded(cache):
         cache.crop(length)
     elif users_method(cache, "crop"):
         if (excess := reported_length(cache) - length) > 0:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from kvcompat.caches.forms import is_bounded
 from kvcompat.caches.pairs import Meaning, PairCache, Slot
 from kvcompat.host.cache import HAS_CACHE_CLASSES
 from kvcompat.legacy.exports import export
@@ -17,8 +18,7 @@ class DynamicCache(PairCache):
 
     @classmethod
     def from_legacy_cache(cls, past_key_values: Any = None) -> Any:
-        is_bounded = getattr(past_key_values, "evicts_by_itself", False)
-        return past_key_values if is_bounded else cls(tuple(past_key_values or ()))
+        return past_key_values if is_bounded(past_key_values) else cls(tuple(past_key_values or ()))
 
 
 def restore() -> None:

@@ -20,6 +20,11 @@ def is_object(cache: Any) -> bool:
     return acts_as_cache(cache) and not isinstance(cache, PairCache)
 
 
+def is_bounded(cache: Any) -> bool:
+    """Whether it is a SinkCache or an H2OCache of ours, which evicts by itself."""
+    return getattr(cache, "evicts_by_itself", False)
+
+
 def slots_of(cache: Any) -> list[Slot]:
     if cache is None:
         return []

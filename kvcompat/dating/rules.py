@@ -151,8 +151,8 @@ class Dater:
 
     def _findings(self) -> tuple[Finding | None, Finding | None]:
         """Where a package's files disagree, the module speaks for itself."""
-        if self.package.end:
-            return self.package.start, self.package.end
+        if self.package.end:  # old code that serves several releases is right with the meanings of the last
+            return self.package.newest(Reach.GUARDED), self.package.end
         end = self.own.oldest(Reach.IMPORTED, imports_only=True)  # after which it cannot even be imported
         if self.unit.distribution:
             return self.own.start if end else self.package.start, end

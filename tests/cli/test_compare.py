@@ -31,7 +31,7 @@ def recordings(tmp_path_factory):
         return found
 
     old = record("4.33.0", settings_for("4.33.0"))
-    new = record(installed("transformers"), {Setting.BRIDGE: "1", Setting.WRITTEN_FOR: "4.33.0"})
+    new = record(installed("transformers"), {Setting.BRIDGE: "1", Setting.WRITTEN_FOR: json.dumps(["4.33.0"])})
     return {name: (old[name], new[name]) for name in old}
 
 

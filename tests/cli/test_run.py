@@ -62,8 +62,8 @@ def test_settings_made_before_the_imports_are_obeyed_and_the_pin_is_used(first_i
         {first_import}
         from transformers.models.llama.modeling_llama import _make_causal_mask
         from huggingface_hub import constants
-        from kvcompat.process import process
-        print(constants.HF_HOME, process.written_for)
+        from kvcompat.dating.callers import caller_date
+        print(constants.HF_HOME, caller_date().release)
         """,
     )
     result = kvcompat("run", "scripts/main.py")
@@ -116,3 +116,25 @@ def test_wrong_calls(arguments, message):
     result = kvcompat(*arguments.split())
     assert result.returncode == 2
     assert message in result.stderr
+
+
+def test_packages_are_dated_by_name_and_explained():
+    write("paper/__init__.py", "")
+    write("paper/loop.py", "def emptied(cache):\n    cache.crop(0)\n    return cache.get_seq_length()")
+    write(
+        "main.py",
+        """
+        import torch, transformers
+        from paper.loop import emptied
+        sizes = dict(vocab_size=9, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+        cache = transformers.DynamicCache()
+        model(torch.tensor([[1, 2, 3]]), cache=cache)
+        cache.crop(0)
+        print(cache.get_seq_length(), emptied(cache))
+        """,
+    )
+    result = kvcompat("run", "--explain", "--written-for", "paper=4.44", "main.py")
+    assert result.stdout.split() == ["3", "0"], result.stderr
+    assert "date of paper: 4.44 (written_for['paper'])" in result.stderr
+    assert "'4.99'" in kvcompat("run", "--written-for", "paper=4.99", "main.py").stderr

@@ -110,6 +110,11 @@ def test_one_file_dates_its_package():
     assert "attention.py uses .get_usable_length" in found.source
 
 
+def test_old_code_that_serves_several_releases_has_the_meanings_of_the_last():
+    code = "def f(c):\n    c.to_legacy_cache()\n    if hasattr(c, 'layers'):\n        return DynamicCache(config=c)"
+    assert span(date(write("paper.py", code))) == ((4, 56), (4, 57))
+
+
 def test_a_range_that_spans_a_change_asks_for_the_release():
     found = date(write("paper.py", OLD))
     assert found.means_old((5, 0), "this")

@@ -7,6 +7,7 @@ import torch
 
 from kvcompat import history
 from kvcompat.caches.entries import shortened
+from kvcompat.caches.forms import is_bounded
 from kvcompat.caches.memory import recall, remember
 from kvcompat.caches.pairs import PairCache
 from kvcompat.host.cache import (
@@ -38,9 +39,7 @@ def _filled(cache: Any, pairs: Any) -> Any:
 
 def _from_pairs(cls: Any, past_key_values: Any = None, num_hidden_layers: int | None = None) -> Any:
     given = past_key_values
-    if isinstance(given, HOST_SINK_CACHES) or getattr(
-        given, "evicts_by_itself", False
-    ):  # a copy of its tensors would never evict
+    if isinstance(given, HOST_SINK_CACHES) or is_bounded(given):  # a copy of its tensors would never evict
         return given
     pairs = given[:] if isinstance(given, PairCache) else entries(given) if isinstance(given, Cache) else given
     cache, memory = _filled(cls(), () if given is None else pairs), recall(given)
