@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from kvcompat.dating import sources
+from kvcompat.dating.evidence import sources
 from kvcompat.dating.register import Register
 from kvcompat.history import names
 

@@ -8,8 +8,8 @@ from kvcompat.errors import CompatError, CompatWarning
 if TYPE_CHECKING:
     from kvcompat.api import install, patch, uninstall, unpatch
     from kvcompat.caches.crop import crop
-    from kvcompat.caches.h2o import H2OCache
-    from kvcompat.caches.sink import SinkCache
+    from kvcompat.eviction.h2o import H2OCache
+    from kvcompat.eviction.sink import SinkCache
     from kvcompat.report import explain
 
 __all__ = [
@@ -24,7 +24,7 @@ __all__ = [
     "uninstall",
     "unpatch",
 ]
-_HOMES = {"H2OCache": "caches.h2o", "SinkCache": "caches.sink", "crop": "caches.crop", "explain": "report"}
+_HOMES = {"H2OCache": "eviction.h2o", "SinkCache": "eviction.sink", "crop": "caches.crop", "explain": "report"}
 
 
 def __getattr__(name: str) -> Any:

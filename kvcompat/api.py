@@ -2,30 +2,29 @@
 
 import threading
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
-from kvcompat.bridge import dialect, links, state
-from kvcompat.bridge import hooks as bridge_hooks
+from kvcompat.bridge import install as bridge_hooks
+from kvcompat.bridge import links, state
 from kvcompat.bridge.decoder import look_at
+from kvcompat.bridge.detect import convention
+from kvcompat.bridge.detect.survey import survey
 from kvcompat.bridge.families import decoders
-from kvcompat.bridge.survey import survey
-from kvcompat.caches import hooks as cache_hooks
 from kvcompat.dating.callers import caller_date, home, outside_caller
 from kvcompat.dating.register import register
 from kvcompat.dating.rules import Circumstances
 from kvcompat.dating.statements import WrittenFor, release_named
 from kvcompat.errors import CompatError
-from kvcompat.generation import hooks as generation_hooks
-from kvcompat.generation.old import inheritance
+from kvcompat.generation import install as generation_hooks
 from kvcompat.host.version import RELEASE, check_supported
-from kvcompat.imports import hooks as import_hooks
-from kvcompat.journal import journal
-from kvcompat.legacy import hooks as legacy_hooks
-from kvcompat.models import hooks as model_hooks
-from kvcompat.models.authorship import parts_of
-from kvcompat.process import process
+from kvcompat.legacy import inheritance
+from kvcompat.legacy import install as legacy_hooks
+from kvcompat.legacy.imports import install as import_hooks
+from kvcompat.loading import install as model_hooks
+from kvcompat.loading.authorship import models_in
+from kvcompat.patching import journal, process
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -72,7 +71,7 @@ def _apply(circumstances: Circumstances) -> None:
             register.reset(circumstances)
         if not process.is_installed:
             try:
-                for hooks in (legacy_hooks, bridge_hooks, cache_hooks, generation_hooks, model_hooks, import_hooks):
+                for hooks in (legacy_hooks, bridge_hooks, generation_hooks, model_hooks, import_hooks):
                     hooks.apply()
             except BaseException:
                 journal.undo()
@@ -87,7 +86,7 @@ def uninstall() -> None:
         register.reset(Circumstances(RELEASE))
         for module in list(state.touched):
             links.detach(module)
-        dialect.forget()
+        convention.forget()
         journal.undo()
 
 
@@ -109,7 +108,7 @@ def patch(model: Model, written_for: str | None = None) -> Model:
     for module in model.modules():
         links.refresh(module)
     for part in parts:
-        inheritance.restore_for(part)
+        inheritance.inherit_late(part)
         record = state.bridge(part)
         record.written_for = release or record.written_for
     for family, decoder in found:
@@ -122,15 +121,3 @@ def unpatch(model: Model) -> Model:
     for module in model.modules():
         links.detach(module)
     return model
-
-
-def models_in(model: Any) -> list[Any]:
-    """The transformers models that this one is made of, itself included."""
-    if not isinstance(model, nn.Module):
-        raise CompatError(
-            f"kvcompat works on a model, not on a {type(model).__name__}. For a pipeline, pass its .model."
-        )
-    found = parts_of(model)
-    if not found:
-        raise CompatError(f"{type(model).__name__} is not a transformers model, and holds none.")
-    return found

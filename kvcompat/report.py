@@ -8,22 +8,23 @@ from typing import Any
 import torch
 
 from kvcompat import history
-from kvcompat.api import models_in
 from kvcompat.bridge import state
-from kvcompat.bridge.dialect import OLD_KINDS, Dialect, Kind
+from kvcompat.bridge.detect.convention import OLD_KINDS, Dialect, Kind
+from kvcompat.bridge.detect.survey import Survey, survey
 from kvcompat.bridge.families import Family, decoders
 from kvcompat.bridge.ownership import meaning_of
-from kvcompat.bridge.survey import Survey, survey
 from kvcompat.caches.pairs import Meaning
 from kvcompat.dating.dates import Date
 from kvcompat.dating.origin import own_classes, users_function, users_method
 from kvcompat.dating.register import date_of_class, date_of_function, register
 from kvcompat.errors import CompatError
-from kvcompat.generation.conventions import PREPARE, UPDATE, era_of, own_hook
+from kvcompat.generation.conventions import era_of, own_hook
 from kvcompat.history.releases import spell
-from kvcompat.host.generation import ERA, end_of
-from kvcompat.host.version import VERSION, has
-from kvcompat.process import process
+from kvcompat.host import capabilities
+from kvcompat.host.generation import ERA, PREPARE, UPDATE, end_of
+from kvcompat.host.version import VERSION
+from kvcompat.loading.authorship import models_in
+from kvcompat.patching import process
 
 _MEANINGS = {
     Meaning.VALUE: "left unchanged when passed back, so one prefix serves many continuations",
@@ -119,7 +120,7 @@ def _hooks(model: Any) -> list[str]:
 
 
 def _dtype(model: Any, caller: Date) -> list[str]:
-    if not has(history.LOADS_SAVED_DTYPE) or caller.is_old or not caller.may_predate(history.LOADS_SAVED_DTYPE):
+    if not capabilities.loads_saved_dtype or caller.is_old or not caller.may_predate(history.LOADS_SAVED_DTYPE):
         return []
     caveat = "" if model.dtype == torch.float32 else f"; this model is {model.dtype}"
     return [

@@ -33,7 +33,7 @@ def filled(cache: Any, model: Any, length: int, *arguments: Any) -> Any:
 
 
 def ours(model: Any, cache: Any) -> Decode:
-    from kvcompat.caches.feed import Feed
+    from kvcompat.eviction.feed import Feed
 
     length, pairs = cache.budget, random_pairs(kvcompat.patch(model), cache.budget)
     cache.begin(Feed([0], torch.arange(length)[None]), len(pairs), pairs[0][0])
@@ -47,13 +47,13 @@ def ours(model: Any, cache: Any) -> Decode:
 
 
 def sink(model: Any, budget: int) -> Decode:
-    from kvcompat.caches.sink import SinkCache
+    from kvcompat.eviction.sink import SinkCache
 
     return ours(model, SinkCache(budget, SINKS))
 
 
 def h2o(model: Any, budget: int, rolling: bool = False) -> Decode:
-    from kvcompat.caches.h2o import H2OCache
+    from kvcompat.eviction.h2o import H2OCache
 
     return ours(model, H2OCache(budget // 2, budget // 2, rolling))
 
@@ -63,7 +63,7 @@ def h2o_rolling(model: Any, budget: int) -> Decode:
 
 
 def sink_unpatched(model: Any, budget: int) -> Decode:
-    from kvcompat.caches.sink import SinkCache
+    from kvcompat.eviction.sink import SinkCache
 
     cache = filled(SinkCache(budget, SINKS, model.config), model, budget)
     return lambda: model(TOKEN, past_key_values=cache)

@@ -18,8 +18,8 @@ import torch
 
 import kvcompat
 from benchmarks.caches.common import SINKS, load, seconds
-from kvcompat.caches.h2o import H2OCache
-from kvcompat.caches.sink import SinkCache
+from kvcompat.eviction.h2o import H2OCache
+from kvcompat.eviction.sink import SinkCache
 
 #: Each function of contenders.py, and the tox environment that it needs if not this one.
 CONTENDERS = {

@@ -4,15 +4,16 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge import arguments, conventions, padding
-from kvcompat.bridge.dialect import Dialect
+from kvcompat.bridge.calls import arguments, padding, signatures
+from kvcompat.bridge.context import current_step
+from kvcompat.bridge.detect.convention import Dialect
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.links import Link
-from kvcompat.bridge.step import LayerCall, Step, current_step, takeover
+from kvcompat.bridge.run.step import LayerCall, Step
 from kvcompat.dating.callers import module_called_by_host
 from kvcompat.errors import CompatError
 from kvcompat.host.compiler import is_compiling
-from kvcompat.legacy.calls import OldCall, old_call, speak
+from kvcompat.legacy.calls import OldCall, old_call, speak, takeover
 
 
 class AttentionLink(Link):
@@ -61,7 +62,7 @@ class AttentionLink(Link):
         if takes_cache:
             if not isinstance(results, tuple | list):
                 raise CompatError(f"{dialect.source} has to return a tuple that starts with its output.")
-            output, call.weights = results[0], conventions.weights_among(results) if step.output_attentions else None
+            output, call.weights = results[0], signatures.weights_among(results) if step.output_attentions else None
         else:
             output, call.weights, present = _unpack(family, dialect, results, step.output_attentions)
             keep_present(step, call, dialect, present)

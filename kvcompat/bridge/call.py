@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge import padding
+from kvcompat.bridge.calls import padding
+from kvcompat.bridge.calls.shapes import Layout
+from kvcompat.bridge.context import as_host
 from kvcompat.bridge.families import Family
-from kvcompat.bridge.layout import Layout
-from kvcompat.bridge.step import as_host
 from kvcompat.caches.pairs import PairCache, Slot, length_of
 from kvcompat.dating.functions import parameter_names
 from kvcompat.host.cache import cache_keyword, without_cache

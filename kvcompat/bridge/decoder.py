@@ -6,21 +6,24 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge import links, own_decoder, padding, positional, state, stock, translation, untouched
+from kvcompat.bridge import dispatch, links, state
 from kvcompat.bridge.attention import AttentionLink
 from kvcompat.bridge.call import HostForward
-from kvcompat.bridge.dialect import OLD_KINDS, STOCK, warn_of_other_base
+from kvcompat.bridge.calls import padding, positional
+from kvcompat.bridge.context import as_host
+from kvcompat.bridge.detect import untouched
+from kvcompat.bridge.detect.convention import OLD_KINDS, STOCK, warn_of_other_base
+from kvcompat.bridge.detect.survey import Survey, survey
 from kvcompat.bridge.families import Family
+from kvcompat.bridge.run import user_decoder
 from kvcompat.bridge.state import by_keyword
-from kvcompat.bridge.step import as_host
-from kvcompat.bridge.survey import Survey, survey
+from kvcompat.bridge.stock import constructors
 from kvcompat.dating.dates import Date
 from kvcompat.dating.functions import named
 from kvcompat.dating.origin import users_function, users_method
 from kvcompat.host.cache import given_cache
 from kvcompat.host.compiler import constant_when_compiled, is_compiling
-from kvcompat.journal import journal
-from kvcompat.process import process
+from kvcompat.patching import journal, process
 
 
 def restore(family: Family) -> None:
@@ -46,8 +49,8 @@ def _forward(host: HostForward) -> Callable[..., Any]:
         arguments, found = named(host.parameters, args, kwargs), look_at(family, decoder, caller)
         if not found.is_translated and (mask := padding.covering_cache(arguments)) is not None:
             args, kwargs = (), (arguments := {**arguments, "attention_mask": mask})
-        if found.is_translated or translation.is_needed_for(family, decoder, arguments, caller):
-            return translation.translate(host, decoder, arguments, found)
+        if found.is_translated or dispatch.is_needed_for(family, decoder, arguments, caller):
+            return dispatch.translate(host, decoder, arguments, found)
         return as_host(original, decoder, *args, **kwargs)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +58,7 @@ def _forward(host: HostForward) -> Callable[..., Any]:
             return original(self, *args, **kwargs)
         if not is_compiling():
             return by_keyword(run, self, *args, **kwargs)
-        if is_old(self) or not translation.is_traceable(given_cache(named(host.parameters, args, kwargs))):
+        if is_old(self) or not dispatch.is_traceable(given_cache(named(host.parameters, args, kwargs))):
             return torch.compiler.disable(run)(self, *args, **kwargs)
         return original(self, *args, **kwargs)
 
@@ -73,10 +76,8 @@ def _call(host: HostForward, original: Callable[..., Any]) -> Callable[..., Any]
         found, call = look_at(host.family, decoder, state.date_for(decoder)), partial(original, decoder)
         if found.decoder is None or found.decoder.kind not in OLD_KINDS:
             return call(*args, **kwargs)
-        translation.refuse_budget(
-            decoder, given_cache(kwargs), None if found.decoder.delegates else found.decoder.source
-        )
-        return own_decoder.run(host, call, decoder, found, args, kwargs)
+        dispatch.refuse_budget(decoder, given_cache(kwargs), None if found.decoder.delegates else found.decoder.source)
+        return user_decoder.run(host, call, decoder, found, args, kwargs)
 
     def _call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not has_own_forward(self):
@@ -92,7 +93,7 @@ def look_at(family: Family, decoder: Any, caller: Date) -> Survey:
     plain = None if caller.is_old or (record and record.has_links) else untouched.attentions(family, decoder)
     if plain is not None and untouched.is_cleared(family, config, is_bridged):
         return Survey(plain, [STOCK] * len(plain), caller)
-    stock.bring_up_to_date(family, decoder, caller)
+    constructors.bring_up_to_date(family, decoder, caller)
     found = survey(family, decoder, caller)
     if plain is not None and found.is_stock and not found.is_translated and found.decoder is None:
         untouched.clear(family, config, is_bridged)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from kvcompat import history
-from kvcompat.bridge import positional, state
+from kvcompat.bridge import state
+from kvcompat.bridge.calls import positional
 from kvcompat.bridge.families import Family
 from kvcompat.dating.functions import parameter_names
 from kvcompat.errors import CompatError

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge import arguments, conventions
 from kvcompat.bridge.attention import keep_present
+from kvcompat.bridge.calls import arguments, signatures
+from kvcompat.bridge.context import current_step
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.links import Link
-from kvcompat.bridge.step import Step, current_step
+from kvcompat.bridge.run.step import Step
 from kvcompat.dating.functions import named, parameter_names
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE, checkpoints_itself
@@ -31,7 +32,7 @@ class LayerLink(Link):
 
     def _in_step(self, step: Step, hidden: torch.Tensor, from_host: dict[str, Any]) -> Any:
         family, call, dialect = step.family, step.next_call(self.module), step.layers[self.module]
-        takes_cache = conventions.takes_cache(family, dialect.release)
+        takes_cache = signatures.takes_cache(family, dialect.release)
         context, kwargs = arguments.prepare(step, call, hidden, from_host, dialect)
         if not takes_cache and (dialect.keyword or dialect.takes_any_keyword):
             kwargs = kwargs | {dialect.keyword or family.past_keyword: family.to_attention(call.past, dialect.release)}
@@ -41,11 +42,11 @@ class LayerLink(Link):
         results = speak(context, run, hidden)
         results = (results,) if isinstance(results, torch.Tensor) else results
         if step.output_attentions:
-            call.weights = conventions.weights_among(results)
+            call.weights = signatures.weights_among(results)
         if not takes_cache:
             place = 2 if step.output_attentions and not family.present_comes_second else 1
             keep_present(step, call, dialect, results[place] if len(results) > place else None)
-        return conventions.layer_results(family, RELEASE, results[0], (), ())
+        return signatures.layer_results(family, RELEASE, results[0], (), ())
 
 
 def _has_lost_checkpointing(family: Family, layer: Any) -> bool:

@@ -4,11 +4,11 @@ from functools import partial
 from typing import Any, ClassVar
 
 from kvcompat.bridge import state
-from kvcompat.bridge.step import current_step
-from kvcompat.journal import journal
+from kvcompat.bridge.context import current_step
+from kvcompat.host.modules import KEPT
 from kvcompat.legacy import backends
-from kvcompat.legacy.attributes import KEPT
 from kvcompat.legacy.calls import old_call, speak
+from kvcompat.patching import journal
 
 
 class Link:

@@ -8,7 +8,7 @@ from weakref import WeakSet
 from kvcompat.dating.callers import as_current, caller_date, module_caller
 from kvcompat.dating.dates import Date
 from kvcompat.history.releases import Release
-from kvcompat.process import process
+from kvcompat.patching import process
 
 _ATTRIBUTE = "_kvcompat"
 

@@ -1,1 +1,1 @@
-"""Cache classes."""
+"""Any cache: pairs, ownership, the token log and cropping."""

@@ -8,8 +8,8 @@ import torch
 
 from kvcompat.caches.entries import shortened
 from kvcompat.caches.forms import evicted_from, is_bounded, reported_length, tensors_in
-from kvcompat.caches.memory import recall, remember
 from kvcompat.caches.pairs import PairCache, length_of
+from kvcompat.caches.token_log import recall, remember
 from kvcompat.dating.origin import users_method
 from kvcompat.errors import CompatError
 from kvcompat.host import layers as host_layers

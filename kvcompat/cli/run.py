@@ -11,10 +11,10 @@ from kvcompat.cli.inside.settings import Setting, with_settings
 from kvcompat.cli.processes import say
 from kvcompat.cli.program import Program
 from kvcompat.dating.dates import spell_range
-from kvcompat.dating.evidence import Evidence
+from kvcompat.dating.evidence.findings import Evidence
+from kvcompat.dating.evidence.sources import source_at
 from kvcompat.dating.pins import find_pin
 from kvcompat.dating.rules import failing_import
-from kvcompat.dating.sources import source_at
 from kvcompat.dating.statements import Statements, WrittenFor
 from kvcompat.errors import CompatError
 from kvcompat.history.releases import NEWEST, Release, parse

@@ -11,7 +11,7 @@ from typing import Any
 
 from kvcompat.dating import units
 from kvcompat.dating.dates import UNDATED, Date
-from kvcompat.dating.evidence import Evidence
+from kvcompat.dating.evidence.findings import Evidence
 from kvcompat.dating.functions import code_objects
 from kvcompat.dating.pins import find_pin
 from kvcompat.dating.rules import Circumstances, Dater

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from kvcompat.dating import distributions
 from kvcompat.dating.dates import Date
-from kvcompat.dating.evidence import Evidence, Finding, range_of
+from kvcompat.dating.evidence.findings import Evidence, Finding, range_of
+from kvcompat.dating.evidence.uses import Reach
 from kvcompat.dating.pins import Pin
 from kvcompat.dating.statements import Statements
 from kvcompat.dating.units import Unit
-from kvcompat.dating.uses import Reach
 from kvcompat.errors import CompatError
 from kvcompat.history.releases import NEVER, Lifetime, Release, spell
 

@@ -9,10 +9,10 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from kvcompat.dating import distributions
-from kvcompat.dating.compiled import read_code
-from kvcompat.dating.evidence import Evidence
-from kvcompat.dating.sources import Source, source_at, sources_in
-from kvcompat.dating.syntax import read_source
+from kvcompat.dating.evidence.compiled import read_code
+from kvcompat.dating.evidence.findings import Evidence
+from kvcompat.dating.evidence.sources import Source, source_at, sources_in
+from kvcompat.dating.evidence.syntax import read_source
 
 Scope = dict[str, Any]
 

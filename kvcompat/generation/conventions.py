@@ -8,20 +8,19 @@ from typing import Any
 
 from kvcompat import history
 from kvcompat.bridge import state
+from kvcompat.bridge.detect.survey import Survey, survey
 from kvcompat.bridge.families import Family, family_of
 from kvcompat.bridge.links import unlinked
-from kvcompat.bridge.survey import Survey, survey
 from kvcompat.dating.dates import Date
 from kvcompat.dating.functions import accepted, attributes_in, globals_in, names_in, parameters_of, strings_in
 from kvcompat.dating.origin import users_function
 from kvcompat.dating.register import date_of_function
 from kvcompat.history.releases import Release
+from kvcompat.host import capabilities
 from kvcompat.host import generation as host
 from kvcompat.host.cache import find_keyword
-from kvcompat.host.generation import Era
-from kvcompat.host.version import has
+from kvcompat.host.generation import PREPARE, UPDATE, Era
 
-PREPARE, UPDATE, REORDER = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_reorder_cache"
 _OLD_WORDS = ("past_key_values", "_extract_past_from_model_output")
 _CACHE_WORDS = ("cache_position", "Cache", "DynamicCache", "get_seq_length", "seen_tokens")
 
@@ -107,16 +106,16 @@ class Conventions:
         """Whether the host would call the model in a way that its code does not expect."""
         if self.release is not None or min(self.prepare_era, self.update_era) < host.ERA:
             return True
-        if "cache_position" in self.prepare_words and has(history.NO_DEFAULT_CACHE):
+        if "cache_position" in self.prepare_words and capabilities.lacks_default_cache:
             return True
         if self.forward is None or self.keyword == "cache" or self.keyword not in words_of(self.forward):
             return False
         return (
             self.keyword != host.CACHE_KEYWORD
-            or ("cache_position" in parameters_of(self.forward) and not has(history.PASSES_CACHE_POSITION))
-            or (has(history.PASSES_CACHE_POSITION) and self.prepare is None and not self._takes("cache_position"))
-            or ("num_logits_to_keep" in parameters_of(self.forward) and not has(history.PASSES_NUM_LOGITS))
-            or (has(history.CACHE_FOR_EVERY_MODEL) and not self.knows_cache_objects)
+            or ("cache_position" in parameters_of(self.forward) and not capabilities.passes_cache_position)
+            or (capabilities.passes_cache_position and self.prepare is None and not self._takes("cache_position"))
+            or ("num_logits_to_keep" in parameters_of(self.forward) and not capabilities.passes_num_logits)
+            or (capabilities.gives_every_model_a_cache and not self.knows_cache_objects)
         )
 
     def _takes(self, keyword: str) -> bool:

@@ -7,24 +7,27 @@ from typing import Any
 import torch
 
 from kvcompat import history
-from kvcompat.bridge import bounded_run, state
+from kvcompat.bridge import state
+from kvcompat.bridge.context import is_generating
 from kvcompat.bridge.ownership import calls_for_pairs
+from kvcompat.bridge.run import eviction
 from kvcompat.caches.forms import is_pairs, reported_length
-from kvcompat.caches.memory import Memory, recall
 from kvcompat.caches.pairs import PairCache
-from kvcompat.context import assigned
+from kvcompat.caches.token_log import Memory, recall
 from kvcompat.dating.dates import CURRENT
 from kvcompat.errors import CompatError
-from kvcompat.generation import ending, handover, hosted, links, recording, speculation, stop_strings, turn
+from kvcompat.generation import by_host, links, ownership, stop_strings
 from kvcompat.generation.conventions import Conventions
+from kvcompat.generation.drafts import speculation
+from kvcompat.generation.loop.run import Run, current_run
+from kvcompat.generation.loop.undo import copied
 from kvcompat.generation.old import loops
 from kvcompat.generation.request import Request
-from kvcompat.generation.reversal import copied
-from kvcompat.generation.run import Run, current_run
+from kvcompat.generation.resume import align, ending, recording
+from kvcompat.host import capabilities
 from kvcompat.host import generation as host
 from kvcompat.host.cache import given_cache
-from kvcompat.host.version import has
-from kvcompat.process import process
+from kvcompat.patching import assigned, process
 
 
 def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,10 +65,10 @@ def _dispatch(
 def _concerns_us(conventions: Conventions, cache: Any, kwargs: dict[str, Any]) -> bool:
     family, decoder = conventions.family, conventions.decoder
     if family is not None and (
-        bounded_run.claim(decoder, cache) or calls_for_pairs(family, decoder, cache, conventions.caller)
+        eviction.claim(decoder, cache) or calls_for_pairs(family, decoder, cache, conventions.caller)
     ):
         return True
-    is_refused = is_pairs(cache) and has(history.REFUSES_TUPLES)
+    is_refused = is_pairs(cache) and capabilities.refuses_tuples
     return conventions.is_bridged or conventions.is_old or is_refused or "cache_input" in kwargs
 
 
@@ -77,16 +80,16 @@ def _has_work(request: Request, conventions: Conventions, is_drafting: bool) -> 
     if host.has_no_key_value_cache(model) or model.config.is_encoder_decoder or getattr(request.ids, "ndim", 2) != 2:
         return False
     uses_cache = request.cache is not None or request.cache_input or request.setting("return_dict_in_generate")
-    return bool(uses_cache or (request.has("stop_strings") and not has(history.STOP_STRINGS)))
+    return bool(uses_cache or (request.has("stop_strings") and not capabilities.knows_stop_strings))
 
 
 def _generate(original: Callable[..., Any], request: Request, conventions: Conventions, is_drafting: bool) -> Any:
-    given, is_hosts = request.cache, hosted.suits(request, conventions)
+    given, is_hosts = request.cache, by_host.suits(request, conventions)
     if given is not None and request.has("cache_implementation"):
         raise CompatError("generate was given both a cache and cache_implementation. Leave out one of the two.")
     if is_drafting and not is_hosts:
         speculation.refuse_irreversible(request)
-    loan = handover.loan(request, conventions)
+    loan = ownership.loan(request, conventions)
     cache = (
         copied(given) if loan is None else loan.start.for_host() if loan.start.is_hosts else loan.start.working_copy()
     )
@@ -95,17 +98,17 @@ def _generate(original: Callable[..., Any], request: Request, conventions: Conve
     is_filled = remembered or (reported_length(cache) and not (is_hosts and conventions.has_hooks))
     begun = _begin(request, conventions, cache) if is_filled else None
     cache = begun.cache if begun else cache
-    if not (begun and begun.memory.seen) and not handover.is_wanted_empty(cache, conventions):
+    if not (begun and begun.memory.seen) and not ownership.is_wanted_empty(cache, conventions):
         cache = None
     if cache is not None:
         request.take("cache_implementation")  # the model's default
 
-    if is_hosts and (begun is None or hosted.can_continue(request, conventions, begun)):
-        outputs, final = hosted.run(original, request, cache, begun)
+    if is_hosts and (begun is None or by_host.can_continue(request, conventions, begun)):
+        outputs, final = by_host.run(original, request, cache, begun)
     else:
         outputs, final = _run(original, request, conventions, cache, begun, remembered)
     if final is not None:
-        final = handover.settled(loan, given, final)
+        final = ownership.settled(loan, given, final)
         recording.note_date(request.model, final)
         if isinstance(outputs, Mapping):
             outputs[host.CACHE_KEYWORD] = final  # type: ignore[index]
@@ -117,7 +120,7 @@ def _run(
     request: Request,
     conventions: Conventions,
     cache: Any,
-    begun: turn.Turn | None,
+    begun: align.Turn | None,
     remembered: Memory | None,
 ) -> tuple[Any, Any]:
     """The outputs, and the cache if anyone will see it."""
@@ -130,7 +133,7 @@ def _run(
     run = Run(request, conventions, cache, begun, drafts)
     links.attach(run)
     try:
-        with assigned(current_run, run):
+        with assigned(current_run, run), assigned(is_generating, True):
             outputs = original(request.model, **request.arguments)
     except BaseException as error:
         ending.abandon(run, remembered, error)
@@ -141,7 +144,7 @@ def _run(
     return outputs, ending.finish(run, outputs["sequences"] if is_mapping else outputs)
 
 
-def _begin(request: Request, conventions: Conventions, cache: Any) -> turn.Turn:
+def _begin(request: Request, conventions: Conventions, cache: Any) -> align.Turn:
     if request.setting("use_cache") is False:
         raise CompatError("generate was given a filled cache and use_cache=False. Leave out one of the two.")
     if request.setting("penalty_alpha") or request.setting("token_healing") or request.model.config.is_encoder_decoder:
@@ -151,7 +154,7 @@ def _begin(request: Request, conventions: Conventions, cache: Any) -> turn.Turn:
         )
     if request.setting("is_assistant"):
         request.cache_input = "history"
-    return turn.begin(request, conventions, cache)
+    return align.begin(request, conventions, cache)
 
 
 def _with_own_loop(original: Callable[..., Any], request: Request) -> Any:
@@ -159,7 +162,7 @@ def _with_own_loop(original: Callable[..., Any], request: Request) -> Any:
     cache = request.cache
     if request.cache_input is not None or speculation.wants_drafts(request):
         raise CompatError("This model has a decoding loop of its own, which knows neither cache_input nor drafts.")
-    if isinstance(cache, tuple) and has(history.REFUSES_TUPLES):
+    if isinstance(cache, tuple) and capabilities.refuses_tuples:
         cache = PairCache(cache)
     return original(request.model, **request.arguments, **({} if cache is None else {host.CACHE_KEYWORD: cache}))
 
@@ -168,7 +171,12 @@ def _with_leading_bos(request: Request, conventions: Conventions, outputs: Any) 
     model, bos = request.model, request.setting("bos_token_id")
     is_embedded = request.ids is None and request.embeddings is not None and not model.config.is_encoder_decoder
     change, subject = history.NO_LEADING_BOS, "whether what is generated from embeddings begins with a BOS"
-    if not (is_embedded and bos is not None and has(change) and conventions.caller.means_old(change, subject)):
+    if not (
+        is_embedded
+        and bos is not None
+        and capabilities.omits_leading_bos
+        and conventions.caller.means_old(change, subject)
+    ):
         return outputs
     if not isinstance(outputs, Mapping):
         return torch.nn.functional.pad(outputs, (1, 0), value=bos)

@@ -8,11 +8,11 @@ from transformers import LogitsProcessorList
 from transformers.generation import logits_process
 
 from kvcompat.bridge.links import Link
-from kvcompat.caches.memory import PAD
+from kvcompat.caches.token_log import PAD
 from kvcompat.dating.callers import outside_caller
-from kvcompat.generation.conventions import PREPARE, REORDER, UPDATE
-from kvcompat.generation.rows import select_rows
-from kvcompat.generation.run import Run, current_run
+from kvcompat.generation.loop.rows import select_rows
+from kvcompat.generation.loop.run import Run, current_run
+from kvcompat.host.generation import PREPARE, REORDER, UPDATE
 
 _READ_THE_HISTORY = tuple(
     getattr(logits_process, f"{name}LogitsProcessor")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kvcompat.caches.memory import encode
+from kvcompat.caches.token_log import encode
 from kvcompat.dating.functions import named, parameter_names
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import given_cache, without_cache

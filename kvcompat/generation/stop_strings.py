@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from kvcompat import history
 from kvcompat.errors import CompatError
 from kvcompat.generation.request import Request
-from kvcompat.host.version import has
+from kvcompat.host import capabilities
 
 
 class _Stops:
@@ -37,7 +36,7 @@ class _Stops:
 
 
 def supply(request: Request) -> None:
-    if has(history.STOP_STRINGS):
+    if capabilities.knows_stop_strings:
         return
     arguments = request.arguments
     strings, tokenizer = request.take("stop_strings"), arguments.pop("tokenizer", None)

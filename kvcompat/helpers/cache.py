@@ -7,7 +7,7 @@ import torch
 
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import Cache, Pair, cache_of, plain_layer
-from kvcompat.legacy.masks import slots_after
+from kvcompat.ops.masks import slots_after
 
 _GROWING_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kvcompat.errors import CompatError
-from kvcompat.legacy.masks import additive, expand_mask, make_causal_mask, prepare_4d_causal_attention_mask
+from kvcompat.ops.masks import additive, expand_mask, make_causal_mask, prepare_4d_causal_attention_mask
 
 __all__ = ["additive_mask", "decoder_mask", "expand_mask", "make_causal_mask", "padding_only"]
 

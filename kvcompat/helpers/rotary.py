@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from kvcompat.legacy.rope import Rope, Tables
+from kvcompat.ops.rotary import Rope, Tables
 
 
 class RotaryTable(nn.Module):

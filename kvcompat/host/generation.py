@@ -34,6 +34,7 @@ def end_of(era: Era) -> Release:
     return _FIRST[Era(era + 1)]
 
 
+PREPARE, UPDATE, REORDER = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_reorder_cache"
 ERA = era_of(RELEASE)
 CACHE_KEYWORD = history.cache_keyword(RELEASE)
 

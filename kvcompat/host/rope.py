@@ -1,8 +1,10 @@
 """A config's rotary settings, wherever the installed release keeps them."""
 
+import inspect
 from typing import Any
 
 import torch
+from torch import nn
 
 from kvcompat import history
 from kvcompat.errors import CompatError
@@ -70,3 +72,9 @@ def scaled_frequencies(config: Any, kind: str, length: int) -> tuple[torch.Tenso
     except (ImportError, KeyError):
         raise CompatError(f"transformers {VERSION} has no RoPE scaling named {kind!r}; upgrade it.") from None
     return compute(config, device=torch.device("cpu"), seq_len=length)
+
+
+def takes_seq_len(rotary_class: type[nn.Module]) -> bool:
+    """Whether its forward is the old one, which returns tables."""
+    parameters = inspect.signature(rotary_class.forward).parameters
+    return "seq_len" in parameters and "position_ids" not in parameters

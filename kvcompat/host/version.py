@@ -21,11 +21,6 @@ def has(change: Release | Period) -> bool:
     return RELEASE in change if isinstance(change, Period) else change <= RELEASE
 
 
-def came_after(release: Release, change: Release) -> bool:
-    """Whether the installed release has a change that the named one lacked."""
-    return release < change <= RELEASE
-
-
 def checkpoints_itself(forward: Any) -> bool:
     """Whether this is the wrapper in which later layers checkpoint. It does so only as their outermost forward."""
     return "is_outermost" in getattr(getattr(forward, "__code__", None), "co_varnames", ())

@@ -10,10 +10,12 @@ from torch import nn
 from kvcompat import history
 from kvcompat.history.releases import Release
 from kvcompat.host.cache import Pair
-from kvcompat.legacy.attributes import Changed, Restored, kept, own
+from kvcompat.host.modules import kept, own
+from kvcompat.legacy.attributes import Changed, Restored
 from kvcompat.legacy.calls import old_call
-from kvcompat.legacy.rope import Rope, shared
 from kvcompat.legacy.rotary import RotaryEmbedding
+from kvcompat.ops.attention import split_heads
+from kvcompat.ops.rotary import Rope, shared
 
 
 class CacheLayer(NamedTuple):
@@ -47,16 +49,6 @@ def cut(mask: Any, keys: torch.Tensor) -> Any:
     """From 4.38 a mask could be wider than the keys."""
     call = old_call.get()
     return mask if mask is None or call is None or call.release < history.SQUARE_MASK else mask[..., : keys.shape[-2]]
-
-
-def split_heads(tensor: torch.Tensor, num_attention_heads: int, attn_head_size: int) -> torch.Tensor:
-    return tensor.unflatten(-1, (num_attention_heads, attn_head_size)).transpose(1, 2)
-
-
-def merge_heads(
-    tensor: torch.Tensor, num_attention_heads: int | None = None, attn_head_size: int | None = None
-) -> torch.Tensor:
-    return tensor.transpose(1, 2).flatten(2).contiguous()
 
 
 def shape_heads(self: Any, tensor: torch.Tensor, seq_len: int, bsz: int) -> torch.Tensor:

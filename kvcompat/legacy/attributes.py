@@ -9,24 +9,9 @@ from kvcompat.dating.origin import is_library
 from kvcompat.dating.probes import is_probe
 from kvcompat.history.releases import NEVER, Release
 from kvcompat.host.compiler import is_compiling
-from kvcompat.journal import journal
-from kvcompat.legacy.askers import is_current_probe
-from kvcompat.legacy.calls import old_call
-
-KEPT = "_kvcompat_kept"
-
-
-def kept(module: Any) -> dict[str, Any]:
-    """A module's private store. What it holds is in neither `state_dict()` nor `modules()`."""
-    return vars(module).setdefault(KEPT, {})
-
-
-def own(module: Any, name: str) -> Any:
-    """What the module itself holds under this name, or None."""
-    for store in (vars(module), module._modules, module._buffers, module._parameters):
-        if name in store:
-            return store[name]
-    return None
+from kvcompat.host.modules import own
+from kvcompat.legacy.calls import is_current_probe, old_call
+from kvcompat.patching import journal
 
 
 def absent(owner: Any, name: str) -> AttributeError:

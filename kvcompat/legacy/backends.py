@@ -5,17 +5,22 @@ from typing import Any
 
 from kvcompat import history
 from kvcompat.dating.origin import is_own, users_function
-from kvcompat.host.version import has
-from kvcompat.journal import journal
-from kvcompat.legacy.askers import date_asking
+from kvcompat.host import capabilities
+from kvcompat.host.modules import backend_of
 from kvcompat.legacy.attributes import revive
+from kvcompat.legacy.calls import date_asking
+from kvcompat.patching import journal
 
 SUFFIXES = {"flash_attention_2": "FlashAttention2", "sdpa": "SdpaAttention"}
 RESTORED = "_kvcompat_restored"
 
 
 class _AlsoNamed(str):
-    """A subclass's name. Code from before the subclasses finds attention by the name of their base, and still does."""
+    """A subclass's name. Code from before the subclasses finds attention by the name of their base, and still does.
+
+    No plain string can serve: old code compares with the base's name and later code with the subclass's, in one
+    process, and either would silently find nothing. So the comparison has to ask who is making it.
+    """
 
     base: str
     __hash__ = str.__hash__
@@ -50,18 +55,14 @@ class _Backend(type):
 
     def __instancecheck__(cls, module: Any) -> bool:
         backend = vars(cls).get(RESTORED)
-        if backend and type(module) is cls.__base__ and of(getattr(module, "config", None)) == backend:
+        if backend and type(module) is cls.__base__ and backend_of(getattr(module, "config", None)) == backend:
             return True
         return super().__instancecheck__(module)
 
 
-def of(config: Any) -> str:
-    return getattr(config, "_attn_implementation", None) or "eager"
-
-
 def active_class(modeling: Any, prefix: str, config: Any) -> Any:
     """The restored class for this config's backend, or None."""
-    suffix = SUFFIXES.get(of(config))
+    suffix = SUFFIXES.get(backend_of(config))
     cls = vars(modeling).get(prefix + suffix) if suffix else None
     return cls if cls is not None and RESTORED in vars(cls) else None
 
@@ -111,7 +112,7 @@ def restore(modeling: Any, prefix: str, attention_class: type) -> None:
         if not is_own(cls):
             _answer_to(cls, attention_class.__name__)
     journal.add(modeling, registry_name(prefix), Registry(eager=attention_class, **subclasses(modeling, prefix)))
-    if has(history.FLASH_FUNCTION):
+    if capabilities.has_flash_function:
         revive(attention_class, "_flash_attention_forward", _flash_attention_forward)
         revive(attention_class, "_flash_attn_uses_top_left_mask", False)
 

@@ -1,12 +1,20 @@
-"""The call of old code that is under way, which decides what restored attributes and functions mean."""
+"""The call of old code that is under way, and the date of the code that asks for an old member."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import replace
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
+from kvcompat.caches.pairs import WRITTEN_FOR
+from kvcompat.dating.callers import is_outside
+from kvcompat.dating.dates import CURRENT, Date
+from kvcompat.dating.probes import is_probe
+from kvcompat.dating.register import date_of_frame
 from kvcompat.history.releases import Release
+from kvcompat.host.version import RELEASE
 
 
 class OldCall(NamedTuple):
@@ -22,6 +30,9 @@ class OldCall(NamedTuple):
 
 old_call: ContextVar[OldCall | None] = ContextVar("old_call", default=None)
 
+#: Stands in for each stock attention forward, with the module and its arguments. Mask builders return its `mask`.
+takeover: ContextVar[Any] = ContextVar("takeover", default=None)
+
 
 def speak(context: OldCall, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run old code. Every layer does on every step, where `assigned` would show in the benchmark."""
@@ -30,3 +41,19 @@ def speak(context: OldCall, function: Callable[..., Any], /, *args: Any, **kwarg
         return function(*args, **kwargs)
     finally:
         old_call.reset(token)
+
+
+def date_asking(frame: FrameType, cache: Any = None) -> Date:
+    """Inside a forward whose convention is old, that convention settles what the module's date leaves open."""
+    if not is_outside(frame):
+        return CURRENT
+    date, call = date_of_frame(frame, getattr(cache, "__dict__", {}).get(WRITTEN_FOR)), old_call.get()
+    if call is None or date.release or not date.first <= call.release < RELEASE:
+        return date
+    release = date.clamp(call.release)
+    return replace(date, first=release, last=release, is_old=True)
+
+
+def is_current_probe(frame: FrameType, cache: Any = None) -> bool:
+    """Code that asks whether a removed member is there must go on to its branch for the host."""
+    return is_outside(frame) and is_probe(frame) and not date_asking(frame, cache).is_old

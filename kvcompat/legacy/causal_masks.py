@@ -9,14 +9,15 @@ import torch
 
 from kvcompat.dating.callers import module_caller
 from kvcompat.dating.functions import named
-from kvcompat.dating.origin import users_method
+from kvcompat.dating.origin import users_function, users_method
 from kvcompat.host.cache import acts_as_cache, cache_utils, has_slid_at
 from kvcompat.host.compiler import is_compiling
-from kvcompat.journal import journal
-from kvcompat.legacy import backends, masks
+from kvcompat.host.modules import backend_of
 from kvcompat.legacy.attributes import revive
 from kvcompat.legacy.cache.lengths import limit
-from kvcompat.legacy.calls import old_call
+from kvcompat.legacy.calls import old_call, takeover
+from kvcompat.ops import masks
+from kvcompat.patching import journal
 
 _METHOD = "_update_causal_mask"
 _BUILDERS = "create_causal_mask", "create_sliding_window_causal_mask"
@@ -44,7 +45,7 @@ def update_causal_mask(decoder: Any, attention_mask: Any, input_tensor: torch.Te
     if not isinstance(input_tensor, torch.Tensor):
         return _first_of_opt(attention_mask, input_tensor, *args, **kwargs)
     config, (batch, queries) = decoder.config, input_tensor.shape[:2]
-    backend, rest = backends.of(config), [*args, *kwargs.values()]
+    backend, rest = backend_of(config), [*args, *kwargs.values()]
     if "flash" in backend:
         return attention_mask if attention_mask is not None and not attention_mask.all() else None
     if attention_mask is not None and attention_mask.dim() == 4:
@@ -87,10 +88,24 @@ def _window(config: Any) -> int | None:
     return getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
 
 
+def _taken_over() -> Any:
+    """A cache that attends by itself needs no mask, which would be as large as a score matrix."""
+    return None if is_compiling() else takeover.get()
+
+
+def _skipped_in_takeover(original: Callable[..., Any]) -> Callable[..., Any]:
+    def build(*args: Any, **kwargs: Any) -> Any:
+        return run.mask if (run := _taken_over()) else original(*args, **kwargs)
+
+    return build
+
+
 def _for_old_callers(original: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(original)
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if run := _taken_over():
+            return run.mask
         if not is_compiling() and module_caller():
             try:
                 bound = signature.bind(self, *args, **kwargs)
@@ -107,6 +122,8 @@ def _with_old_keywords(original: Callable[..., Any]) -> Callable[..., Any]:
     known = inspect.signature(original).parameters
 
     def create_mask(*args: Any, **kwargs: Any) -> Any:
+        if run := _taken_over():
+            return run.mask
         if len(args) > 3 and (isinstance(args[3], torch.Tensor) or any(acts_as_cache(value) for value in args[4:])):
             args, kwargs = (), named(_OLD_ORDER, args, kwargs)
         if "cache_position" not in known:
@@ -125,7 +142,8 @@ def restore_builders() -> None:
             journal.wrap(home, name, _with_old_keywords)
 
 
-def restore(modeling: Any, decoder_class: type) -> None:
+def restore(modeling: Any, decoder_class: type, in_use: list[tuple[Any, str]]) -> None:
+    """`in_use` has the owner and the name of each builder that the stock decoder calls."""
     for name in _BUILDERS:
         if current := journal.successor(vars(modeling).get(name)):
             journal.set(modeling, name, current)
@@ -133,3 +151,11 @@ def restore(modeling: Any, decoder_class: type) -> None:
         revive(decoder_class, _METHOD, update_causal_mask)
     elif not users_method(decoder_class, _METHOD):
         journal.wrap(decoder_class, _METHOD, _for_old_callers)
+    for owner, name in in_use:
+        builder = getattr(owner, name)
+        if users_function(builder) or journal.is_wrapper(builder):
+            continue
+        if isinstance(inspect.getattr_static(owner, name), staticmethod):
+            journal.set(owner, name, staticmethod(_skipped_in_takeover(builder)))
+        else:
+            journal.wrap(owner, name, _skipped_in_takeover)

@@ -5,12 +5,11 @@ from typing import Any
 
 from kvcompat import history
 from kvcompat.dating.callers import accessing_frame
-from kvcompat.host import rope
+from kvcompat.host import capabilities, rope
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import has
-from kvcompat.journal import journal
-from kvcompat.legacy.askers import date_asking
 from kvcompat.legacy.attributes import absent, for_class, is_hidden
+from kvcompat.legacy.calls import date_asking
+from kvcompat.patching import journal
 
 
 class _Moved:
@@ -84,7 +83,7 @@ class _RopeScaling:
 
 
 def restore(config_class: Any, moved: dict[str, str]) -> None:
-    if not (has(history.ROPE_PARAMETERS) and moved):
+    if not (capabilities.has_rope_parameters and moved):
         return
     for name, key in moved.items():
         journal.set(config_class, name, _Moved(name, key))

@@ -7,8 +7,8 @@ import transformers
 from kvcompat.dating.callers import accessing_frame
 from kvcompat.history.names import lifetime
 from kvcompat.host.version import RELEASE
-from kvcompat.journal import journal
-from kvcompat.legacy.askers import is_current_probe
+from kvcompat.legacy.calls import is_current_probe
+from kvcompat.patching import journal
 
 
 class _TopLevel:

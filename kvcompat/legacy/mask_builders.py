@@ -7,9 +7,11 @@ from typing import Any
 
 import transformers
 
-from kvcompat.journal import journal
-from kvcompat.legacy import backends, causal_masks, masks
+from kvcompat.host.modules import backend_of
+from kvcompat.legacy import causal_masks
 from kvcompat.legacy.attributes import Restored, revive
+from kvcompat.ops import masks
+from kvcompat.patching import journal
 
 _HOME = "modeling_attn_mask_utils"
 _BUILDERS = {
@@ -32,7 +34,7 @@ def _home() -> ModuleType:
         return module
 
 
-def restore(modeling: Any, decoder_class: type) -> None:
+def restore(modeling: Any, decoder_class: type, in_use: list[tuple[Any, str]]) -> None:
     home = _home()
     for name, builder in _BUILDERS.items():
         journal.add(home, name, builder)
@@ -43,9 +45,9 @@ def restore(modeling: Any, decoder_class: type) -> None:
     )
     revive(decoder_class, "_prepare_decoder_attention_mask", masks.prepare_decoder_attention_mask)
     for name, backend in (("_use_sdpa", "sdpa"), ("_use_flash_attention_2", "flash_attention_2")):
-        revive(decoder_class, name, Restored(lambda decoder, it=backend: backends.of(decoder.config) == it))  # type: ignore[misc]
-    revive(decoder_class, "_attn_implementation", Restored(lambda decoder: backends.of(decoder.config)))
-    causal_masks.restore(modeling, decoder_class)
+        revive(decoder_class, name, Restored(lambda decoder, it=backend: backend_of(decoder.config) == it))  # type: ignore[misc]
+    revive(decoder_class, "_attn_implementation", Restored(lambda decoder: backend_of(decoder.config)))
+    causal_masks.restore(modeling, decoder_class, in_use)
 
 
 def restore_shared() -> None:

@@ -1,119 +1,20 @@
-"""Rotary position embeddings as tables that are indexed by position."""
+"""The old `apply_rotary_pos_emb`, and `ROPE_INIT_FUNCTIONS["default"]`. Pickled models also look for `Rope` here."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 
-from kvcompat.host import rope as host
+from kvcompat.host import capabilities, rope
 from kvcompat.host.compiler import is_compiling
 from kvcompat.legacy.calls import old_call
-
-_shared: WeakValueDictionary[Hashable, torch.Tensor] = WeakValueDictionary()
-
-Tables = tuple[torch.Tensor, torch.Tensor]
-
-
-def shared(key: Hashable, build: Callable[[], torch.Tensor]) -> torch.Tensor:
-    """One constant tensor for all the layers that hold it, freed with the last of them."""
-    tensor = _shared.get(key)
-    if tensor is None:
-        with torch.inference_mode(False), torch.device("cpu"):  # it may be built under either, and outlive both
-            tensor = _shared[key] = build()
-    return tensor
-
-
-def head_dim(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-@dataclass(frozen=True)
-class Rope:
-    """All that determines a table."""
-
-    dim: int
-    max_positions: int = 2048
-    base: float = 10000
-    kind: str = "default"
-    factor: float = 1.0
-    # The host computes the later kinds of scaling from a config; `details` tells such configs apart.
-    details: str = ""
-    config: Any = field(default=None, compare=False, repr=False)
-
-    @classmethod
-    def from_config(cls, config: Any) -> "Rope":
-        scaling = host.rope_scaling(config) or {"type": "default"}
-        dim = int(head_dim(config) * host.rotary_fraction(config))
-        settings = dim, config.max_position_embeddings, host.rope_theta(config), scaling["type"]
-        if scaling["type"] in ("default", "linear", "dynamic"):
-            return cls(*settings, scaling.get("factor", 1.0))
-        return cls(*settings, details=repr(scaling), config=config)
-
-    @property
-    def first_length(self) -> int:
-        """How many positions a table starts with. LongRoPE's frequencies change beyond its original context."""
-        if self.kind != "longrope":
-            return self.max_positions
-        original = (host.rope_scaling(self.config) or {}).get("original_max_position_embeddings")
-        return getattr(self.config, "original_max_position_embeddings", None) or original or self.max_positions
-
-    @property
-    def depends_on_length(self) -> bool:
-        return self.kind in ("dynamic", "longrope")
-
-    def frequencies(self, length: int = 0) -> tuple[torch.Tensor, float]:
-        """Radians per position, and the amplitude, for a table of this length."""
-        if self.config is not None:
-            return host.scaled_frequencies(self.config, self.kind, length)
-        base = self.base
-        if self.kind == "dynamic" and length > self.max_positions:
-            stretch = self.factor * length / self.max_positions - (self.factor - 1)
-            base *= stretch ** (self.dim / (self.dim - 2))
-        return 1.0 / base ** (torch.arange(0, self.dim, 2, device="cpu").float() / self.dim), 1.0
-
-    def compute(self, length: int, frequencies: torch.Tensor | None = None) -> torch.Tensor:
-        """[2, length, dim] in float32: cosines, then sines."""
-        device = "cpu" if frequencies is None else frequencies.device
-        return self.rows(torch.arange(length, device=device), length, frequencies)
-
-    def rows(self, positions: torch.Tensor, length: int, frequencies: torch.Tensor | None = None) -> torch.Tensor:
-        """[2, *positions.shape, dim] in float32, as in a table of that length. Positions need not be whole."""
-        rates, amplitude = self.frequencies(length) if frequencies is None else (frequencies.float(), 1.0)
-        positions = positions.float() / self.factor if self.kind == "linear" else positions.float()
-        angles = (positions[..., None] * rates.to(positions.device)).tile(2)
-        return torch.stack((angles.cos(), angles.sin())) * amplitude
-
-    def table(self, length: int, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-        """`compute`, shared and at least `length` long."""
-        if self.kind != "dynamic":  # rows do not depend on the length, so leave room to grow
-            length = self.first_length * -(-length // self.first_length)
-        return shared((self, length, device, dtype), lambda: self.compute(length).to(device, dtype))
-
-
-def _signed(sin: torch.Tensor) -> torch.Tensor:
-    """With the first half negated here, swapping a tensor's halves is all that is left of `rotate_half`."""
-    first, second = sin.chunk(2, dim=-1)
-    return torch.cat((-first, second), dim=-1)
-
-
-def _turn(x: torch.Tensor, cos: torch.Tensor, signed_sin: torch.Tensor) -> torch.Tensor:
-    width = cos.shape[-1]
-    if width < x.shape[-1]:
-        return torch.cat((_turn(x[..., :width], cos, signed_sin), x[..., width:]), dim=-1)
-    return x * cos + x.roll(width // 2, -1) * signed_sin
-
-
-def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """Rotate as many leading channels as the tables have."""
-    return _turn(x, cos, _signed(sin))
+from kvcompat.ops.rotary import Rope, head_dim, signed, turn
+from kvcompat.patching import journal
 
 
 def _rows(cos: torch.Tensor, sin: torch.Tensor, positions: Any, head_axis: int) -> tuple[torch.Tensor, torch.Tensor]:
     if cos.dim() != 3:
         cos, sin = cos.flatten(0, -2)[positions], sin.flatten(0, -2)[positions]
-    return cos.unsqueeze(head_axis), _signed(sin).unsqueeze(head_axis)
+    return cos.unsqueeze(head_axis), signed(sin).unsqueeze(head_axis)
 
 
 def apply_rotary_pos_emb(
@@ -136,4 +37,39 @@ def apply_rotary_pos_emb(
         cos, sin = call.memo[key]
     else:
         cos, sin = _rows(cos, sin, position_ids, unsqueeze_dim)
-    return _turn(q, cos, sin), _turn(k, cos, sin)
+    return turn(q, cos, sin), turn(k, cos, sin)
+
+
+def default_frequencies(
+    config: Any = None, device: Any = None, seq_len: int | None = None, **settings: Any
+) -> tuple[torch.Tensor, float]:
+    if config is not None:
+        settings = {"dim": int(head_dim(config) * rope.rotary_fraction(config)), "base": rope.rope_theta(config)}
+    frequencies, amplitude = Rope(settings["dim"], base=settings["base"]).frequencies()
+    return frequencies.to(device or torch.empty(0).device), amplitude
+
+
+class _WithDefault(dict[str, Any]):
+    """Has no such key, since transformers would prefer it to each model's own function."""
+
+    def __init__(self, shared: dict[str, Any]) -> None:
+        super().__init__(shared)
+        self._shared = shared
+
+    def __missing__(self, kind: str) -> Any:
+        return default_frequencies if kind == "default" else self._shared[kind]
+
+    def __setitem__(self, kind: str, function: Any) -> None:
+        super().__setitem__(kind, function)
+        self._shared[kind] = function  # modules that were imported earlier still hold that one
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for kind, function in dict(*args, **kwargs).items():
+            self[kind] = function
+
+
+def restore_functions() -> None:
+    if capabilities.has_rope_parameters:
+        from transformers import modeling_rope_utils
+
+        journal.set(modeling_rope_utils, "ROPE_INIT_FUNCTIONS", _WithDefault(modeling_rope_utils.ROPE_INIT_FUNCTIONS))

@@ -17,29 +17,13 @@ from kvcompat.dating.callers import caller_date
 from kvcompat.dating.dates import Date
 from kvcompat.dating.origin import users_method
 from kvcompat.history.releases import NEVER, OLDEST, Release
-from kvcompat.legacy.attributes import Restored, kept, own
+from kvcompat.host.modules import kept, own
+from kvcompat.legacy.attributes import Restored
 from kvcompat.legacy.calls import old_call
-from kvcompat.legacy.rope import Rope, Tables
+from kvcompat.ops.rotary import Rope, Tables, is_altered, rope_of
 
 #: The frequencies that a module was last seen with, their count of writes, and the verdict on them.
 _retuned: WeakKeyDictionary[Any, tuple[Any, int, bool]] = WeakKeyDictionary()
-
-
-def rope_of(rotary: Any) -> Rope:
-    """A rotary module's settings as they were first seen: assigning to `base` later never changed its tables."""
-    store = kept(rotary)
-    if "rope" not in store:
-        config = own(rotary, "config")
-        store["rope"] = _rope_from_attributes(rotary) if config is None else Rope.from_config(config)
-    return store["rope"]
-
-
-def _rope_from_attributes(rotary: Any) -> Rope:
-    names = " ".join(cls.__name__ for cls in type(rotary).__mro__)
-    factor = own(rotary, "scaling_factor") or 1.0
-    kind = "dynamic" if "DynamicNTKScaling" in names else "linear" if "LinearScaling" in names else "default"
-    dim = own(rotary, "dim") or rotary.head_dim
-    return Rope(dim, rotary.max_position_embeddings, rotary.base, own(rotary, "rope_type") or kind, factor)
 
 
 def _release(rotary: Any) -> Release:
@@ -98,11 +82,6 @@ def build_own_tables(rotary: Any) -> None:
     """The old constructors ended by calling `_set_cos_sin_cache`, which subclasses override."""
     if users_method(type(rotary), "_set_cos_sin_cache"):
         _rebuild(rotary, rotary.max_position_embeddings, torch.device("cpu"), torch.get_default_dtype())
-
-
-def is_altered(rotary: Any) -> bool:
-    """Whether old code has given one of these modules tables of its own."""
-    return own(rotary, "cos_cached") is not None
 
 
 def is_retuned(rotary: Any) -> bool:

@@ -10,24 +10,20 @@ from kvcompat import history
 from kvcompat.dating.callers import caller_date, module_called_by_host
 from kvcompat.dating.functions import named
 from kvcompat.dating.origin import users_function, users_method
+from kvcompat.host import capabilities
 from kvcompat.host.compiler import is_compiling, is_tracing
-from kvcompat.host.version import came_after
-from kvcompat.journal import journal
+from kvcompat.host.modules import kept, own
 from kvcompat.legacy import rope
-from kvcompat.legacy.attributes import kept, own, revive
+from kvcompat.legacy.attributes import revive
 from kvcompat.legacy.calls import old_call
-from kvcompat.legacy.rotary import RotaryEmbedding, build_own_tables, is_altered
+from kvcompat.legacy.rotary import RotaryEmbedding, build_own_tables
+from kvcompat.ops.rotary import is_altered
+from kvcompat.patching import journal
 
 _OLD_ARGUMENTS = ("dim", "max_position_embeddings", "base", "device", "scaling_factor", "rope_type")
 _APPLY = "apply_rotary_pos_emb"
 _SCALINGS = ("LinearScaling", "DynamicNTKScaling")
 _BARE = "_kvcompat_bare"  # marks a module that the installed constructor could not have built
-
-
-def takes_seq_len(rotary_class: type[nn.Module]) -> bool:
-    """Whether its forward is the old one, which returns tables."""
-    parameters = inspect.signature(rotary_class.forward).parameters
-    return "seq_len" in parameters and "position_ids" not in parameters
 
 
 def restore(modeling: Any, prefix: str, stock: Any, old: type[RotaryEmbedding]) -> None:
@@ -90,7 +86,7 @@ def _is_old_caller() -> bool:
 def _stretches_as_before(rotary: Any) -> bool:
     """Positions get the same rows on every release, except under dynamic scaling."""
     call = old_call.get() if own(rotary, "rope_type") == "dynamic" else None
-    return call is not None and came_after(call.release, history.DYNAMIC_ROPE_RESETS)
+    return call is not None and capabilities.resets_dynamic_rope and call.release < history.DYNAMIC_ROPE_RESETS
 
 
 def _forward(original: Any, old: type[RotaryEmbedding]) -> Any:

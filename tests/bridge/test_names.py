@@ -8,7 +8,7 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 import kvcompat
-from kvcompat.legacy import masks
+from kvcompat.ops import masks
 from tests.bridge import scenarios
 from tests.bridge.models import RELEASE, close, config_for, tiny, tokens
 from tests.bridge.names import HELPERS, PADDING, STATES, measure

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvcompat
-from kvcompat.caches.h2o import H2OCache
-from kvcompat.caches.sink import SinkCache
+from kvcompat.eviction.h2o import H2OCache
+from kvcompat.eviction.sink import SinkCache
 from tests.bridge.models import FAMILIES, LAYERS, close, tiny, tokens
 from tests.caches.tools import CALLS, KINDS, ROTARY, each_kind, feed, one_layer
 

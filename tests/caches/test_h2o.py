@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import kvcompat
-from kvcompat.caches.attention import BLOCK
-from kvcompat.caches.h2o import H2OCache
+from kvcompat.eviction.attention import BLOCK
+from kvcompat.eviction.h2o import H2OCache
 from tests.bridge.models import FAMILIES, RELEASE, close, tiny, tokens
 from tests.caches.reference import HeavyHitters
 from tests.caches.tools import CALLS, ROTARY, feed, one_layer, scaling

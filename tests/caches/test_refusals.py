@@ -8,8 +8,8 @@ import transformers
 
 import kvcompat
 from kvcompat import CompatError
-from kvcompat.caches.h2o import H2OCache
-from kvcompat.caches.sink import SinkCache
+from kvcompat.eviction.h2o import H2OCache
+from kvcompat.eviction.sink import SinkCache
 from tests.bridge.models import FAMILIES, RELEASE, close, config_for, generate, old_code, tiny, tokens
 from tests.caches.tools import each_kind, feed, scaling
 

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import kvcompat
-from kvcompat.caches.attention import BLOCK
-from kvcompat.caches.sink import SinkCache
+from kvcompat.eviction.attention import BLOCK
+from kvcompat.eviction.sink import SinkCache
 from tests.bridge.models import RELEASE, close, tiny, tokens
 from tests.caches.reference import Sinks
 from tests.caches.tools import CALLS, ROTARY, feed, on_what_is_kept, one_layer, scaling

@@ -5,9 +5,9 @@ import torch
 
 import kvcompat
 from kvcompat import CompatError
-from kvcompat.caches.sink import SinkCache
+from kvcompat.eviction.sink import SinkCache
 from kvcompat.history.families import MILESTONES
-from kvcompat.process import process
+from kvcompat.patching import process
 from tests.bridge.models import RELEASE, close, generate, padded, tiny, tokens
 from tests.caches.reference import Sinks
 from tests.caches.tools import ROTARY, feed, on_what_is_kept, one_layer

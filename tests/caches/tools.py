@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from kvcompat.caches.h2o import H2OCache
-from kvcompat.caches.sink import SinkCache
+from kvcompat.eviction.h2o import H2OCache
+from kvcompat.eviction.sink import SinkCache
 from tests.bridge.models import FAMILIES, tiny
 
 ROTARY = [name for name in FAMILIES if name not in ("opt", "gpt2")]

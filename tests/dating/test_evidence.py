@@ -4,9 +4,9 @@ import textwrap
 
 import pytest
 
-from kvcompat.dating.compiled import read_code
-from kvcompat.dating.evidence import Evidence, range_of
-from kvcompat.dating.sources import Source
+from kvcompat.dating.evidence.compiled import read_code
+from kvcompat.dating.evidence.findings import Evidence, range_of
+from kvcompat.dating.evidence.sources import Source
 from kvcompat.history.releases import NEVER
 from tests.dating.tools import date, span, write
 

@@ -5,10 +5,10 @@ from enum import Enum, auto
 from functools import cached_property
 
 from kvcompat import history
+from kvcompat.history.families import GPT_NEOX, LLAMA, OPT, AttentionShape
 from kvcompat.history.releases import Release
 from kvcompat_migrate.analysis import families, partners, relevance
 from kvcompat_migrate.analysis.exits import Exit, find_exits
-from kvcompat_migrate.analysis.families import GPT_NEOX, LLAMA, OPT, Family
 from kvcompat_migrate.analysis.project import Definition, Module
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.tree import Scope
@@ -96,7 +96,7 @@ class Forward:
         return {model for name in classes for model in families.models_named(name)}
 
     @cached_property
-    def family(self) -> Family | None:
+    def family(self) -> AttentionShape | None:
         by_shape = self._family_by_shape()
         if self.models:
             return by_shape if by_shape in map(families.MODELS.get, self.models) else None
@@ -105,7 +105,7 @@ class Forward:
         way_in = r"\.attention\b|NeoX" if by_shape is GPT_NEOX else r"\bself_attn\b|(Llama|M[ia]\w+ral|Qwen2)Attention"
         return by_shape if self.module.project.mentions(self.module, way_in) else None
 
-    def _family_by_shape(self) -> Family | None:
+    def _family_by_shape(self) -> AttentionShape | None:
         names = self.scope.parameters.keys()
         if self.past == "layer_past":
             return None if "alibi" in names or "position_ids" not in names else GPT_NEOX

@@ -1,58 +1,20 @@
-"""The model families whose attention can be rewritten, and what their stock modules have lost."""
+"""Which model families a file is about."""
 
 import re
-from dataclasses import dataclass, field
 
+from kvcompat.history.families import KNOWN_FAMILIES, Windows
 from kvcompat_migrate.analysis.project import Module
 
-
-@dataclass(frozen=True)
-class Family:
-    #: The parameters, besides the cache, that every supported release passes to attention.
-    passed: frozenset[str]
-    #: Attributes that left the attention module, and their names in its config.
-    in_config: dict[str, str] = field(default_factory=dict)
-    #: Attributes that left it with no counterpart.
-    gone: frozenset[str] = frozenset()
-    #: Set where the family never renamed it.
-    cache_keyword: str = ""
-
-
-_ALWAYS = frozenset({"hidden_states", "attention_mask", "position_ids"})
-
-LLAMA = Family(
-    _ALWAYS | {"position_embeddings"},
-    in_config={
-        "num_heads": "num_attention_heads",
-        **{name: name for name in ("hidden_size", "num_key_value_heads", "max_position_embeddings", "pretraining_tp")},
-    },
-    gone=frozenset({"_init_rope", "_flash_attention_forward", "_flash_attn_uses_top_left_mask", "_upad_input"}),
-)
-GPT_NEOX = Family(
-    _ALWAYS | {"position_embeddings"},
-    in_config={name: name for name in ("num_attention_heads", "hidden_size")},
-    gone=frozenset({"_init_rope", "_init_bias", "_attn_projections_and_rope", "bias", "masked_bias", "norm_factor"}),
-    cache_keyword="layer_past",
-)
-OPT = Family(_ALWAYS, gone=frozenset({"_flash_attention_forward", "_flash_attn_uses_top_left_mask"}))
-
-MODELS = {
-    "llama": LLAMA,
-    "mistral": LLAMA,
-    "mixtral": LLAMA,
-    "qwen2": LLAMA,
-    "gemma": LLAMA,
-    "gpt_neox": GPT_NEOX,
-    "opt": OPT,
-}
-NEVER_SLIDE = {"llama", "gpt_neox", "opt"}
+#: Those whose attention can be rewritten.
+MODELS = {name: family.attention for name, family in KNOWN_FAMILIES.items() if family.is_rewritten}
+NEVER_SLIDE = {name for name in MODELS if KNOWN_FAMILIES[name].windows is Windows.NONE}
 
 _OTHERS = (
-    *("baichuan", "bart", "bert", "bloom", "chatglm", "codegen", "cohere", "deepseek", "falcon", "gemma2"),
-    *("gpt2", "gpt_bigcode", "gpt_neo", "gptj", "internlm", "internlm2", "mpt", "olmo", "phi", "phi3", "qwen", "qwen3"),
-    *("stablelm", "starcoder2", "t5", "whisper", "yi"),
+    *("baichuan", "bart", "bert", "bloom", "chatglm", "codegen", "cohere", "deepseek", "gemma2", "gpt_bigcode"),
+    *("gpt_neo", "gptj", "internlm", "internlm2", "mpt", "olmo", "phi", "qwen", "qwen3", "stablelm", "starcoder2"),
+    *("t5", "whisper", "yi"),
 )
-_BY_SPELLING = {name.replace("_", ""): name for name in (*MODELS, *_OTHERS)} | {
+_BY_SPELLING = {name.replace("_", ""): name for name in (*KNOWN_FAMILIES, *_OTHERS)} | {
     "neox": "gpt_neox",
     "pythia": "gpt_neox",
 }

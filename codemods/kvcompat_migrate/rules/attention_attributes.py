@@ -2,9 +2,9 @@
 
 import ast
 
+from kvcompat.history.families import GPT_NEOX, LLAMA, OPT
 from kvcompat_migrate.analysis import attention, families, slots
 from kvcompat_migrate.analysis.attention import Era, Forward
-from kvcompat_migrate.analysis.families import GPT_NEOX, LLAMA, OPT
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.editor import atom

@@ -3,7 +3,8 @@
 import ast
 import re
 
-from kvcompat_migrate.analysis import attention, families
+from kvcompat.history.families import GPT_NEOX
+from kvcompat_migrate.analysis import attention
 from kvcompat_migrate.analysis.attention import Era, Forward
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
@@ -22,7 +23,7 @@ def run(plan: Plan) -> None:
                 "call ALL_ATTENTION_FUNCTIONS['flash_attention_2'] instead, or run the original with `kvcompat run`"
             )
             plan.leave(flash, "flash attention takes a mask of another form", advice)
-        elif forward.family is families.GPT_NEOX and forward.era is Era.TUPLE:
+        elif forward.family is GPT_NEOX and forward.era is Era.TUPLE:
             # This attention is causal by itself, and only ever got the padding.
             plan.insert_first(forward.function, f"{_MASK} = {plan.name('padding_only')}({_MASK}, {forward.hidden})")
         else:

@@ -3,6 +3,7 @@
 import ast
 
 from kvcompat import history
+from kvcompat.history.families import LLAMA
 from kvcompat.history.releases import spell
 from kvcompat_migrate.analysis import attention, families
 from kvcompat_migrate.analysis.attention import Era, Forward
@@ -56,7 +57,7 @@ def _keyword(plan: Plan, forward: Forward) -> None:
     if cache != "layer_past":
         plan.insert_first(function, other_keyword_line(cache, kwargs))
     may_slide = families.may_slide(plan.module) or bool(forward.models - families.NEVER_SLIDE)
-    if forward.era is not Era.INTERFACE and forward.family is families.LLAMA and may_slide:
+    if forward.era is not Era.INTERFACE and forward.family is LLAMA and may_slide:
         plan.insert_first(function, f"{plan.name('keep_all_tokens')}({cache})")
 
 

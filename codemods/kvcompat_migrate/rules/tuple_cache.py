@@ -3,7 +3,8 @@
 import ast
 from itertools import pairwise
 
-from kvcompat_migrate.analysis import attention, families
+from kvcompat.history.families import OPT
+from kvcompat_migrate.analysis import attention
 from kvcompat_migrate.analysis.append import (
     TOKEN_AXES,
     Append,
@@ -174,7 +175,7 @@ def _cross_attention(plan: Plan, forward: Forward) -> list[ast.If]:
     def goes_on(branch: ast.If) -> bool:
         return len(branch.orelse) == 1 and plan.source.code(branch.orelse[0]).startswith("elif")
 
-    tests = forward.scope.nodes(ast.If) if forward.family is families.OPT else []
+    tests = forward.scope.nodes(ast.If) if forward.family is OPT else []
     dead = [test for test in tests if needs_encoder(test.test) and goes_on(test)]
     return dead if all(after is before.orelse[0] for before, after in pairwise(dead)) else []
 

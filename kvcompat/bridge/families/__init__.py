@@ -10,8 +10,8 @@ from kvcompat.bridge.families.gpt_neox import GPTNeoX
 from kvcompat.bridge.families.llama import Llama, Mistral, Phi3, Qwen2
 from kvcompat.bridge.families.opt import OPT
 
-KNOWN = (Llama, Mistral, Qwen2, Phi3, GPTNeoX, OPT, GPT2, Falcon)
-FAMILIES = [family() for family in KNOWN if find_spec(f"transformers.models.{family.name}")]
+_KNOWN = (Llama, Mistral, Qwen2, Phi3, GPTNeoX, OPT, GPT2, Falcon)
+FAMILIES = [family() for family in _KNOWN if find_spec(f"transformers.models.{family.name}")]
 
 
 def family_of(module: Any) -> Family | None:

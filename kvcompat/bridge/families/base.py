@@ -1,52 +1,25 @@
 """What the bridge needs to know about a model family."""
 
-import importlib
-import inspect
 from collections.abc import Callable
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import nn
 
 from kvcompat import history
-from kvcompat.dating.functions import names_in
-from kvcompat.dating.origin import descendants
-from kvcompat.errors import CompatError
-from kvcompat.history.families import MILESTONES, attention_cache_keyword
+from kvcompat.bridge.detect.usage import Usage
+from kvcompat.history.families import attention_cache_keyword
 from kvcompat.history.releases import OLDEST, Release
-from kvcompat.host.version import VERSION, checkpoints_itself, has
-from kvcompat.legacy import masks
-from kvcompat.legacy.rope import head_dim
+from kvcompat.host.structure import Structure
+from kvcompat.legacy import attention
 from kvcompat.legacy.rotary import RotaryEmbedding
-from kvcompat.legacy.rotary_classes import takes_seq_len
-
-if TYPE_CHECKING:
-    from kvcompat.bridge.usage import Usage
-
-# What a stack of layers builds its mask with, on one release or another: a method, or a name in its module.
-_MASK_BUILDERS = frozenset(
-    {
-        "_prepare_attn_mask",
-        "_prepare_decoder_attention_mask",
-        "_prepare_4d_causal_attention_mask",
-        "_prepare_4d_causal_attention_mask_for_sdpa",
-        "_update_causal_mask",
-        "create_causal_mask",
-        "create_sliding_window_causal_mask",
-    }
-)
+from kvcompat.ops import masks
+from kvcompat.ops.rotary import head_dim
 
 
-class Family:
+class Family(Structure):
     """The defaults are Llama's. A family overrides what differs, and `forward`."""
 
     name: str  # its folder in transformers.models
-    prefix: str  # of its class names
-
-    # Where things are.
-    decoder_suffix, layer_suffix, head_suffix = "Model", "DecoderLayer", "ForCausalLM"
-    layers_attribute, attention_attribute = "layers", "self_attn"
 
     # The parameters that follow the hidden states, in order. `conventions` drops those that a release did not have.
     attention_order = "attention_mask position_ids PAST output_attentions use_cache cache_position position_embeddings"
@@ -69,6 +42,10 @@ class Family:
     repeats_stored_heads = False  # whether stock attention may store a key head once for each query head
     float_logits = False
     drops_head_mask = False  # whether the installed head fails to pass it on
+    keeps_old_signature = False  # whether attention still names `use_cache` once it has stopped returning a cache
+    layer_always_returns_weights = False  # or None in their place
+    renamed_cache_with_class = False  # whether `layer_past` became `past_key_value` as it became a Cache
+    first_with_positions: Release = OLDEST
     has_fused_forward = False  # whether `forward` takes `fused`
     plain_release: Release = history.FLAT_TABLES  # whose conventions to follow where no function says
     rotary: type[RotaryEmbedding] | None = RotaryEmbedding
@@ -77,55 +54,10 @@ class Family:
     forward: Callable[..., tuple[Any, ...]]
 
     def __init__(self) -> None:
-        self.modeling = importlib.import_module(f"transformers.models.{self.name}.modeling_{self.name}")
-        self.milestones = MILESTONES[self.name]
-        self.host_speaks_tuples = not has(self.milestones.takes_cache)
-        self.host_returns_tuples = not has(self.milestones.returns_cache)
+        super().__init__(self.name)
         #: What the installed layer expects after attention's output, when there are neither weights nor a cache.
-        self.blank_results = (None,) if has(self.milestones.two_results) else (None, None)
-        self.decoder_class = self.stock_class(self.decoder_suffix)
-        self.layer_class = self.stock_class(self.layer_suffix)
-        self.head_class = self.stock_class(self.head_suffix)
-        self.attention_class = self.stock_class("Attention")
+        self.blank_results = (None,) if self.host_takes_two_results else (None, None)
         self.past_keyword = attention_cache_keyword(self.name, OLDEST)
-
-        # Read now, since old code may replace these forwards.
-        layer, decoder = self.layer_class.forward, self.decoder_class.forward
-        self.layer_keywords = frozenset(inspect.signature(layer).parameters)
-        self.decoder_keywords = frozenset(inspect.signature(decoder).parameters)
-        #: Among other names, those under which the installed layer passes its attention anything.
-        self.passed_keywords = frozenset(names_in(inspect.unwrap(layer)))
-        #: What the installed decoder's forward calls.
-        self.decoder_names = frozenset(inspect.unwrap(decoder).__code__.co_names)
-        self.layers_checkpoint_themselves = checkpoints_itself(layer)
-
-    def stock_class(self, suffix: str) -> Any:
-        """transformers' own class, even if old code has put another under its name."""
-        home = self.modeling.__name__, self.prefix + suffix
-        found = getattr(self.modeling, home[1], None)
-        for cls in (found, *(() if getattr(found, "__module__", None) == home[0] else descendants(nn.Module))):
-            if isinstance(cls, type) and (cls.__module__, cls.__qualname__) == home:
-                return cls
-        raise CompatError(f"transformers {VERSION} has no {home[1]}. Upgrade kvcompat, or use an earlier transformers.")
-
-    @cached_property
-    def mask_keywords(self) -> frozenset[str]:
-        """What the installed decoder passes to its mask builder."""
-        home = importlib.import_module("transformers.masking_utils")
-        return frozenset(inspect.signature(home.create_causal_mask).parameters)
-
-    @cached_property
-    def host_indexes_tables(self) -> bool:
-        """Whether the installed attention still asks its own rotary module for tables."""
-        return self.rotary is None or self.host_speaks_tuples or takes_seq_len(self.stock_class("RotaryEmbedding"))
-
-    @property
-    def mask_builders(self) -> list[tuple[Any, str]]:
-        """The owner and the name of each one that the installed decoder calls."""
-        decoder, names = self.decoder_class, _MASK_BUILDERS & self.decoder_names
-        if self.host_speaks_tuples and "_update_causal_mask" in names:  # OPT's returned two masks then
-            names = _MASK_BUILDERS.intersection(inspect.unwrap(decoder._update_causal_mask).__code__.co_names)
-        return [(self.modeling if hasattr(self.modeling, name) else decoder, name) for name in sorted(names)]
 
     def keywords_in(self, release: Release) -> tuple[str, ...]:
         return self.keywords
@@ -152,12 +84,14 @@ class Family:
     def decoder_of(self, model: Any) -> Any:
         return model.base_model
 
-    def layers(self, decoder: Any) -> list[Any]:
-        return list(getattr(decoder, self.layers_attribute))
-
     def attributes(self) -> dict[str, Any]:
         """What the attention class has lost."""
-        return {}
+        return {name: attention.from_config(it) for name, it in self.history.attention.in_config.items()}
+
+    @property
+    def converters_end(self) -> Release:
+        """The first release whose decoder no longer converted between tuples and a Cache."""
+        return self.milestones.returns_cache
 
     def other_attributes(self) -> dict[type, dict[str, Any]]:
         """What its other classes have lost."""
@@ -186,7 +120,7 @@ class Family:
     def restore(self) -> None:
         """Any other process-wide change."""
 
-    def guess_release(self, usage: "Usage") -> Release:
+    def guess_release(self, usage: Usage) -> Release:
         """Which of the tuple-era releases a function was written for, as far as that makes a difference."""
         # Layers passed `padding_mask` in 4.34, and `**kwargs` from 4.35. GPT-NeoX's and GPT-2's did neither.
         has_later_signature = usage.takes_any_keyword and not self.applies_causality
@@ -200,9 +134,6 @@ class Family:
 
     def head_size(self, config: Any) -> int:
         return head_dim(config)
-
-    def window(self, config: Any, index: int) -> int | None:
-        return None
 
     def project(self, module: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Queries, keys and values as [batch, tokens, heads * size], with each key head once."""

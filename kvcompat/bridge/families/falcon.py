@@ -1,25 +1,25 @@
 """Falcon. Up to 4.35 its attention folded heads into the batch, and up to 4.34 its mask was boolean."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from kvcompat import history
+from kvcompat.bridge.detect.usage import Usage
 from kvcompat.bridge.families.base import Family
 from kvcompat.errors import CompatError
 from kvcompat.history.releases import NEVER, OLDEST, Release
-from kvcompat.host import rope
+from kvcompat.host import capabilities, rope
 from kvcompat.host.cache import Pair
-from kvcompat.host.version import has
-from kvcompat.legacy import attention, backends, masks
-from kvcompat.legacy.attributes import Changed, Restored, kept, own
+from kvcompat.host.modules import backend_of, kept, own
+from kvcompat.legacy import attention
+from kvcompat.legacy.attributes import Changed, Restored
 from kvcompat.legacy.calls import old_call
-from kvcompat.legacy.rope import rotate
-from kvcompat.legacy.rotary import RotaryEmbedding, rope_of, tables
-
-if TYPE_CHECKING:
-    from kvcompat.bridge.usage import Usage
+from kvcompat.legacy.rotary import RotaryEmbedding, tables
+from kvcompat.ops import masks
+from kvcompat.ops.attention import merge_heads
+from kvcompat.ops.rotary import rope_of, rotate
 
 
 def _rotate_pair(
@@ -68,7 +68,7 @@ def _split_heads(self: Any, fused_qkv: torch.Tensor) -> tuple[torch.Tensor, ...]
 
 
 def _merge_heads(self: Any, x: torch.Tensor) -> torch.Tensor:
-    return attention.merge_heads(x.unflatten(0, (-1, self.num_heads)))
+    return merge_heads(x.unflatten(0, (-1, self.num_heads)))
 
 
 def _folded(past_key_value: Any) -> tuple[Pair, ...]:
@@ -92,8 +92,7 @@ def _is_pair(slot: Any, dimensions: int) -> bool:
 
 
 class Falcon(Family):
-    name, prefix = "falcon", "Falcon"
-    layers_attribute, attention_attribute = "h", "self_attention"
+    name = "falcon"
     attention_order = later_attention_order = layer_order = (
         "alibi attention_mask position_ids PAST head_mask use_cache output_attentions cache_position "
         "position_embeddings"
@@ -106,8 +105,10 @@ class Falcon(Family):
     keywords = ("attention_mask", "position_ids", "alibi", "head_mask", "use_cache", "output_attentions")
     hidden_by_keyword = False
     present_comes_second = repeats_stored_heads = True
+    keeps_old_signature = layer_always_returns_weights = True
+    first_with_positions = history.FALCON_POSITIONS
     plain_release = history.FALCON_UNFOLDED
-    drops_head_mask = has(history.NO_HEAD_MASK)
+    drops_head_mask = capabilities.lacks_head_mask
     rotary = FalconRotaryEmbedding
 
     def attributes(self) -> dict[str, Any]:
@@ -121,7 +122,7 @@ class Falcon(Family):
             "rotary_emb": rotary,
             "maybe_rotary": Changed(lambda module, held: held if module.config.rotary else _unrotated, maybe_rotary),
             "attention_dropout": attention.dropout_module(until=NEVER),
-            "_use_sdpa": Restored(lambda module: backends.of(module.config) == "sdpa"),
+            "_use_sdpa": Restored(lambda module: backend_of(module.config) == "sdpa"),
             "_split_heads": _split_heads,
             "_merge_heads": _merge_heads,
         }
@@ -134,7 +135,7 @@ class Falcon(Family):
     def names(self) -> dict[str, Any]:
         return {"_make_causal_mask": masks.make_boolean_causal_mask, "_expand_mask": masks.expand_boolean_mask}
 
-    def guess_release(self, usage: "Usage") -> Release:
+    def guess_release(self, usage: Usage) -> Release:
         if "_prepare_4d_causal_attention_mask" in usage.names and "_convert_to_rw_cache" in usage.names:
             return history.FALCON_ADDITIVE_MASK
         if usage.names & {"rotary_emb", "_prepare_4d_causal_attention_mask"}:
@@ -241,5 +242,5 @@ class Falcon(Family):
             if alibi is not None:
                 weights = module.attention_dropout(weights) * (1 if head_mask is None else head_mask)
             mixed = weights @ v
-        results = module.dense(attention.merge_heads(mixed)), self.to_attention(present, release) if use_cache else None
+        results = module.dense(merge_heads(mixed)), self.to_attention(present, release) if use_cache else None
         return (*results, weights) if output_attentions else results

@@ -8,11 +8,12 @@ from kvcompat import history
 from kvcompat.bridge.families.base import Family
 from kvcompat.dating.functions import named
 from kvcompat.dating.origin import users_method
+from kvcompat.host import capabilities
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import has
-from kvcompat.journal import journal
 from kvcompat.legacy import attention
 from kvcompat.legacy.calls import old_call
+from kvcompat.ops.attention import merge_heads, split_heads
+from kvcompat.patching import journal
 
 
 def _attn(
@@ -54,9 +55,7 @@ def _asking_the_module(original: Any) -> Any:
 
 
 class GPT2(Family):
-    name, prefix = "gpt2", "GPT2"
-    layer_suffix, head_suffix = "Block", "LMHeadModel"
-    layers_attribute, attention_attribute = "h", "attn"
+    name = "gpt2"
     attention_order = (
         "PAST attention_mask head_mask encoder_hidden_states encoder_attention_mask use_cache output_attentions"
     )
@@ -69,15 +68,16 @@ class GPT2(Family):
     head_order = decoder_order.replace("use_cache", "labels use_cache")
     keywords = ("attention_mask", "head_mask", "use_cache", "output_attentions")
     hidden_by_keyword = False
-    present_comes_second = applies_causality = always_had_layer_index = True
+    present_comes_second = applies_causality = always_had_layer_index = renamed_cache_with_class = True
+    converters_end = history.NO_HEAD_MASK
     rotary = None
 
     def attributes(self) -> dict[str, Any]:
         return {
             "_attn": _attn,
             "require_contiguous_qkv": False,
-            "_split_heads": staticmethod(attention.split_heads),
-            "_merge_heads": staticmethod(attention.merge_heads),
+            "_split_heads": staticmethod(split_heads),
+            "_merge_heads": staticmethod(merge_heads),
             **attention.causal_buffers(masked_bias=-1e4),
         }
 
@@ -91,7 +91,7 @@ class GPT2(Family):
         return {cls: {"model_parallel": False, "device_map": None} for cls in (self.decoder_class, self.head_class)}
 
     def restore(self) -> None:
-        if has(history.NO_HEAD_MASK) and not users_method(self.modeling, "eager_attention_forward"):
+        if capabilities.lacks_head_mask and not users_method(self.modeling, "eager_attention_forward"):
             journal.wrap(self.modeling, "eager_attention_forward", _asking_the_module)
 
     def attention_arguments(self, config: Any, index: int | None) -> dict[str, Any]:

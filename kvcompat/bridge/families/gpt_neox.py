@@ -10,6 +10,7 @@ from kvcompat.host.cache import Cache
 from kvcompat.legacy import attention
 from kvcompat.legacy.attributes import Restored
 from kvcompat.legacy.rotary import RotaryEmbedding
+from kvcompat.ops.attention import merge_heads, split_heads
 
 
 class GPTNeoXRotaryEmbedding(RotaryEmbedding):
@@ -33,8 +34,7 @@ def _attn(
 
 
 class GPTNeoX(Family):
-    name, prefix = "gpt_neox", "GPTNeoX"
-    layer_suffix, attention_attribute = "Layer", "attention"
+    name = "gpt_neox"
     attention_order = (
         "attention_mask position_ids head_mask PAST use_cache output_attentions padding_mask cache_position "
         "position_embeddings"
@@ -52,8 +52,7 @@ class GPTNeoX(Family):
 
     def attributes(self) -> dict[str, Any]:
         return {
-            "hidden_size": attention.from_config("hidden_size"),
-            "num_attention_heads": attention.from_config("num_attention_heads"),
+            **super().attributes(),
             "norm_factor": Restored(lambda module: module.head_size**-0.5),
             "attention_dropout": attention.dropout_module(until=self.milestones.no_present),
             "rotary_emb": attention.layer_rotary(GPTNeoXRotaryEmbedding),
@@ -61,8 +60,8 @@ class GPTNeoX(Family):
             "_attn": _attn,
             "_attn_projections_and_rope": lambda module, *args, **kwargs: self.rotated(module, *args, **kwargs),
             "require_contiguous_qkv": False,
-            "_split_heads": staticmethod(attention.split_heads),
-            "_merge_heads": staticmethod(attention.merge_heads),
+            "_split_heads": staticmethod(split_heads),
+            "_merge_heads": staticmethod(merge_heads),
             **attention.causal_buffers(masked_bias=-1e9),
         }
 
@@ -79,7 +78,7 @@ class GPTNeoX(Family):
         return {"rotary_emb_base": "rope_theta", "rope_theta": "rope_theta", "rotary_pct": "partial_rotary_factor"}
 
     def heads(self, module: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return attention.split_heads(module.query_key_value(hidden), -1, 3 * module.head_size).chunk(3, -1)
+        return split_heads(module.query_key_value(hidden), -1, 3 * module.head_size).chunk(3, -1)
 
     def project_back(self, module: Any, merged: torch.Tensor) -> torch.Tensor:
         return module.dense(merged)
@@ -123,5 +122,5 @@ class GPTNeoX(Family):
             module, hidden_states, position_ids, layer_past, use_cache, None, position_embeddings
         )
         mixed, weights = module._attn(q, k, v, attention.cut(attention_mask, k), head_mask)
-        results = module.dense(attention.merge_heads(mixed)), present
+        results = module.dense(merge_heads(mixed)), present
         return (*results, weights) if output_attentions else results

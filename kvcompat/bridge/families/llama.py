@@ -10,21 +10,20 @@ from kvcompat import history
 from kvcompat.bridge.families.base import Family
 from kvcompat.history.releases import Release
 from kvcompat.host import rope
-from kvcompat.legacy import attention, masks
+from kvcompat.legacy import attention
 from kvcompat.legacy.attributes import Restored
 from kvcompat.legacy.calls import old_call
+from kvcompat.ops import masks
+from kvcompat.ops.attention import merge_heads
 
 
 class Llama(Family):
-    name, prefix = "llama", "Llama"
+    name = "llama"
     float_logits = has_fused_forward = True
 
     def attributes(self) -> dict[str, Any]:
         return {
-            "hidden_size": attention.from_config("hidden_size"),
-            "num_heads": attention.from_config("num_attention_heads"),
-            "num_key_value_heads": attention.from_config("num_key_value_heads"),
-            "max_position_embeddings": attention.from_config("max_position_embeddings"),
+            **super().attributes(),
             "rope_theta": Restored(lambda module: rope.rope_theta(module.config)),
             "rotary_emb": attention.layer_rotary(),
             "_init_rope": attention.init_rope(),
@@ -69,18 +68,15 @@ class Llama(Family):
             weights = (scores if mask is None else scores + mask).softmax(-1, dtype=torch.float32).to(q.dtype)
             weights = nn.functional.dropout(weights, dropout)
             mixed = weights @ v
-        output = module.o_proj(attention.merge_heads(mixed))
+        output = module.o_proj(merge_heads(mixed))
         return output, weights if output_attentions else None, present if use_cache else None
 
 
 class Mistral(Llama):
-    name, prefix = "mistral", "Mistral"
+    name = "mistral"
 
     def names(self) -> dict[str, Any]:
         return {**super().names(), "_make_sliding_window_causal_mask": masks.make_sliding_window_causal_mask}
-
-    def window(self, config: Any, index: int) -> int | None:
-        return config.sliding_window
 
     def causal_mask(
         self, padding: torch.Tensor, hidden: torch.Tensor, stored: int, release: Release, window: int | None
@@ -94,20 +90,15 @@ class Mistral(Llama):
 
 
 class Qwen2(Llama):
-    name, prefix = "qwen2", "Qwen2"
+    name = "qwen2"
 
     def other_attributes(self) -> dict[type, dict[str, Any]]:
         kind = Restored(lambda layer: layer.self_attn.config.layer_types[layer.self_attn.layer_idx])
         return {self.layer_class: {"attention_type": kind}}
 
-    def window(self, config: Any, index: int) -> int | None:
-        kinds = getattr(config, "layer_types", None)
-        slides = kinds[index] == "sliding_attention" if kinds else config.use_sliding_window
-        return config.sliding_window if slides else None
-
 
 class Phi3(Llama):
-    name, prefix = "phi3", "Phi3"
+    name = "phi3"
 
     def counts_stored(self, release: Release) -> bool:
         return release < self.milestones.no_present  # its head did not pass the argument on
@@ -118,9 +109,6 @@ class Phi3(Llama):
             "original_max_position_embeddings": attention.from_config("original_max_position_embeddings"),
             "rope_scaling": Restored(lambda module: rope.rope_scaling(module.config)),
         }
-
-    def window(self, config: Any, index: int) -> int | None:
-        return config.sliding_window
 
     def project(self, module: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
         keys, queries = (heads * module.head_dim for heads in self.head_counts(module.config))

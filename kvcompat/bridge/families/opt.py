@@ -1,29 +1,27 @@
 """OPT."""
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from kvcompat import history
+from kvcompat.bridge.context import current_step
+from kvcompat.bridge.detect.usage import Usage
 from kvcompat.bridge.families.base import Family
-from kvcompat.bridge.step import current_step
 from kvcompat.dating.functions import named
 from kvcompat.history.releases import Release
-from kvcompat.journal import journal
 from kvcompat.legacy import attention
 from kvcompat.legacy.attributes import Restored
-
-if TYPE_CHECKING:
-    from kvcompat.bridge.usage import Usage
+from kvcompat.ops.attention import merge_heads
+from kvcompat.patching import journal
 
 _OLD_CONSTRUCTOR = ("embed_dim", "num_heads", "dropout", "is_decoder", "bias")
 
 
 class OPT(Family):
-    name, prefix = "opt", "OPT"
-    decoder_suffix = "Decoder"
+    name = "opt"
     attention_order = (
         "key_value_states PAST attention_mask layer_head_mask output_attentions position_ids cache_position"
     )
@@ -41,7 +39,7 @@ class OPT(Family):
     def keywords_in(self, release: Release) -> tuple[str, ...]:
         return (*self.keywords, "position_ids") if release >= history.OPT_POSITIONS else self.keywords
 
-    def guess_release(self, usage: "Usage") -> Release:
+    def guess_release(self, usage: Usage) -> Release:
         is_late = "position_ids" in usage.parameters or usage.names & {"_use_sdpa", "_update_causal_mask"}
         return history.OPT_POSITIONS if is_late else super().guess_release(usage)
 
@@ -125,4 +123,4 @@ class OPT(Family):
         if layer_head_mask is not None:
             weights = weights * layer_head_mask.view(1, -1, 1, 1)
         mixed = nn.functional.dropout(weights, module.dropout, module.training) @ v
-        return module.out_proj(attention.merge_heads(mixed)), weights if output_attentions else None, present
+        return module.out_proj(merge_heads(mixed)), weights if output_attentions else None, present

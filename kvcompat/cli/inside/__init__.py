@@ -54,7 +54,7 @@ def _bridge() -> None:
     from kvcompat.api import install
     from kvcompat.dating.pins import find_pin
     from kvcompat.dating.register import register
-    from kvcompat.process import process
+    from kvcompat.patching import process
 
     for written_for in (None, *json.loads(Setting.WRITTEN_FOR.get() or "[]")):
         install(written_for)

@@ -7,8 +7,8 @@ from transformers import GenerationMixin
 
 from kvcompat.dating.functions import parameters_of
 from kvcompat.dating.origin import users_method
-from kvcompat.journal import journal
 from kvcompat.legacy.attributes import revive
+from kvcompat.patching import journal
 
 _OLD, _NEW = "_prepare_encoder_decoder_kwargs_for_generation", "_prepare_text_encoder_decoder_kwargs_for_generation"
 

@@ -8,7 +8,6 @@ import torch
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
 from kvcompat.caches.forms import reported_length
-from kvcompat.context import assigned
 from kvcompat.dating.functions import Method, named, names_in, parameters_of
 from kvcompat.dating.origin import users_method
 from kvcompat.errors import CompatError
@@ -16,8 +15,8 @@ from kvcompat.generation.request import Request
 from kvcompat.host import generation as host
 from kvcompat.host.cache import DynamicCache, given_cache, without_cache
 from kvcompat.host.version import VERSION
-from kvcompat.journal import journal
 from kvcompat.legacy.attributes import revive
+from kvcompat.patching import assigned, journal
 
 # These loops applied only what they were handed, whatever the model's generation config says.
 _NEUTRAL = {

@@ -10,8 +10,8 @@ from transformers.generation import logits_process, utils
 
 from kvcompat.caches.crop import crop
 from kvcompat.caches.pairs import Meaning, PairCache
-from kvcompat.journal import journal
 from kvcompat.legacy.exports import export
+from kvcompat.patching import journal
 
 _OUTPUTS = {
     "GreedySearch": "Generate",

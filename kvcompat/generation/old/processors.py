@@ -4,14 +4,13 @@ from typing import Any
 
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 
-from kvcompat import history
 from kvcompat.dating.callers import outside_caller
 from kvcompat.dating.functions import Method
 from kvcompat.dating.register import date_of_frame
+from kvcompat.host import capabilities
 from kvcompat.host import generation as host
-from kvcompat.host.version import has
-from kvcompat.journal import journal
 from kvcompat.legacy.attributes import revive
+from kvcompat.patching import journal
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 _ALSO_READ = ("num_beams", "eos_token_id", "renormalize_logits")
@@ -30,7 +29,7 @@ def _warping(original: Method | None) -> Method:
     def _get_logits_warper(self: Any, generation_config: Any, device: Any = None) -> LogitsProcessorList:
         if original is not None:
             config = generation_config if outside_caller() is None else host.completed(self, generation_config)
-            return original(self, config, *((device or self.device,) if has(history.WARPER_TAKES_DEVICE) else ()))
+            return original(self, config, *((device or self.device,) if capabilities.warper_takes_device else ()))
         sampling = GenerationConfig()
         for name in (*_SAMPLING, *_ALSO_READ):
             setattr(sampling, name, getattr(generation_config, name, None))
@@ -48,7 +47,7 @@ def _processing(original: Method) -> Method:
             # The sampling processors have joined this list, and a caller that asks for them too would apply both.
             if "_get_logits_warper" in frame.f_code.co_names and date_of_frame(frame).is_old:
                 generation_config.do_sample = False
-            if has(history.WARPER_TAKES_DEVICE) and len(args) < 5:
+            if capabilities.warper_takes_device and len(args) < 5:
                 kwargs.setdefault("device", self.device)
         return original(self, generation_config, *args, **kwargs)
 

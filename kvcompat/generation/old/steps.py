@@ -9,23 +9,22 @@ from transformers import GenerationMixin
 from kvcompat import history
 from kvcompat.bridge import state
 from kvcompat.bridge.families import FAMILIES
-from kvcompat.caches.memory import tokens_seen
+from kvcompat.caches.token_log import tokens_seen
 from kvcompat.dating.bytecode import takes_second_item
 from kvcompat.dating.callers import outside_caller
 from kvcompat.dating.dates import CURRENT, Date
 from kvcompat.dating.functions import Method, accepted, named
 from kvcompat.dating.origin import users_method
 from kvcompat.dating.register import date_of_frame
-from kvcompat.generation.conventions import PREPARE, UPDATE
-from kvcompat.generation.feeding import keep_last
-from kvcompat.generation.preparation import LOGIT_COUNTS, wanted_columns
+from kvcompat.generation.loop.feeder import keep_last
+from kvcompat.generation.loop.preparation import LOGIT_COUNTS, wanted_columns
+from kvcompat.host import capabilities
 from kvcompat.host import generation as host
 from kvcompat.host.cache import given_cache, without_cache
-from kvcompat.host.generation import Era
-from kvcompat.host.version import has
-from kvcompat.journal import journal
+from kvcompat.host.generation import PREPARE, UPDATE, Era
 from kvcompat.legacy.attributes import revive
-from kvcompat.legacy.masks import positions_from
+from kvcompat.ops.masks import positions_from
+from kvcompat.patching import journal
 
 
 def restore() -> None:
@@ -62,7 +61,7 @@ def _preparing(original: Method) -> Method:
     """Preparation once worked out by itself which tokens are new, and their positions. Now it waits to be told."""
 
     def prepare_inputs_for_generation(self: Any, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if has(history.PREPARATION_NEEDS_MASK) and kwargs.get("attention_mask") is None and len(args) < 2:
+        if capabilities.preparation_needs_mask and kwargs.get("attention_mask") is None and len(args) < 2:
             kwargs["attention_mask"] = torch.ones_like(input_ids)
         columns = wanted_columns.get()
         is_told = "next_sequence_length" in kwargs or (host.ERA < Era.NEXT_LENGTH and "cache_position" in kwargs)
@@ -80,7 +79,7 @@ def _preparing(original: Method) -> Method:
             return original(self, input_ids, **kwargs)
 
         kwargs = {**without_cache(kwargs), host.CACHE_KEYWORD: cache}
-        if has(history.PASSES_CACHE_POSITION):
+        if capabilities.passes_cache_position:
             kwargs["cache_position"] = torch.arange(columns.start, columns.stop, device=input_ids.device)
         if host.ERA >= Era.NEXT_LENGTH:
             kwargs["next_sequence_length"] = len(columns) if columns.start else None
@@ -100,7 +99,7 @@ def _preparing(original: Method) -> Method:
             inputs["position_ids"] = positions_from(mask)
         if columns.start:
             keep_last(inputs, len(columns))
-        if not has(history.PASSES_CACHE_POSITION) or wanted_columns.get() is None:
+        if not capabilities.passes_cache_position or wanted_columns.get() is None:
             inputs.pop("cache_position", None)
         return {"attention_mask": mask, **without_cache(inputs), keyword: given_cache(inputs)}
 
@@ -126,7 +125,7 @@ def _updating(original: Method) -> Method:
         self: Any, outputs: Any, model_kwargs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         caller = _caller(self)
-        has_old_key = "past_key_values" in model_kwargs or not has(history.PLAIN_KEYWORD)
+        has_old_key = "past_key_values" in model_kwargs or not capabilities.names_it_cache
         if not (caller.is_old or (has_old_key and caller.may_predate(history.PLAIN_KEYWORD))):
             return original(self, outputs, model_kwargs, *args, **kwargs)
         options = accepted(original, named(("is_encoder_decoder",), args, kwargs))

@@ -1,10 +1,13 @@
 """The `Cache` classes, as code written for an earlier release knows them."""
 
 from kvcompat.host.cache import HAS_CACHE_CLASSES
+from kvcompat.legacy.cache.early import DynamicCache
+from kvcompat.legacy.exports import export
 
 
 def restore() -> None:
     if not HAS_CACHE_CLASSES:
+        export("DynamicCache", DynamicCache)
         return
     from kvcompat.legacy.cache import classes, converters, cropping, indexing, lengths, lists, subclasses
 

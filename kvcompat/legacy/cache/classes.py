@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from kvcompat import history
 from kvcompat.dating.functions import named
 from kvcompat.errors import CompatError
+from kvcompat.host import capabilities
 from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, cache_utils, write_pairs
-from kvcompat.host.version import VERSION, has
-from kvcompat.journal import journal
+from kvcompat.host.version import VERSION
 from kvcompat.legacy.exports import export
+from kvcompat.patching import journal
 
 _STATIC_ARGUMENTS = "config", "max_batch_size", "max_cache_len", "device", "dtype", "layer_device_map"
 _STATIC_KINDS = (
@@ -72,7 +72,7 @@ def _dynamic(original: Callable[..., None]) -> Callable[..., None]:
             args = (kwargs.pop("_distributed_cache_data"), *args)
         if len(args) == 1 and (args[0] is None or isinstance(args[0], int)):  # it was the number of layers
             args = ()
-        if args and HAS_LAYERS and not has(history.PREFILLED_LAYERS):  # these put the pairs after an empty layer
+        if args and HAS_LAYERS and not capabilities.prefills_layers:  # these put the pairs after an empty layer
             original(self, None, *args[1:], **kwargs)
             write_pairs(self, list(args[0] or ()))
         else:
@@ -134,7 +134,7 @@ def _revive(name: str, base: Any, *args: Any, **kwargs: Any) -> None:
 
 def restore() -> None:
     journal.wrap(DynamicCache, "__init__", _dynamic)
-    if has(history.PREFILLED_LAYERS):
+    if capabilities.prefills_layers:
         _revive("OffloadedCache", DynamicCache, offloading=True)
         for name in _STATIC_KINDS:
             _revive(name, cache_utils.StaticCache, **({"offloading": True} if "Offloaded" in name else {}))
@@ -142,7 +142,7 @@ def restore() -> None:
             _revive(f"{prefix}QuantizedCache", cache_utils.QuantizedCache, backend)
         for config in (CacheConfig, QuantizedCacheConfig, StaticCacheConfig):
             _export(config)
-    if has(history.RENAMED_STATIC_SIZES):
+    if capabilities.has_renamed_static_sizes:
         for name in ("StaticCache", *_STATIC_KINDS):
             if hasattr(cache_utils, name):
                 journal.wrap(getattr(cache_utils, name), "__init__", _static)

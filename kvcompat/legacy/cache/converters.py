@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from kvcompat import history
 from kvcompat.caches.entries import shortened
 from kvcompat.caches.forms import is_bounded
-from kvcompat.caches.memory import recall, remember
 from kvcompat.caches.pairs import PairCache
+from kvcompat.caches.token_log import recall, remember
+from kvcompat.host import capabilities
 from kvcompat.host.cache import (
     HAS_LAYERS,
     HOST_SINK_CACHES,
@@ -19,10 +19,9 @@ from kvcompat.host.cache import (
     seen_tokens,
     set_seen_tokens,
 )
-from kvcompat.host.version import has
-from kvcompat.journal import journal
 from kvcompat.legacy.attributes import revive
 from kvcompat.legacy.cache.indexing import entries
+from kvcompat.patching import journal
 
 _EncoderDecoderCache: Any = getattr(cache_utils, "EncoderDecoderCache", None)
 
@@ -88,6 +87,6 @@ def restore() -> None:
         journal.wrap(_EncoderDecoderCache, "__init__", _by_keyword)
     for cls in filter(None, (DynamicCache, _EncoderDecoderCache)):
         # 4.54 and 4.55 gave an empty cache a pair of Nones.
-        if HAS_LAYERS and not (has(history.PREFILLED_LAYERS) and has(history.LEGACY_CONVERTERS)):
+        if HAS_LAYERS and not (capabilities.prefills_layers and capabilities.has_legacy_converters):
             revive(cls, "to_legacy_cache", _to_legacy_cache, replaces=True)
         revive(cls, "from_batch_splits", classmethod(_from_batch_splits))

@@ -6,17 +6,17 @@ from typing import Any
 
 from kvcompat import history
 from kvcompat.dating.callers import asking_frame
+from kvcompat.host import capabilities
 from kvcompat.host.cache import HAS_LAYERS, UNHELD, Cache, cache_utils, check_whole, has_slid, plain_layer
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import has
-from kvcompat.journal import journal
-from kvcompat.legacy.askers import date_asking
+from kvcompat.legacy.calls import date_asking
+from kvcompat.patching import journal
 
 _NAMES = "max_length", "maximum_length", "tokens_to_remove"
 
 
 def _zero_empties(frame: FrameType, cache: Any) -> bool:
-    if not has(history.RELATIVE_CROP):
+    if not capabilities.crops_relatively:
         return True
     return date_asking(frame, cache).means_old(history.RELATIVE_CROP, "whether crop(0) empties a cache")
 

@@ -6,13 +6,13 @@ from typing import Any
 from kvcompat import history
 from kvcompat.caches.entries import entry_of
 from kvcompat.dating.callers import asking_frame, is_outside
+from kvcompat.host import capabilities
 from kvcompat.host.cache import GROWING_LAYERS, HAS_LAYERS, DynamicCache, allow_loading, cache_utils, halves
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import has
-from kvcompat.journal import journal
-from kvcompat.legacy.askers import date_asking
 from kvcompat.legacy.attributes import revive
 from kvcompat.legacy.cache import lists
+from kvcompat.legacy.calls import date_asking
+from kvcompat.patching import journal
 
 
 def entries(cache: Any) -> list[tuple[Any, ...]]:
@@ -58,7 +58,7 @@ def restore() -> None:
     journal.set(DynamicCache, "__len__", _length(DynamicCache.__len__))
     # Old code allows `torch.load` a DynamicCache, which had no layers. A saved entry is rebuilt with `tuple`.
     allow_loading(*GROWING_LAYERS, tuple)
-    if has(history.CACHE_TRIPLES):
+    if capabilities.iterates_in_triples:
         for cls in (DynamicCache, cache_utils.EncoderDecoderCache):
             revive(cls, "__getitem__", _getitem)
             journal.wrap(cls, "__iter__", _iterator)

@@ -11,12 +11,12 @@ from kvcompat.dating.callers import asking_frame, passing_along
 from kvcompat.dating.dates import CURRENT
 from kvcompat.dating.origin import users_method
 from kvcompat.history.releases import Release
+from kvcompat.host import capabilities
 from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, halves, seen_tokens, set_seen_tokens
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import has
-from kvcompat.journal import journal
-from kvcompat.legacy.askers import date_asking
 from kvcompat.legacy.attributes import revive
+from kvcompat.legacy.calls import date_asking
+from kvcompat.patching import journal
 
 _LIMITS = "get_max_cache_shape", "get_max_length"
 
@@ -48,15 +48,17 @@ def _old_limit(self: Any, name: str) -> int | None:
     return _capacity(self) if users_method(type(self), name) else limit(self)
 
 
-def _limit_method(name: str, changed_in: Release, original: Callable[..., Any] | None) -> Callable[..., Any]:
+def _limit_method(
+    name: str, changed_in: Release, is_signed: bool, original: Callable[..., Any] | None
+) -> Callable[..., Any]:
     """No limit was None, and from `changed_in` it is -1. `original` is None where the host lacks the method."""
 
     def get_limit(self: Any, *args: Any, **kwargs: Any) -> Any:
         date = CURRENT if is_compiling() else date_asking(asking_frame(), self)
         if original is not None and not date.is_old:
             return original(self, *args, **kwargs)
-        size, is_signed = _old_limit(self, name), has(changed_in) and (date.is_old or date.is_stated)
-        if size is None and is_signed and not date.means_old(changed_in, f"what {name} gives for no limit"):
+        size, may_be_signed = _old_limit(self, name), is_signed and (date.is_old or date.is_stated)
+        if size is None and may_be_signed and not date.means_old(changed_in, f"what {name} gives for no limit"):
             return original(self, *args, **kwargs) if original else -1
         return size
 
@@ -80,12 +82,15 @@ def restore() -> None:
         revive(Cache, "_seen_tokens", seen, replaces=True)
     if HAS_LAYERS or "seen_tokens" in vars(Cache):  # read-only since 4.39, and subclasses count in it
         revive(Cache, "seen_tokens", seen, replaces=True)
-    if has(history.MAX_CACHE_SHAPE):
+    if capabilities.asks_max_cache_shape:
         revive(Cache, "get_usable_length", get_usable_length, replaces=True)
-    for name, changed_in in zip(_LIMITS, (history.SIGNED_MAX_SHAPE, history.SIGNED_MAX_LENGTH), strict=True):
-        if name in vars(Cache) and has(changed_in):
-            journal.wrap(Cache, name, partial(_limit_method, name, changed_in))
-        elif name not in vars(Cache) and has(history.MAX_CACHE_SHAPE):
-            revive(Cache, name, _limit_method(name, changed_in, None))
-    if has(history.MASK_SIZES_TAKE_LENGTH):
+    for name, changed_in, is_signed in (
+        ("get_max_cache_shape", history.SIGNED_MAX_SHAPE, capabilities.signs_max_cache_shape),
+        ("get_max_length", history.SIGNED_MAX_LENGTH, capabilities.signs_max_length),
+    ):
+        if name in vars(Cache) and is_signed:
+            journal.wrap(Cache, name, partial(_limit_method, name, changed_in, is_signed))
+        elif name not in vars(Cache) and capabilities.asks_max_cache_shape:
+            revive(Cache, name, _limit_method(name, changed_in, is_signed, None))
+    if capabilities.mask_sizes_take_length:
         journal.wrap(Cache, "get_mask_sizes", _mask_sizes)

@@ -15,8 +15,8 @@ from kvcompat.host.cache import (
     seen_tokens,
     set_seen_tokens,
 )
-from kvcompat.journal import journal
 from kvcompat.legacy.attributes import absent, is_hidden
+from kvcompat.patching import journal
 
 # On a layer: what old code put there that is no tensor, such as a placeholder. The host takes that layer for empty.
 _ASIDE = "_kvcompat_aside"

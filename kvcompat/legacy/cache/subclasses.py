@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from kvcompat import history
 from kvcompat.dating.bytecode import (
     Steps,
     bound_to_keys,
@@ -24,11 +23,11 @@ from kvcompat.dating.callers import asking_frame, home, is_outside, passing_alon
 from kvcompat.dating.functions import names_in
 from kvcompat.dating.origin import is_library, is_own, own_classes, users_function
 from kvcompat.errors import CompatError
+from kvcompat.host import capabilities
 from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, read_pairs
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.version import has
-from kvcompat.journal import journal
 from kvcompat.legacy.attributes import revive
+from kvcompat.patching import journal
 
 _OLD_MEMBERS = {"key_cache", "value_cache", "seen_tokens", "_seen_tokens", "get_usable_length"}
 _NEW_MEMBERS = {"layers", "layer_class_to_replicate", "layer_classes"}
@@ -98,7 +97,10 @@ def _bare_base(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _cache_kwargs(cache: Any, keys: torch.Tensor, layer_idx: int, attention: FrameType) -> dict[str, Any]:
-    """What attention once passed. It still computes the angles, but keeps them to itself."""
+    """What attention once passed. It still computes the angles, but keeps them to itself.
+
+    They are read from its frame, since this serves every family, and most have no wrapper that could catch them.
+    """
     known = attention.f_locals
     start, positions = held(cache, layer_idx), known.get("kwargs", {}).get("position_ids")
     if positions is not None:  # a cache that evicts holds fewer tokens than it has seen
@@ -164,11 +166,11 @@ def _adapt(cls: type) -> None:
         return inspect.signature(vars(cls)[name]).parameters if users_function(vars(cls).get(name)) else {}
 
     takes = parameters("update")
-    if has(history.NO_CACHE_KWARGS) and takes and ("cache_kwargs" in takes or len(takes) == 4):
+    if capabilities.omits_cache_kwargs and takes and ("cache_kwargs" in takes or len(takes) == 4):
         journal.wrap(cls, "update", _update)
-    if has(history.MASK_SIZES_TAKE_LENGTH) and "cache_position" in parameters("get_mask_sizes"):
+    if capabilities.mask_sizes_take_length and "cache_position" in parameters("get_mask_sizes"):
         journal.wrap(cls, "get_mask_sizes", _takes_positions)
-    if has(history.RELATIVE_CROP) and parameters("crop").keys() & {"max_length", "maximum_length"}:
+    if capabilities.crops_relatively and parameters("crop").keys() & {"max_length", "maximum_length"}:
         journal.wrap(cls, "crop", _own_crop)
     if not is_old(cls):
         return
@@ -188,7 +190,7 @@ def _register_buffer(self: Any, name: str, tensor: torch.Tensor | None, persiste
 
 
 def restore() -> None:
-    if has(history.CACHE_IS_MODULE):
+    if capabilities.cache_is_module:
         revive(Cache, "register_buffer", _register_buffer)
     if not HAS_LAYERS:
         return

@@ -1,0 +1,1 @@
+"""The arguments and masks of each convention."""

@@ -1,0 +1,110 @@
+"""The mask in the form that old attention expects."""
+
+from typing import Any
+
+import torch
+
+from kvcompat import history
+from kvcompat.bridge.calls import user_masks
+from kvcompat.bridge.detect.convention import Dialect
+from kvcompat.bridge.families import Family
+from kvcompat.bridge.run.step import LayerCall, Step
+from kvcompat.host import capabilities
+from kvcompat.host.modules import backend_of
+from kvcompat.legacy import causal_masks
+from kvcompat.ops import masks
+
+
+def with_pairs(step: Step, call: LayerCall, mask: torch.Tensor | None, hidden: torch.Tensor) -> Any:
+    """For attention that takes its own pair."""
+    family, dialect = step.family, call.dialect
+    if mask is not None and mask.dim() == 4:
+        return family.in_form(as_additive(mask, hidden), dialect.release)
+    if family.applies_causality and not dialect.uses_sdpa and dialect.release < history.CAUSAL_MASK_FOR_ALL:
+        return None if mask is None else masks.expand_mask(mask, step.decoder.dtype, 1)
+    return causal_mask(family, step.decoder, mask, hidden, call.stored, dialect, call.window)
+
+
+def with_cache(step: Step, call: LayerCall, mask: Any, hidden: torch.Tensor, arguments: dict[str, Any]) -> Any:
+    """For attention that takes a Cache."""
+    family, dialect, (batch, queries) = step.family, call.dialect, hidden.shape[:2]
+    if built := _users_mask(step, call, mask, hidden):
+        return built[0]
+    capacity = causal_masks.static_width(call.past)
+    if mask is not None and mask.dim() == 4:
+        whole = as_additive(mask, hidden)
+    else:
+        stored = call.stored if mask is None else mask.shape[1] - queries
+        window = call.window and call.window + (step.caller.release in history.WIDER_WINDOW)
+        if not (capacity or dialect.picks_mask_rows or arguments.get("alibi") is not None):
+            backend = backend_of(step.decoder.config)
+            is_fused = not step.output_attentions and step.head_mask is None
+            if "flash" in backend and "flash" in dialect.backends and (is_fused or not dialect.delegates):
+                return mask if is_padded(mask) else None
+            # With nothing to hide, no mask also fits however many keys the attention ends up with.
+            expects_cut = capabilities.needs_exact_mask and dialect.release < history.EXACT_MASK
+            hands_on = len(dialect.backends) > 1 and queries == 1 and expects_cut
+            skips = (backend == "sdpa" and is_fused and "sdpa" in dialect.backends) or (
+                hands_on and not dialect.delegates
+            )
+            if skips and masks.sdpa_needs_none(mask, queries, stored, window):
+                return None
+        slots = masks.slots_after(stored, hidden)
+        whole = masks.by_slots(mask, slots, batch, capacity or stored + queries, hidden.dtype, window)
+        whole = family.with_bias(whole, arguments, step.decoder.config)
+    return with_all_rows(whole, arguments["cache_position"]) if dialect.picks_mask_rows else whole
+
+
+def causal_mask(
+    family: Family, decoder: Any, flat: Any, hidden: torch.Tensor, stored: int, dialect: Dialect, window: int | None
+) -> Any:
+    flat = _unpadded(hidden, stored) if flat is None else flat
+    if built := user_masks.early(family, decoder, flat, hidden, stored, window):
+        return built[0]
+    return family.causal_mask(flat, hidden, stored, dialect.release, window)
+
+
+def _users_mask(step: Step, call: LayerCall, mask: Any, hidden: torch.Tensor) -> tuple[Any] | None:
+    """The user's builder is asked once, before any layer has added to the cache."""
+    if "own_mask" not in step.prepared:
+        known = {
+            **dict.fromkeys(("input_tensor", "input_embeds", "inputs_embeds"), hidden),
+            **dict.fromkeys(("past_key_values", "cache"), call.past),
+            "config": step.decoder.config,
+            "attention_mask": mask,
+            "cache_position": step.cache_position,
+            "position_ids": step.positions,
+            "past_seen_tokens": call.stored,
+            "current_length": call.stored + hidden.shape[1],
+            "use_cache": step.use_cache,
+            "output_attentions": step.output_attentions,
+        }
+        built = user_masks.later(step.family, step.decoder, known)
+        if built is None and (mask is None or mask.dim() == 2):
+            flat = _unpadded(hidden, call.stored) if mask is None else mask
+            built = user_masks.early(step.family, step.decoder, flat, hidden, call.stored, call.window)
+        step.prepared["own_mask"] = built
+    return step.prepared["own_mask"]
+
+
+def with_all_rows(mask: torch.Tensor, cache_position: torch.Tensor) -> torch.Tensor:
+    """4.38's attention finds its rows by `cache_position`."""
+    rows = int(cache_position[-1]) + 1
+    if mask.shape[2] == 1:
+        return mask.expand(-1, -1, rows, -1)
+    return torch.nn.functional.pad(mask, (0, 0, max(rows - mask.shape[2], 0), 0))
+
+
+def as_additive(mask: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+    if mask.dtype == torch.bool:
+        return masks.additive(~mask, hidden.dtype)
+    is_additive = mask.is_floating_point() and mask.max() <= 0
+    return mask if is_additive or mask.min() < 0 else masks.additive(mask == 0, hidden.dtype)
+
+
+def is_padded(mask: torch.Tensor | None) -> bool:
+    return mask is not None and not mask.all()
+
+
+def _unpadded(hidden: torch.Tensor, stored: int) -> torch.Tensor:
+    return hidden.new_ones(len(hidden), stored + hidden.shape[1], dtype=torch.bool)

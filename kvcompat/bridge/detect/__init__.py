@@ -1,0 +1,1 @@
+"""Find the user code in a model, and its convention."""

@@ -1,0 +1,1 @@
+"""Stock attention and layers, as old code builds and calls them."""

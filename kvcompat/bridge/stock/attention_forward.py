@@ -1,0 +1,135 @@
+"""Stock attention that is called the old way: by old code around it, or by the bridge in a model that has such code."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kvcompat import history
+from kvcompat.bridge.calls import old_masks, signatures
+from kvcompat.bridge.calls.signatures import PAST
+from kvcompat.bridge.context import as_host, hosting
+from kvcompat.bridge.detect import parts, ranges
+from kvcompat.bridge.families import Family
+from kvcompat.dating.callers import module_caller
+from kvcompat.dating.dates import Date
+from kvcompat.dating.functions import takes_any_keyword
+from kvcompat.dating.origin import users_method
+from kvcompat.dating.register import date_of_frame
+from kvcompat.history.releases import Release
+from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache, find_keyword
+from kvcompat.host.compiler import is_compiling, is_tracing
+from kvcompat.host.modules import backend_of
+from kvcompat.host.version import RELEASE
+from kvcompat.legacy import causal_masks
+from kvcompat.legacy.attention import CacheLayer
+from kvcompat.legacy.calls import OldCall, old_call, speak, takeover
+from kvcompat.ops import masks
+from kvcompat.ops.masks import slots_after
+
+_HEAD_MASKS = "head_mask", "layer_head_mask"
+_DROPPED = {*_HEAD_MASKS, "cache_position", "alibi", "padding_mask", "key_value_states", "output_attentions"}
+
+
+def wrap(family: Family, cls: type, original: Callable[..., Any]) -> Callable[..., Any]:
+    parameters = inspect.signature(original).parameters
+    takes_others = takes_any_keyword(original)
+    keyword = find_keyword(parameters) or CACHE_KEYWORDS[0]
+
+    def by_host(module: Any, hidden: torch.Tensor, given: dict[str, Any]) -> Any:
+        given = signatures.spelled(with_angles(family, module, hidden, given), keyword)
+        taken = (name for name in given if name in parameters or (takes_others and name not in _DROPPED))
+        return as_host(original, module, hidden, **{name: given[name] for name in taken})
+
+    def old(module: Any, context: OldCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if cls is not family.attention_class and users_method(family.attention_class, "forward"):
+            return family.attention_class.forward(module, *args, **kwargs)  # written before there were subclasses
+        release, values = context.release, (*args, *kwargs.values())
+        is_pair = not signatures.takes_cache(family, release) and not any(acts_as_cache(it) for it in values)
+        if is_pair and release < history.BACKEND_CLASSES.first:
+            return family.forward(module, *args, **kwargs)
+        release = release if is_pair else max(release, family.milestones.takes_cache)
+        given = signatures.by_name(("hidden_states", *signatures.attention_order(family, release)), args, kwargs)
+        if is_pair or isinstance(given[PAST], tuple | list):
+            context = context if is_pair else context._replace(release=family.plain_release)
+            return speak(context, _with_pair, family, module, given)
+        return _with_cache(family, by_host, module, release, given)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            return original(self, *args, **kwargs)
+        if (attend := takeover.get()) is not None:
+            return attend(self, *args, **kwargs)
+        if (context := old_call.get()) is not None:
+            return old(self, context, args, kwargs)
+        if not (hosting.get() or is_compiling()) and (caller := module_caller()):
+            given = signatures.by_name(tuple(parameters)[1:], args, kwargs)
+            if (release := ranges.of_call(family, args, kwargs, given, date_of_frame(caller))) < RELEASE:
+                context = OldCall(release, given["hidden_states"].device, {})
+                return speak(context, old, self, context, args, kwargs)
+        return original(self, *args, **kwargs)
+
+    return forward
+
+
+def stored_in(family: Family, past: Any, module: Any, release: Release, hidden: torch.Tensor) -> int:
+    """How many keys precede the new ones in this attention's layer."""
+    if not acts_as_cache(past):
+        return 0 if past is None else past[0].shape[-2]
+    is_early = release < family.milestones.cache_position
+    return causal_masks.stored(past, getattr(module, "layer_idx", None) or 0, hidden.shape[1], is_early)
+
+
+def with_angles(family: Family, module: Any, hidden: torch.Tensor, given: dict[str, Any]) -> dict[str, Any]:
+    if family.rotary is None or given.get("position_embeddings") is not None or not hasattr(module, "rotary_emb"):
+        return given
+    return {**given, "position_embeddings": module.rotary_emb(hidden, given["position_ids"])}
+
+
+def _with_pair(family: Family, module: Any, given: dict[str, Any]) -> Any:
+    """For tuple-era releases that had sdpa, whose models left causality to it where they could."""
+    hidden, past = given.pop("hidden_states"), given[PAST]
+    if given.get("attention_mask") is None and backend_of(getattr(module, "config", None)) != "eager":
+        stored = 0 if past is None else past[0].shape[-2]
+        given["attention_mask"] = masks.make_causal_mask(hidden.shape[:2], hidden.dtype, hidden.device, stored)
+    return family.forward(module, hidden, **signatures.spelled(given, family.past_keyword))
+
+
+def _with_cache(family: Family, by_host: Any, module: Any, release: Release, given: dict[str, Any]) -> Any:
+    hidden, cache, backend = given.pop("hidden_states"), given[PAST], backend_of(module.config)
+    mask: Any = given.get("attention_mask")
+    queries = hidden.shape[1]
+    stored = stored_in(family, cache, module, release, hidden)
+    slots = slots_after(stored, hidden) if given.get("cache_position") is None else given["cache_position"]
+    if given.get("position_ids") is None and family.rotary:
+        given["position_ids"] = slots[None]
+    is_whole = isinstance(mask, torch.Tensor) and mask.dim() == 4
+    if is_whole and mask.shape[2] > queries:  # 4.38's square
+        mask = mask[:, :, slots]
+
+    wants_weights, is_fused = bool(given.get("output_attentions")), backend == "sdpa" or "flash" in backend
+    needs_eager = (wants_weights and is_fused) or any(given.get(name) is not None for name in _HEAD_MASKS)
+    needs_eager |= backend == "eager" and given.get("alibi") is not None  # which it added on top of the mask's
+    is_renewed = family.renews_attention(release) and not parts.in_attention(family, module, Date(release, release))
+    if not needs_eager and (is_renewed or not (is_fused or backend == "eager")):
+        if is_whole and not causal_masks.static_width(cache):
+            mask = mask[..., : stored + queries]
+        results = by_host(module, hidden, {**given, "attention_mask": mask})
+    else:
+        window = family.window(module.config, module.layer_idx or 0)
+        fused = family.has_fused_forward and is_fused and not needs_eager
+        if is_whole:
+            mask = old_masks.as_additive(mask, hidden) if mask.dtype == torch.bool else mask
+        elif (is_fused or mask is not None) and not (fused and masks.sdpa_needs_none(mask, queries, stored, window)):
+            mask = masks.by_slots(
+                mask, slots_after(stored, hidden), len(hidden), stored + queries, hidden.dtype, window
+            )
+        elif mask is not None:
+            mask = None
+        later = {"cache_position": slots} if release >= family.milestones.cache_position else {}
+        past = None if cache is None else CacheLayer(cache, module.layer_idx, stored, later)
+        given = {**dict.fromkeys(family.keywords), **given, "attention_mask": mask, PAST: past, "fused": fused}
+        results = family.forward(module, hidden, **signatures.spelled(given, family.past_keyword))
+    weights = signatures.weights_among(results) if wants_weights or release >= family.milestones.no_present else None
+    return signatures.attention_results(family, release, results[0], weights, cache)

@@ -1,0 +1,1 @@
+"""What a package's own code shows of its date."""

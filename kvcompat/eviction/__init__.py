@@ -1,0 +1,1 @@
+"""`SinkCache` and `H2OCache`, which keep to a budget."""

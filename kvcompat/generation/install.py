@@ -1,0 +1,15 @@
+"""What `install` changes in `generate`."""
+
+from transformers import GenerationMixin, PreTrainedModel
+
+from kvcompat.generation import entry, repairs
+from kvcompat.generation.old import encoder, loops, names, processors, steps
+from kvcompat.generation.resume import recording
+from kvcompat.patching import journal
+
+
+def apply() -> None:
+    journal.wrap(GenerationMixin, "generate", entry.wrap)
+    journal.wrap(PreTrainedModel, "_call_impl", recording.wrap)
+    for part in (repairs, encoder, names, steps, processors, loops):
+        part.restore()

@@ -1,0 +1,44 @@
+"""Choosing and repeating the rows of a cache, as beams do."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from kvcompat.bridge.links import unlinked
+from kvcompat.caches.forms import evicted_from, tensors_in
+from kvcompat.caches.pairs import PairCache
+from kvcompat.caches.token_log import recall, remember
+from kvcompat.generation.conventions import own_hook
+from kvcompat.host.generation import REORDER
+
+
+def select_rows(model: Any, cache: Any, rows: torch.Tensor, of: int) -> Any:
+    """`of` is how many rows the cache has."""
+    memory = recall(cache)
+    if isinstance(cache, PairCache) and own_hook(model, REORDER):
+        cache.fill(_of_tuples(model, tuple(cache), rows, of), cache.evicted)
+    elif hasattr(cache, "reorder_cache"):
+        cache.reorder_cache(rows)
+    elif cache is not None:
+        evicted = evicted_from(cache)
+        cache = _of_tuples(model, cache, rows, of)
+        cache = tuple(PairCache(cache, evicted)) if evicted else cache
+    if memory:
+        remember(cache, memory.with_rows(rows))
+    return cache
+
+
+def _of_tuples(model: Any, cache: Any, rows: torch.Tensor, of: int) -> Any:
+    """A model's `_reorder_cache` was given tuples only, and knows their layout."""
+    if len(rows) != of and all(tensor.dim() == 3 and len(tensor) % of == 0 for tensor in tensors_in(cache)):
+        # Heads are folded into the rows, and such a hook takes the number of rows from the indices.
+        heads = len(tensors_in(cache)[0]) // of
+        rows = (rows[:, None] * heads + torch.arange(heads, device=rows.device)).flatten()
+    else:
+        with contextlib.suppress(NotImplementedError):  # the placeholder that models once inherited
+            if (hook := unlinked(model, REORDER)) is not None:
+                return hook(cache, rows)
+    pairs = PairCache(list(cache))
+    pairs.reorder_cache(rows)
+    return tuple(pairs)

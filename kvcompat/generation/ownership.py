@@ -1,0 +1,76 @@
+"""Taking the caller's cache for the length of `generate`, and giving it back."""
+
+from typing import Any
+
+from kvcompat.bridge.calls.shapes import check_depth
+from kvcompat.bridge.ownership import calls_for_pairs, meaning_of
+from kvcompat.caches.forms import is_object, is_pairs, slots_of, tensors_in
+from kvcompat.caches.ownership import Loan, meaning_for
+from kvcompat.caches.pairs import PairCache
+from kvcompat.caches.token_log import recall, remember
+from kvcompat.dating.dates import CURRENT
+from kvcompat.generation.conventions import Conventions
+from kvcompat.generation.request import Request
+from kvcompat.generation.resume.matching import agree, rows_of
+from kvcompat.history.families import RETURNS_CACHE
+from kvcompat.history.releases import OLDEST
+from kvcompat.host.cache import is_plain, only_grows
+
+
+def is_wanted_empty(cache: Any, conventions: Conventions) -> bool:
+    """Old code expects None, not empty pairs. What cannot be measured is left to the model's own hooks."""
+    if is_object(cache):
+        return conventions.knows_cache_objects
+    if not is_pairs(cache):
+        return cache is not None
+    return any(slot is not None and not tensors_in(slot) for slot in cache)
+
+
+def loan(request: Request, conventions: Conventions) -> Loan | None:
+    """For the caches that stand for tuples, whose owner decides whether they change."""
+    family, decoder, given = conventions.family, conventions.decoder, request.cache
+    if is_object(given) or not (
+        isinstance(given, PairCache) or (family and calls_for_pairs(family, decoder, given, conventions.caller))
+    ):
+        return None
+
+    def is_continued(cache: PairCache) -> bool:
+        if (memory := recall(cache)) is None or memory.rows != len(tokens := request.tokens()):
+            return False
+        if request.mask is not None and request.mask.shape[1] > tokens.shape[1]:
+            return request.mask.shape[1] - tokens.shape[1] - cache.seen in (0, 1)
+        rows = zip(rows_of(memory.tokens[:, : memory.seen]), rows_of(tokens), strict=True)
+        return all(len(old) < len(new) and agree(old, new).all() for old, new in rows)
+
+    def fits(cache: PairCache) -> bool:
+        """Of a cache and what a model has since made of it, the longer one that the input continues."""
+        is_outgrown = cache is given and cache.line is not None and is_continued(cache.line.latest)
+        return is_continued(cache) and not is_outgrown
+
+    caller = conventions.caller
+    change = family.milestones.returns_cache if family else RETURNS_CACHE.get(request.model.config.model_type, OLDEST)
+    meaning = meaning_of(family, conventions.found) if family else meaning_for(caller, change)
+    lent = Loan(given, meaning, change, fits, insists=caller is CURRENT)
+    if family and not lent.start.is_hosts:
+        check_depth(len(lent.start), len(family.layers(decoder)))
+    return lent
+
+
+def settled(loan: Loan | None, given: Any, final: Any) -> Any:
+    """What the caller gets back."""
+    if is_object(given) and final is not given and is_plain(given):  # a model that speaks tuples was handed an object
+        loan = Loan(given, None, OLDEST, bool)
+    is_hosts = only_grows(final) and not is_object(given)
+    if loan is None or (is_object(final) and not (is_plain(final) or is_hosts)):
+        return final
+    memory = recall(final)
+    pairs = (
+        final.fork()
+        if isinstance(final, PairCache)
+        else PairCache.adopt(final)
+        if is_hosts
+        else PairCache(slots_of(final))
+    )
+    result = loan.settle(pairs)
+    remember(result, memory)
+    return result

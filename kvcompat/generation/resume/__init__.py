@@ -1,0 +1,1 @@
+"""Continue from a filled cache."""

@@ -1,0 +1,130 @@
+"""Each call of a bridged model: note its tokens in the cache, or hand it to the `generate` that prepared it."""
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from kvcompat.bridge import state
+from kvcompat.bridge.calls import positional
+from kvcompat.bridge.families import decoders
+from kvcompat.caches.forms import is_object, reported_length
+from kvcompat.caches.pairs import WRITTEN_FOR, PairCache
+from kvcompat.caches.token_log import PAD, UNKNOWN, Memory, encode, recall, remember
+from kvcompat.generation.loop.feeder import cache_after
+from kvcompat.generation.loop.run import current_run
+from kvcompat.host.cache import acts_as_cache, given_cache
+from kvcompat.host.compiler import is_compiling
+from kvcompat.host.generation import has_no_key_value_cache
+
+# A model is made of models, and the outermost one speaks for the rest.
+is_paused = ContextVar("is_paused", default=False)
+
+
+def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+    def _call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(self, *args, **kwargs)
+        run = current_run.get()
+        step = run.next_call if run is not None and run.model is self and not args else None
+        if step is None and (is_paused.get() or not _is_bridged(self)):
+            return original(self, *args, **kwargs)
+        token = is_paused.set(True)  # `assigned` would show in the benchmark
+        try:
+            if run is None or step is None:
+                return _recorded(partial(original, self), self, args, kwargs)
+            run.next_call = None
+            return step(partial(original, self), kwargs)
+        finally:
+            is_paused.reset(token)
+
+    return _call_impl
+
+
+def _is_bridged(model: Any) -> bool:
+    return state.bridged(model) is not None or state.is_bridged(model, state.date_for(model))
+
+
+def note_date(model: Any, cache: Any) -> None:
+    """The `written_for` of `patch` holds for the model's callers, also in what they do with its caches."""
+    if (release := state.written_for(model)) and acts_as_cache(cache):
+        vars(cache)[WRITTEN_FOR] = release
+
+
+def _recorded(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    arguments = positional.all_named(model, args, kwargs)
+    ids: Any = arguments.get("input_ids")
+    embeddings: Any = arguments.get("inputs_embeds")
+    mask: Any = arguments.get("attention_mask")
+    ids = ids if isinstance(ids, torch.Tensor) and ids.dim() == 2 and not ids.is_floating_point() else None
+    if (ids is None and embeddings is None) or model.config.is_encoder_decoder or has_no_key_value_cache(model):
+        return call(*args, **kwargs)
+
+    given, inputs = given_cache(arguments), embeddings if ids is None else ids
+    rows, count = inputs.shape[:2]
+    memory, latest = _known(given, inputs, mask), None
+    if isinstance(given, PairCache) and given.line is not None and given.is_stale:
+        latest = _known(given.line.latest, inputs, mask)  # only the call can tell which of the two is meant
+    elif memory.seen and getattr(mask, "shape", None) == (rows, count) and "attention_mask" in kwargs:
+        kwargs = {
+            **kwargs,
+            "attention_mask": _whole_mask(mask, memory, reported_length(given) if is_object(given) else None),
+        }
+    # The caller of a static cache may write over earlier tokens.
+    slots = arguments.get("cache_position")
+    is_appended = slots is None or int(slots[0]) in (memory.seen, reported_length(given))
+
+    outputs = call(*args, **kwargs)
+
+    returned = given_cache(outputs) if isinstance(outputs, Mapping) else _cache_among(outputs)
+    if latest is not None and reported_length(returned) == latest.seen + count:
+        memory, is_appended = latest, True
+    note_date(model, returned)
+    if returned is None or memory.rows != rows:
+        return outputs
+    if has_mask := getattr(mask, "ndim", 0) == 2:
+        mask = mask[:, : memory.seen + count] if is_object(given) else mask  # a static cache's is as wide as itself
+    memory = memory.extended(encode(ids, embeddings, mask))
+    if has_mask and (rows > 1 or memory.seen == count):
+        memory = replace(memory, offset=_offset(model, memory, arguments.get("position_ids")))
+    remember(returned, memory if is_appended else None)
+    if returned is not given and isinstance(outputs, Mapping) and cache_after(given, outputs) is given:
+        remember(given, memory if is_appended else None)
+    return outputs
+
+
+def _known(cache: Any, inputs: torch.Tensor, mask: Any) -> Memory:
+    if memory := recall(cache):
+        return memory
+    seen, count = reported_length(cache), inputs.shape[1]
+    if not seen or getattr(mask, "ndim", 0) != 2 or mask.shape[1] <= count:
+        return Memory.blank(len(inputs), seen, inputs.device)
+    before = mask[:, :seen] if is_object(cache) else mask[:, :-count]  # tuples may have their tokens on any axis
+    return Memory((torch.where(before == 0, PAD, UNKNOWN),), before.shape[1])
+
+
+def _whole_mask(mask: torch.Tensor, memory: Memory, stored: int | None) -> torch.Tensor:
+    """From one that covers only the new tokens."""
+    before = memory.tokens[:, : memory.seen] != PAD
+    if stored is not None and stored < memory.seen:
+        return torch.nn.functional.pad(mask, (stored, 0), value=1) if before.all() else mask
+    return torch.cat((before.to(mask), mask), dim=1)
+
+
+def _cache_among(outputs: Any) -> Any:
+    """With `return_dict=False`."""
+    items = outputs if isinstance(outputs, tuple) else ()
+    return next((item for item in items if acts_as_cache(item)), None)
+
+
+def _offset(model: Any, memory: Memory, positions: Any) -> torch.Tensor | None:
+    padding = (memory.tokens == PAD).sum(dim=1)
+    if not padding.any():
+        return None
+    if getattr(positions, "ndim", 0) == 2:
+        ahead = positions[:, -1].to(padding) + 1 - (memory.seen - padding)
+        return torch.minimum(ahead.clamp(min=0), padding)
+    return None if any(family.positions_follow_mask for family, _ in decoders(model)) else padding

@@ -1,0 +1,1 @@
+"""Building and loading models, configs and tokenizers."""

@@ -1,0 +1,59 @@
+"""Adapt each model class once, when it is first built. Stock families are imported only when they are used."""
+
+import inspect
+from typing import Any
+from weakref import WeakSet
+
+from transformers import PreTrainedModel
+
+from kvcompat.bridge.families import FAMILIES
+from kvcompat.bridge.run import other_families
+from kvcompat.dating.origin import defines, descendants
+from kvcompat.host import capabilities
+from kvcompat.host.generation import CACHE_KEYWORD
+from kvcompat.loading import tying
+from kvcompat.patching import journal
+
+_adapted: WeakSet[type] = WeakSet()
+
+
+def restore() -> None:
+    journal.on_undo(_adapted.clear)
+    for cls in descendants(PreTrainedModel):  # they may have instances already
+        _adapt(cls)
+
+
+def adapt_ancestry(model_class: type) -> None:
+    for cls in reversed(model_class.__mro__):
+        if issubclass(cls, PreTrainedModel):
+            _adapt(cls)
+
+
+def _adapt(cls: Any) -> None:
+    if cls in _adapted:
+        return
+    _adapted.add(cls)
+    other_families.adapt(cls)
+    if capabilities.loads_on_meta_device:
+        tying.adapt(cls)
+    if CACHE_KEYWORD == "cache" and _takes_old_keyword(cls):
+        journal.set(cls, "__call__", _renaming_cache(cls))
+
+
+def _takes_old_keyword(cls: Any) -> bool:
+    if not defines(cls, "forward") or defines(cls, "__call__"):
+        return False
+    is_bridges = issubclass(cls, tuple(family.decoder_class for family in FAMILIES))
+    parameters = inspect.signature(cls.forward).parameters
+    return not is_bridges and "past_key_values" in parameters and "cache" not in parameters
+
+
+def _renaming_cache(cls: Any) -> Any:
+    """A stock wrapper passes `cache`, which an old forward's `**kwargs` would swallow."""
+
+    def __call__(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if "cache" in kwargs and kwargs.get("past_key_values") is None:
+            kwargs["past_key_values"] = kwargs.pop("cache")
+        return super(cls, model).__call__(*args, **kwargs)
+
+    return __call__

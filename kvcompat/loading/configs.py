@@ -1,0 +1,152 @@
+"""Config attributes that 5.0 dropped, and old config classes' own rotary settings."""
+
+import inspect
+from copy import copy
+from typing import Any
+
+from transformers import PretrainedConfig
+
+from kvcompat.dating.callers import accessing_frame, called_by_host, home, is_outside
+from kvcompat.dating.origin import is_own, own_classes, users_function
+from kvcompat.dating.probes import is_probe
+from kvcompat.host import capabilities
+from kvcompat.host.compiler import is_compiling
+from kvcompat.legacy import config as stock_config
+from kvcompat.legacy.attributes import absent, for_class
+from kvcompat.loading.authorship import is_old, may_be_old
+from kvcompat.patching import journal
+
+_MOVED = ("rope_theta", "partial_rotary_factor")
+_MODEL_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id", "sep_token_id", "decoder_start_token_id")),
+    **dict.fromkeys(
+        ("cross_attention_hidden_size", "finetuning_task", "prefix", "task_specific_params", "tokenizer_class")
+    ),
+    **dict.fromkeys(("add_cross_attention", "is_decoder", "tie_encoder_decoder", "torchscript", "use_bfloat16"), False),
+    "pruned_heads": {},
+    "tie_word_embeddings": True,
+}
+_GENERATION_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(("bad_words_ids", "begin_suppress_tokens", "exponential_decay_length_penalty", "suppress_tokens")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id")),
+    **dict.fromkeys(
+        ("do_sample", "early_stopping", "output_scores", "remove_invalid_values", "return_dict_in_generate"), False
+    ),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "min_length", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("num_beam_groups", "num_beams", "num_return_sequences"), 1),
+    **dict.fromkeys(("length_penalty", "repetition_penalty", "temperature", "top_p", "typical_p"), 1.0),
+    "diversity_penalty": 0.0,
+    "max_length": 20,
+    "top_k": 50,
+}
+
+
+def restore() -> None:
+    if not capabilities.has_rope_parameters:
+        return
+    for name, value in (_MODEL_DEFAULTS | _GENERATION_DEFAULTS).items():
+        journal.add(PretrainedConfig, name, _Default(name, value))
+    stock_config.restore(PretrainedConfig, {name: name for name in _MOVED})
+    initialiser = "__post_init__" if hasattr(PretrainedConfig, "__post_init__") else "__init__"
+    journal.wrap(PretrainedConfig, initialiser, _keeping_settings)
+    journal.wrap(PretrainedConfig, "_get_generation_parameters", _unless_old)
+    journal.for_each_subclass(PretrainedConfig, _adapt)
+
+
+class _Default:
+    """An old config class has it for everyone. Any other has it for code that would fail without it."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self.name, self.value = name, value
+
+    def __get__(self, config: Any, owner: type | None = None) -> Any:
+        if config is None:
+            return for_class(self, owner, self.name)
+        if not is_compiling():
+            frame = accessing_frame()
+            if (self.name in _MODEL_DEFAULTS or is_outside(frame)) and is_old(type(config)):
+                return copy(self.value)
+            if is_outside(frame) and not is_probe(frame):
+                return copy(self.value)
+        raise absent(owner, self.name)
+
+
+def _unless_old(original: Any) -> Any:
+    """transformers refuses to save, or generate with, a config that holds generation settings."""
+    return lambda config: {} if may_be_old(type(config)) else original(config)
+
+
+def _adapt(cls: Any) -> None:
+    if not is_own(cls):
+        return
+    # From 5.4, a class without a constructor is given one that skips its parent's.
+    written = (vars(base)["__init__"] for base in own_classes(cls) if "__init__" in vars(base))
+    inherited = next((init for init in written if users_function(init) is init), None)
+    if inherited is not None and inherited is not cls.__init__ and not inspect.get_annotations(cls):
+        journal.set(cls, "__init__", inherited)
+    if PretrainedConfig in cls.__bases__ and is_old(cls):  # a stock config keeps the rotary settings its own way
+        for name in {"rope_scaling", *_MOVED} - vars(cls).keys():
+            journal.set(cls, name, _Plain())
+        journal.set(cls, "rope_parameters", _RopeParameters())
+
+
+class _Plain:
+    """Hides the base class's property, so that the attribute is an ordinary one."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, config: Any, owner: type | None = None) -> Any:
+        if config is None:
+            return for_class(self, owner, self.name)
+        raise absent(owner, self.name)
+
+
+class _RopeParameters:
+    """The old attributes, as transformers' rotary code reads them. It is neither saved nor validated."""
+
+    def __get__(self, config: Any, owner: type | None = None) -> Any:
+        if config is None:
+            return for_class(self, owner, "rope_parameters")
+        own = vars(config)
+        asker = None if is_compiling() else accessing_frame()
+        if asker and asker.f_code.co_name == "validate_rope":
+            return None
+        is_being_built = asker and home(asker) == "transformers.configuration_utils"
+        if is_being_built or not ("rope_theta" in own or "rope_scaling" in own):
+            raise absent(owner, "rope_parameters")
+        scaling = own.get("rope_scaling") or {}
+        parameters = {"rope_type": scaling.get("type", "default"), "rope_theta": 10000.0}
+        if "max_position_embeddings" in own and scaling:
+            parameters["original_max_position_embeddings"] = own["max_position_embeddings"]
+        names = *_MOVED, "original_max_position_embeddings"
+        return parameters | {name: own[name] for name in names if own.get(name) is not None} | scaling
+
+    def __set__(self, config: Any, parameters: dict[str, Any] | None) -> None:
+        if is_compiling() or not called_by_host():  # transformers only puts back what it read
+            _spread(config, parameters or {})
+
+
+def _spread(config: Any, parameters: dict[str, Any]) -> None:
+    scaling = {key: value for key, value in parameters.items() if key not in _MOVED}
+    kind = scaling.pop("rope_type", scaling.get("type", "default"))
+    vars(config).update({key: parameters[key] for key in _MOVED if key in parameters})
+    vars(config)["rope_scaling"] = None if kind == "default" else scaling | {"type": kind}
+
+
+def _keeping_settings(original: Any) -> Any:
+    """5.x discards generation settings, `use_cache` among them, and merges the rotary ones."""
+
+    def initialise(config: Any, **kwargs: Any) -> None:
+        if not is_old(type(config)):
+            original(config, **kwargs)
+            return
+        kept = {name: kwargs[name] for name in (*_GENERATION_DEFAULTS, "use_cache") if name in kwargs}
+        if isinstance(inspect.getattr_static(config, "rope_parameters", None), _RopeParameters):
+            kept |= {name: kwargs.pop(name) for name in ("rope_scaling", *_MOVED) if name in kwargs}
+            if saved_on_five := kwargs.pop("rope_parameters", None):
+                _spread(config, saved_on_five)
+        original(config, **kwargs)
+        vars(config).update(kept)
+
+    return initialise

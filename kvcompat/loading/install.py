@@ -1,0 +1,68 @@
+"""What `install` changes in building and loading models. `__init__` and `from_pretrained` get one wrapper each."""
+
+from functools import partial
+from typing import Any
+
+from transformers import PreTrainedModel
+from transformers.models.auto import modeling_auto
+from transformers.models.auto.auto_factory import _BaseAutoModelClass
+
+from kvcompat import history
+from kvcompat.history.releases import Release
+from kvcompat.host.version import has
+from kvcompat.legacy import inheritance
+from kvcompat.loading import (
+    backend,
+    building,
+    checkpoints,
+    classes,
+    configs,
+    docstrings,
+    dtype,
+    remote,
+    tokenizers,
+    tying,
+)
+from kvcompat.patching import journal
+
+_LOADS_SAVED_DTYPE = history.LOADS_SAVED_DTYPE if has(history.LOADS_SAVED_DTYPE) else None
+
+
+def apply() -> None:
+    for part in (building, backend, checkpoints, classes, configs, docstrings, remote, tokenizers, tying):
+        part.restore()
+    journal.wrap(PreTrainedModel, "__init__", _constructor)
+    if not has(history.BUILDS_SAVED_DTYPE):
+        return
+    journal.wrap(PreTrainedModel, "from_pretrained", _loader)
+    for auto in vars(modeling_auto).values():  # each has its own copy of both methods
+        if isinstance(auto, type) and issubclass(auto, _BaseAutoModelClass):
+            journal.wrap(auto, "from_pretrained", partial(_auto_builder, _LOADS_SAVED_DTYPE))
+            journal.wrap(auto, "from_config", partial(_auto_builder, history.BUILDS_SAVED_DTYPE))
+
+
+def _constructor(original: Any) -> Any:
+    def __init__(model: Any, *args: Any, **kwargs: Any) -> None:
+        classes.adapt_ancestry(type(model))
+        building.note_model(model)
+        inheritance.inherit(type(model))
+        original(model, *args, **kwargs)
+
+    return __init__
+
+
+def _loader(original: Any) -> Any:
+    def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if has(history.LOADS_ON_META_DEVICE):
+            checkpoints.translate_keywords(kwargs)
+        with building.outside_any_build(), tying.in_load():
+            return dtype.build(partial(original, cls, *args), kwargs, _LOADS_SAVED_DTYPE)
+
+    return from_pretrained
+
+
+def _auto_builder(changed_in: Release | None, original: Any) -> Any:
+    def build(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return dtype.build(partial(original, cls, *args), kwargs, changed_in)
+
+    return build

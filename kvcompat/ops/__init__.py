@@ -1,0 +1,1 @@
+"""Plain tensor functions. They patch nothing, and keep no state of a call."""
