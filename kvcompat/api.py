@@ -6,23 +6,23 @@ from typing import TypeVar
 
 from torch import nn
 
-from kvcompat.bridge import install as bridge_hooks
+from kvcompat.bridge import install as bridge_changes
 from kvcompat.bridge import links, state
 from kvcompat.bridge.decoder import look_at
 from kvcompat.bridge.detect import convention
 from kvcompat.bridge.detect.survey import survey
 from kvcompat.bridge.families import decoders
-from kvcompat.dating.callers import caller_date, home, outside_caller
+from kvcompat.dating.callers import caller_date, home, users_caller
 from kvcompat.dating.register import register
 from kvcompat.dating.rules import Circumstances
 from kvcompat.dating.statements import WrittenFor, release_named
 from kvcompat.errors import CompatError
-from kvcompat.generation import install as generation_hooks
+from kvcompat.generation import install as generation_changes
 from kvcompat.host.version import RELEASE, check_supported
 from kvcompat.legacy import inheritance
-from kvcompat.legacy import install as legacy_hooks
-from kvcompat.legacy.imports import install as import_hooks
-from kvcompat.loading import install as model_hooks
+from kvcompat.legacy import install as legacy_changes
+from kvcompat.legacy.imports import install as imports_changes
+from kvcompat.loading import install as loading_changes
 from kvcompat.loading.authorship import models_in
 from kvcompat.patching import journal, process
 
@@ -57,7 +57,7 @@ def install(written_for: WrittenFor = None) -> Installation:
     with _lock:
         known = register.circumstances if process.is_installed else Circumstances(RELEASE)
         if written_for is not None:
-            speakers = known.speakers | {home(frame)} if (frame := outside_caller()) else known.speakers
+            speakers = known.speakers | {home(frame)} if (frame := users_caller()) else known.speakers
             known = replace(known, statements=known.statements.adding(written_for, RELEASE), speakers=speakers)
         check_supported()
         installation = Installation()
@@ -71,8 +71,8 @@ def _apply(circumstances: Circumstances) -> None:
             register.reset(circumstances)
         if not process.is_installed:
             try:
-                for hooks in (legacy_hooks, bridge_hooks, generation_hooks, model_hooks, import_hooks):
-                    hooks.apply()
+                for changes in (legacy_changes, bridge_changes, generation_changes, loading_changes, imports_changes):
+                    changes.install()
             except BaseException:
                 journal.undo()
                 raise

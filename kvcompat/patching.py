@@ -56,7 +56,7 @@ class Journal:
         self._new_names[owner].append(name)
 
     def add(self, owner: Any, name: str, value: Any) -> None:
-        """Restore a name, unless the installed release still has it."""
+        """Restore a name, unless the host still has it."""
         if not hasattr(owner, name):
             self.set(owner, name, value)
 

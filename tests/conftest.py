@@ -1,6 +1,6 @@
 import pytest
 
-from kvcompat.dating.units import Unit
+from kvcompat.dating.units import DatedUnit
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -12,5 +12,5 @@ def _tests_are_undated():
 
     with pytest.MonkeyPatch.context() as monkeypatch:
         for name in ("own_sources", "package_sources"):
-            monkeypatch.setattr(Unit, name, unless_a_test(getattr(Unit, name)))
+            monkeypatch.setattr(DatedUnit, name, unless_a_test(getattr(DatedUnit, name)))
         yield

@@ -90,14 +90,14 @@ def with_tuples(model: Any, budget: int, evict: Callable[[Any], Any] = tuple) ->
 
 
 def old_streaming(model: Any, budget: int) -> Decode:
-    from tests.bridge.fixtures import position_shift
+    from tests.support.fixtures import position_shift
 
     evict = functools.partial(position_shift.keep_sinks_and_window, sinks=SINKS, window=budget - SINKS)
     return with_tuples(position_shift.convert(model), budget, evict)
 
 
 def old_h2o(model: Any, budget: int) -> Decode:
-    from tests.bridge.fixtures import heavy_hitter
+    from tests.support.fixtures import heavy_hitter
 
     for layer in heavy_hitter.convert(model, heavy=budget // 2, recent=budget // 2).model.layers:
         layer.self_attn.scores, layer.self_attn.padding = torch.rand(1, budget), torch.zeros(1, 1, 1, budget)

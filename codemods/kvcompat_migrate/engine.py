@@ -28,7 +28,7 @@ class Finding:
 
 
 @dataclass
-class Outcome:
+class Rewrite:
     code: str
     rules: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -38,16 +38,16 @@ class Outcome:
     unrelated: bool = False
 
 
-def migrate(code: str, path: Path, project: Project, options: Options) -> Outcome:
+def migrate(code: str, path: Path, project: Project, options: Options) -> Rewrite:
     root = parse(code)
     if is_transformers_itself(path):
-        return Outcome(code)
+        return Rewrite(code)
     is_triggered = any(word in code for rule in options.rules for word in rule.triggers)
     if not (is_triggered or ("config" in code and imports_attention(project, path))):
-        return Outcome(code)
+        return Rewrite(code)
     module = Module(code, path, project, root)
     if not is_about_transformers(module):
-        return Outcome(code, unrelated="past_key_value" in code)
+        return Rewrite(code, unrelated="past_key_value" in code)
     plan = Plan(module, options).of(module)
     settled = plan.settle()
     by_site = defaultdict(list)
@@ -70,7 +70,7 @@ def migrate(code: str, path: Path, project: Project, options: Options) -> Outcom
         parse(new)  # never hand back code that does not parse
     rules = sorted({change.rule.name for change in settled.changes})
     classes = [owner.name for owner in plan.new_parameters if plan.changes(owner)]
-    return Outcome(new, rules, _findings(module, by_site, Source(new)), classes)
+    return Rewrite(new, rules, _findings(module, by_site, Source(new)), classes)
 
 
 def _findings(module: Module, by_site: dict[ast.stmt, list[Refusal]], new: Source) -> list[Finding]:

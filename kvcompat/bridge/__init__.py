@@ -1,1 +1,1 @@
-"""One model's translation between the dialect of its code and the installed transformers."""
+"""One model's translation between the convention of its code and the installed transformers."""

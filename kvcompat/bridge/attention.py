@@ -6,14 +6,14 @@ import torch
 
 from kvcompat.bridge.calls import arguments, padding, signatures
 from kvcompat.bridge.context import current_step
-from kvcompat.bridge.detect.convention import Dialect
+from kvcompat.bridge.detect.convention import Convention
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.links import Link
 from kvcompat.bridge.run.step import LayerCall, Step
 from kvcompat.dating.callers import module_called_by_host
 from kvcompat.errors import CompatError
 from kvcompat.host.compiler import is_compiling
-from kvcompat.legacy.calls import OldCall, old_call, speak, takeover
+from kvcompat.legacy.calls import OldCall, call_in, old_call, takeover
 
 
 class AttentionLink(Link):
@@ -22,7 +22,7 @@ class AttentionLink(Link):
     attribute = "_call_impl"
 
     #: Set by each call of the model, for calls that come from outside one.
-    outside: Dialect | None = None
+    outside: Convention | None = None
     #: Whether the slots that the module returns are in the usual layout. None until it has returned one.
     keeps_usual_layout: bool | None = None
 
@@ -38,34 +38,34 @@ class AttentionLink(Link):
             return self._in_step(step, hidden, kwargs)
         if self.outside is None or module_called_by_host():
             return self.target(*args, **kwargs)
-        return speak(OldCall(self.outside.release, hidden.device, {}), self.target, *args, **kwargs)
+        return call_in(OldCall(self.outside.release, hidden.device, {}), self.target, *args, **kwargs)
 
     def _in_step(self, step: Step, hidden: torch.Tensor, from_host: dict[str, Any]) -> Any:
         family, call = step.family, step.next_call(self.module)
-        dialect = call.dialect
-        takes_cache = dialect.release >= family.milestones.takes_cache
+        convention = call.convention
+        takes_cache = convention.release >= family.milestones.takes_cache
         try:
             if call.arguments is not None:
                 context, kwargs = call.arguments
             else:
                 context, kwargs = arguments.prepare(step, call, hidden, from_host)
                 if not takes_cache:
-                    kwargs = kwargs | {family.past_keyword: family.to_attention(call.past, dialect.release)}
-            if family.hidden_by_keyword and (dialect.takes_any_keyword or "hidden_states" in dialect.parameters):
-                results = speak(context, self.target, hidden_states=hidden, **kwargs)
+                    kwargs = kwargs | {family.past_keyword: family.to_attention(call.past, convention.release)}
+            if family.hidden_by_keyword and (convention.takes_any_keyword or "hidden_states" in convention.parameters):
+                results = call_in(context, self.target, hidden_states=hidden, **kwargs)
             else:
-                results = speak(context, self.target, hidden, **kwargs)
+                results = call_in(context, self.target, hidden, **kwargs)
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
             if call.arguments is None and (blame := self._blame(step, call, hidden.shape[1], error, takes_cache)):
                 raise blame from error
             raise
         if takes_cache:
             if not isinstance(results, tuple | list):
-                raise CompatError(f"{dialect.source} has to return a tuple that starts with its output.")
+                raise CompatError(f"{convention.source} has to return a tuple that starts with its output.")
             output, call.weights = results[0], signatures.weights_among(results) if step.output_attentions else None
         else:
-            output, call.weights, present = _unpack(family, dialect, results, step.output_attentions)
-            keep_present(step, call, dialect, present)
+            output, call.weights, present = _unpack(family, convention, results, step.output_attentions)
+            keep_present(step, call, convention, present)
         # The layer is told that there is neither a cache nor weights to pass on; the step collects both.
         return output, *family.blank_results
 
@@ -87,20 +87,20 @@ class AttentionLink(Link):
         return None
 
 
-def keep_present(step: Step, call: LayerCall, dialect: Dialect, present: Any) -> None:
-    """Note what a tuple-era layer or attention has returned as its slot."""
+def keep_present(step: Step, call: LayerCall, convention: Convention, present: Any) -> None:
+    """Note what a tuple layer or attention has returned as its slot."""
     if call.arguments is not None:
         call.present = present  # the layer's caller gets it as it is
     elif step.use_cache:
         if present is None:
             raise CompatError(
-                f"{dialect.source} returned no cache for layer {call.index}, although use_cache was true, so later "
+                f"{convention.source} returned no cache for layer {call.index}, although use_cache was true, so later "
                 "steps would not see these tokens. Return (key, value) from it, or pass use_cache=False."
             )
-        call.present = step.family.from_attention(present, step.layout.batch, dialect.release)
+        call.present = step.family.from_attention(present, step.layout.batch, convention.release)
 
 
-def _unpack(family: Family, dialect: Dialect, results: Any, output_attentions: bool) -> tuple[Any, Any, Any]:
+def _unpack(family: Family, convention: Convention, results: Any, output_attentions: bool) -> tuple[Any, Any, Any]:
     """Output, weights and present."""
     if isinstance(results, tuple | list):
         if family.present_comes_second and len(results) >= 2:
@@ -108,4 +108,4 @@ def _unpack(family: Family, dialect: Dialect, results: Any, output_attentions: b
         if len(results) == 3:
             return results[0], results[1], results[2]
     order = "(output, present)" if family.present_comes_second else "(output, weights, present)"
-    raise CompatError(f"{dialect.source} takes its cache as a tuple, so it has to return {order}.")
+    raise CompatError(f"{convention.source} takes its cache as a tuple, so it has to return {order}.")

@@ -1,4 +1,4 @@
-"""The arguments of one call of a model's stack of layers, whichever release's names they came under."""
+"""The arguments of one call of a model's decoder, whichever release's names they came under."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from kvcompat.host.cache import cache_keyword, without_cache
 
 
 class HostForward:
-    """The installed release's own forward for a family's decoder."""
+    """The host's own forward for a family's decoder."""
 
     def __init__(self, family: Family, function: Callable[..., Any]) -> None:
         self.family, self.function = family, function
@@ -25,7 +25,7 @@ class HostForward:
 
 
 @dataclass
-class Result:
+class DecoderResult:
     outputs: Any
     cache: PairCache | Any
     #: Set where the bridge, not the host, has collected them.
@@ -53,7 +53,7 @@ def fits(arguments: Mapping[str, Any], cache: PairCache) -> bool:
     return positions is not None and int(positions[..., 0].max()) in lengths
 
 
-class Call:
+class DecoderCall:
     def __init__(self, host: HostForward, decoder: Any, arguments: dict[str, Any]) -> None:
         self.host, self.family, self.decoder, self.arguments = host, host.family, decoder, without_cache(arguments)
         ids, embeddings = arguments.get("input_ids"), arguments.get("inputs_embeds")
@@ -77,7 +77,7 @@ class Call:
     def fits(self, cache: PairCache) -> bool:
         return fits({**self.arguments, "position_ids": self.positions}, cache)
 
-    def slots_by_mask(self) -> torch.Tensor | None:
+    def columns_by_mask(self) -> torch.Tensor | None:
         """Old `generate` counted `cache_position` by the tokens seen, and a bare `forward` by those stored."""
         if not self.has_flat_mask or self.positions is None or self.mask.shape[1] <= self.queries:
             return None

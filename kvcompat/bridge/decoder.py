@@ -1,4 +1,4 @@
-"""The way into the bridge: the call of a model's stack of layers."""
+"""The way into the bridge: the call of a model's decoder."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +12,7 @@ from kvcompat.bridge.call import HostForward
 from kvcompat.bridge.calls import padding, positional
 from kvcompat.bridge.context import as_host
 from kvcompat.bridge.detect import untouched
-from kvcompat.bridge.detect.convention import OLD_KINDS, STOCK, warn_of_other_base
+from kvcompat.bridge.detect.convention import OLD_CATEGORIES, STOCK, warn_of_other_base
 from kvcompat.bridge.detect.survey import Survey, survey
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.run import user_decoder
@@ -26,7 +26,7 @@ from kvcompat.host.compiler import constant_when_compiled, is_compiling
 from kvcompat.patching import journal, process
 
 
-def restore(family: Family) -> None:
+def install(family: Family) -> None:
     cls = family.decoder_class
     host = HostForward(family, cls.forward)
     if not users_method(cls, "forward"):
@@ -69,18 +69,18 @@ def _call(host: HostForward, original: Callable[..., Any]) -> Callable[..., Any]
     """`decoder(...)`, which is still reached when the user has replaced its forward."""
 
     @constant_when_compiled
-    def has_own_forward(decoder: Any) -> bool:
+    def has_users_forward(decoder: Any) -> bool:
         return users_function(decoder.forward) is not None
 
     def translate(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         found, call = look_at(host.family, decoder, state.date_for(decoder)), partial(original, decoder)
-        if found.decoder is None or found.decoder.kind not in OLD_KINDS:
+        if found.decoder is None or found.decoder.category not in OLD_CATEGORIES:
             return call(*args, **kwargs)
         dispatch.refuse_budget(decoder, given_cache(kwargs), None if found.decoder.delegates else found.decoder.source)
         return user_decoder.run(host, call, decoder, found, args, kwargs)
 
     def _call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not has_own_forward(self):
+        if not has_users_forward(self):
             return original(self, *args, **kwargs)
         return (torch.compiler.disable(translate) if is_compiling() else translate)(self, args, kwargs)
 
@@ -106,13 +106,13 @@ def look_at(family: Family, decoder: Any, caller: Date) -> Survey:
     record.has_links = found.is_translated
     for layer in found.layers:
         links.refresh(layer)
-    for module, dialect in zip(found.attentions, found.dialects, strict=True):
+    for module, convention in zip(found.attentions, found.conventions, strict=True):
         if not found.is_translated and AttentionLink.attribute not in vars(module):
             continue
-        link, outside = AttentionLink.attach(module), dialect if found.is_translated else None
+        link, outside = AttentionLink.attach(module), convention if found.is_translated else None
         if link.outside != outside:
             links.refresh(module)
             link.outside = outside
-            if not record.has_warned and dialect.kind in OLD_KINDS and dialect.place:
+            if not record.has_warned and convention.category in OLD_CATEGORIES and convention.place:
                 record.has_warned = warn_of_other_base(module, decoder.config)
     return found

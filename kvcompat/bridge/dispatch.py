@@ -1,4 +1,4 @@
-"""Choose how one call of a model's stack of layers is run: by the host, by the bridge, or by a bounded cache."""
+"""Choose how one call of a model's decoder is run: by the host, by the bridge, or by a bounded cache."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,15 +6,15 @@ from typing import Any
 
 from kvcompat import history
 from kvcompat.bridge import links, state
-from kvcompat.bridge.call import Call, HostForward, Result, as_asked, option
+from kvcompat.bridge.call import DecoderCall, DecoderResult, HostForward, as_asked, option
 from kvcompat.bridge.context import as_host
-from kvcompat.bridge.detect.convention import Kind, stock_release
+from kvcompat.bridge.detect.convention import Category, stock_release
 from kvcompat.bridge.detect.survey import Survey
 from kvcompat.bridge.families import Family
-from kvcompat.bridge.ownership import calls_for_pairs, meaning_of, take, take_for_update
+from kvcompat.bridge.ownership import calls_for_pairs, ownership_of, take, take_for_update
 from kvcompat.bridge.run import cache_attention, eviction, stock_cache, stock_pairs, tuple_attention
 from kvcompat.caches.forms import is_pairs
-from kvcompat.caches.pairs import Meaning, PairCache
+from kvcompat.caches.pairs import Ownership, PairCache
 from kvcompat.dating.dates import Date
 from kvcompat.dating.origin import users_method
 from kvcompat.dating.register import date_of_class
@@ -46,7 +46,7 @@ def is_needed_for(family: Family, decoder: Any, arguments: dict[str, Any], calle
 def is_traceable(cache: Any) -> bool:
     """Whether the host can be left to run with this cache under `torch.compile`, for a caller that is not old."""
     if isinstance(cache, PairCache):
-        return cache.is_hosts and cache.meaning is not Meaning.VALUE
+        return cache.is_hosts and cache.ownership is not Ownership.VALUE
     return not (is_pairs(cache) or isinstance(cache, BoundedCache))
 
 
@@ -75,13 +75,14 @@ def translate(host: HostForward, decoder: Any, arguments: dict[str, Any], found:
         if found.caller.is_old:
             arguments["use_cache"] = option(decoder, arguments, "use_cache", True)
         forward, change = partial(as_host, host.function, decoder), host.family.milestones.returns_cache
-        meaning = meaning_of(host.family, found)
-        return stock_cache.run(forward, host.cache_keyword, arguments, given, found.caller, meaning, change)
+        ownership = ownership_of(host.family, found)
+        return stock_cache.run(forward, host.cache_keyword, arguments, given, found.caller, ownership, change)
     if not found.is_translated and (
-        release := _release_of_cache(host.family, decoder, given) or _own_release(host.family, decoder, found)
+        release := _release_of_cache(host.family, decoder, given)
+        or _release_of_users_attention(host.family, decoder, found)
     ):
         found = found.as_of(release)
-    call = Call(host, decoder, arguments)
+    call = DecoderCall(host, decoder, arguments)
     result, settle = (_with_cache if found.is_translated and not found.is_legacy else _with_pairs)(call, found, given)
     changes = {host.cache_keyword: settle(result.cache) if call.use_cache else None}
     if result.attentions is not None:
@@ -89,19 +90,21 @@ def translate(host: HostForward, decoder: Any, arguments: dict[str, Any], found:
     return as_asked(decoder, arguments, rebuilt(result.outputs, **changes))
 
 
-def _with_cache(call: Call, found: Survey, given: Any) -> tuple[Result, Settle]:
-    loan = take_for_update(call, found, given)
-    is_needed = call.use_cache or loan.is_opaque or loan.start.seen
-    return cache_attention.run(call, found, loan.working() if is_needed else None, loan.start.seen), loan.settle
+def _with_cache(call: DecoderCall, found: Survey, given: Any) -> tuple[DecoderResult, Settle]:
+    callers = take_for_update(call, found, given)
+    is_needed = call.use_cache or callers.is_opaque or callers.start.seen
+    return cache_attention.run(
+        call, found, callers.working() if is_needed else None, callers.start.seen
+    ), callers.settle
 
 
-def _with_pairs(call: Call, found: Survey, given: Any) -> tuple[Result, Settle]:
-    loan = take(call, found, given)
-    return _run(call, found, loan.start), loan.settle
+def _with_pairs(call: DecoderCall, found: Survey, given: Any) -> tuple[DecoderResult, Settle]:
+    callers = take(call, found, given)
+    return _run(call, found, callers.start), callers.settle
 
 
-def _run(call: Call, found: Survey, cache: PairCache) -> Result:
-    # Up to 4.34 nothing can be put between the model and torch's checkpointing, but those releases speak tuples.
+def _run(call: DecoderCall, found: Survey, cache: PairCache) -> DecoderResult:
+    # Up to 4.34 nothing can be put between the model and torch's checkpointing, but those releases takes tuples.
     is_reachable = capabilities.has_checkpoint_function or not call.checkpoints
     if found.is_legacy:
         if not is_reachable:
@@ -117,7 +120,7 @@ def _run(call: Call, found: Survey, cache: PairCache) -> Result:
 
 def _release_of_cache(family: Family, decoder: Any, cache: Any) -> Release | None:
     """For the user's own, old class, which may return other keys than the host sizes its mask for."""
-    if not isinstance(cache, Cache) or family.host_speaks_tuples or is_compiling():
+    if not isinstance(cache, Cache) or family.host_takes_tuples or is_compiling():
         return None
     sizes_itself = any(users_method(type(cache), name) for name in ("update", "get_usable_length"))
     if not sizes_itself or not subclasses.is_old(type(cache)):
@@ -125,15 +128,17 @@ def _release_of_cache(family: Family, decoder: Any, cache: Any) -> Release | Non
     first, date = family.milestones, date_of_class(type(cache), state.written_for(decoder))
     if date.release and first.takes_cache <= date.release:
         return min(date.release, RELEASE)
-    is_early = date.predates(first.cache_position) or subclasses.takes_tables(cache.__class__)
+    is_early = date.is_before(first.cache_position) or subclasses.takes_tables(cache.__class__)
     if not (HAS_LAYERS or state.is_bridged(decoder, date) or (is_early and family.host_rotates_rows)):
         return None
     return min(max(before(first.cache_position if is_early else first.no_present), first.takes_cache), RELEASE)
 
 
-def _own_release(family: Family, decoder: Any, found: Survey) -> Release | None:
-    """The user's attention may evict, or keep state on its cache, even if it is written for the installed release."""
-    takes_cache = not family.host_speaks_tuples and any(it.kind is Kind.HOST and it.keyword for it in found.dialects)
+def _release_of_users_attention(family: Family, decoder: Any, found: Survey) -> Release | None:
+    """The user's attention may evict, or keep state on its cache, even if it is written for the host."""
+    takes_cache = not family.host_takes_tuples and any(
+        it.category is Category.HOST and it.keyword for it in found.conventions
+    )
     return RELEASE if takes_cache and backend_of(decoder.config) in ("eager", "sdpa") else None
 
 
@@ -143,7 +148,7 @@ def _needs_old_attention(decoder: Any, arguments: dict[str, Any], caller: Date) 
     if not wants_weights and arguments.get("head_mask") is None:
         return False
     change = history.NO_WEIGHTS_UNDER_SDPA if arguments.get("head_mask") is None else history.NO_HEAD_MASK
-    return state.is_bridged(decoder, caller) and (caller.is_old or caller.may_predate(change))
+    return state.is_bridged(decoder, caller) and (caller.is_old or caller.may_be_before(change))
 
 
 def refuse_budget(decoder: Any, cache: Any, source: str | None) -> None:

@@ -1,4 +1,4 @@
-"""What the language-model head, around the stack of layers, did differently."""
+"""What the language-model head, around the decoder, did differently."""
 
 from collections.abc import Callable
 from typing import Any
@@ -50,8 +50,8 @@ def _is_bridged(decoder: Any) -> bool:
 @constant_when_compiled
 def _expects_float(decoder: Any) -> bool:
     caller, record = state.date_for(decoder), state.bridged(decoder)
-    is_open = caller.may_predate(history.UNCAST_LOGITS) and record is not None and record.is_legacy
-    return caller.predates(history.UNCAST_LOGITS) or is_open
+    is_open = caller.may_be_before(history.UNCAST_LOGITS) and record is not None and record.is_legacy
+    return caller.is_before(history.UNCAST_LOGITS) or is_open
 
 
 def _with_float_logits(outputs: Any) -> Any:

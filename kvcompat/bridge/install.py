@@ -13,26 +13,26 @@ from kvcompat.legacy import backends, config, mask_builders, rotary_classes
 from kvcompat.patching import journal
 
 
-def apply() -> None:
+def install() -> None:
     for family in FAMILIES:
-        _apply_to(family)
-    eviction.restore()
+        _install_in(family)
+    eviction.install()
 
 
-def _apply_to(family: Family) -> None:
+def _install_in(family: Family) -> None:
     modeling = family.modeling
     for name, value in family.names().items():
         if not users_method(modeling, name):  # a release may have the name and no longer the behaviour
             journal.set(modeling, name, value)
-    mask_builders.restore(modeling, family.decoder_class, family.mask_builders)
-    config.restore(getattr(modeling, f"{family.prefix}Config"), family.config_attributes())
+    mask_builders.install(modeling, family.decoder_class, family.mask_builders)
+    config.install(getattr(modeling, f"{family.prefix}Config"), family.config_attributes())
     if family.rotary:
-        rotary_classes.restore(modeling, family.prefix, family.stock_class("RotaryEmbedding"), family.rotary)
-    constructors.restore(family)
-    backends.restore(modeling, family.prefix, family.attention_class)
-    buffers.restore(family.layer_class, family.attention_attribute, partial(_is_users, family))
-    family.restore()
-    decoder.restore(family)
+        rotary_classes.install(modeling, family.prefix, family.stock_class("RotaryEmbedding"), family.rotary)
+    constructors.install(family)
+    backends.install(modeling, family.prefix, family.attention_class)
+    buffers.install(family.layer_class, family.attention_attribute, partial(_is_users, family))
+    family.install()
+    decoder.install(family)
     if not users_method(family.head_class, "forward"):
         journal.wrap(family.head_class, "forward", partial(head.wrap, family))
 

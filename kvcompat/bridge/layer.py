@@ -14,7 +14,7 @@ from kvcompat.bridge.run.step import Step
 from kvcompat.dating.functions import named, parameter_names
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE, checkpoints_itself
-from kvcompat.legacy.calls import old_call, speak
+from kvcompat.legacy.calls import call_in, old_call
 
 
 class LayerLink(Link):
@@ -31,21 +31,23 @@ class LayerLink(Link):
         return self._in_step(step, args[0] if args else kwargs["hidden_states"], from_host)
 
     def _in_step(self, step: Step, hidden: torch.Tensor, from_host: dict[str, Any]) -> Any:
-        family, call, dialect = step.family, step.next_call(self.module), step.layers[self.module]
-        takes_cache = signatures.takes_cache(family, dialect.release)
-        context, kwargs = arguments.prepare(step, call, hidden, from_host, dialect)
-        if not takes_cache and (dialect.keyword or dialect.takes_any_keyword):
-            kwargs = kwargs | {dialect.keyword or family.past_keyword: family.to_attention(call.past, dialect.release)}
+        family, call, convention = step.family, step.next_call(self.module), step.layers[self.module]
+        takes_cache = signatures.takes_cache(family, convention.release)
+        context, kwargs = arguments.prepare(step, call, hidden, from_host, convention)
+        if not takes_cache and (convention.keyword or convention.takes_any_keyword):
+            kwargs = kwargs | {
+                convention.keyword or family.past_keyword: family.to_attention(call.past, convention.release)
+            }
         layer, run = self.module, partial(self.target, **kwargs)
         if _has_lost_checkpointing(family, layer):
             run = partial(layer._gradient_checkpointing_func, run)
-        results = speak(context, run, hidden)
+        results = call_in(context, run, hidden)
         results = (results,) if isinstance(results, torch.Tensor) else results
         if step.output_attentions:
             call.weights = signatures.weights_among(results)
         if not takes_cache:
             place = 2 if step.output_attentions and not family.present_comes_second else 1
-            keep_present(step, call, dialect, results[place] if len(results) > place else None)
+            keep_present(step, call, convention, results[place] if len(results) > place else None)
         return signatures.layer_results(family, RELEASE, results[0], (), ())
 
 

@@ -7,7 +7,7 @@ from kvcompat.bridge import state
 from kvcompat.bridge.context import current_step
 from kvcompat.host.modules import KEPT
 from kvcompat.legacy import backends
-from kvcompat.legacy.calls import old_call, speak
+from kvcompat.legacy.calls import call_in, old_call
 from kvcompat.patching import journal
 
 
@@ -56,7 +56,7 @@ class CheckpointLink(Link):
 
     def __call__(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         step, context = current_step.get(), old_call.get()
-        function = partial(speak, context, function) if context else function
+        function = partial(call_in, context, function) if context else function
         return self.target(partial(step.run, function) if step else function, *args, **kwargs)
 
 

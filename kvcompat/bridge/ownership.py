@@ -4,13 +4,13 @@ from typing import Any
 
 from kvcompat import history
 from kvcompat.bridge import state
-from kvcompat.bridge.call import Call
+from kvcompat.bridge.call import DecoderCall
 from kvcompat.bridge.calls.shapes import check_depth
 from kvcompat.bridge.detect.survey import Survey
 from kvcompat.bridge.families import Family
 from kvcompat.caches.forms import is_object, is_pairs
-from kvcompat.caches.ownership import Loan, meaning_for
-from kvcompat.caches.pairs import Meaning, PairCache
+from kvcompat.caches.ownership import CallersCache, ownership_for
+from kvcompat.caches.pairs import Ownership, PairCache
 from kvcompat.dating.dates import CURRENT, Date
 from kvcompat.history.releases import OLDEST
 from kvcompat.host import capabilities
@@ -24,34 +24,34 @@ def calls_for_pairs(family: Family, decoder: Any, cache: Any, caller: Date) -> b
     elif not state.is_bridged(decoder, caller):
         return False
     elif isinstance(cache, Cache):
-        is_wanted = family.host_speaks_tuples or (capabilities.copies_given_cache and is_plain(cache))
+        is_wanted = family.host_takes_tuples or (capabilities.copies_given_cache and is_plain(cache))
     else:
-        keeps_all = caller.is_old and caller.may_predate(history.PREFILLED_LAYERS)
-        is_wanted = keeps_all or caller.may_predate(family.milestones.returns_cache) or family.host_returns_tuples
+        keeps_all = caller.is_old and caller.may_be_before(history.PREFILLED_LAYERS)
+        is_wanted = keeps_all or caller.may_be_before(family.milestones.returns_cache) or family.host_returns_tuples
     return is_wanted and not vars(decoder.config).get("add_cross_attention")
 
 
-def meaning_of(family: Family, found: Survey) -> Meaning | None:
+def ownership_of(family: Family, found: Survey) -> Ownership | None:
     """What the code that calls this model expects to happen to the caches it returns, if that is known."""
     change = family.milestones.returns_cache
-    if meaning := meaning_for(found.caller, change):
-        return meaning
+    if ownership := ownership_for(found.caller, change):
+        return ownership
     if found.release is None:
-        return Meaning.VALUE if family.host_returns_tuples else None
-    return Meaning.VALUE if found.release < change else Meaning.IN_PLACE if found.earliest >= change else None
+        return Ownership.VALUE if family.host_returns_tuples else None
+    return Ownership.VALUE if found.release < change else Ownership.IN_PLACE if found.earliest >= change else None
 
 
-def take(call: Call, found: Survey, given: Any, is_opaque: bool = False) -> Loan:
+def take(call: DecoderCall, found: Survey, given: Any, is_opaque: bool = False) -> CallersCache:
     """The cache that a decoder was given."""
     change, insists = call.family.milestones.returns_cache, found.caller is CURRENT
-    loan = Loan(given, meaning_of(call.family, found), change, call.fits, insists, is_opaque)
-    check_depth(len(loan.start), len(found.attentions))
-    return loan
+    callers = CallersCache(given, ownership_of(call.family, found), change, call.fits, insists, is_opaque)
+    check_depth(len(callers.start), len(found.attentions))
+    return callers
 
 
-def take_for_update(call: Call, found: Survey, given: Any) -> Loan:
+def take_for_update(call: DecoderCall, found: Survey, given: Any) -> CallersCache:
     """The same, for old code that updates a Cache in place."""
-    is_value = meaning_of(call.family, found) is Meaning.VALUE
+    is_value = ownership_of(call.family, found) is Ownership.VALUE
     knows_sliding = (found.release or OLDEST) >= history.PREFILLED_LAYERS and not is_value
     if given is None and knows_sliding and call.use_cache:
         made = DynamicCache(config=call.decoder.config)

@@ -9,7 +9,7 @@ import torch
 from kvcompat.caches.entries import shortened
 from kvcompat.caches.forms import evicted_from, is_bounded, reported_length, tensors_in
 from kvcompat.caches.pairs import PairCache, length_of
-from kvcompat.caches.token_log import recall, remember
+from kvcompat.caches.token_log import read_log, write_log
 from kvcompat.dating.origin import users_method
 from kvcompat.errors import CompatError
 from kvcompat.host import layers as host_layers
@@ -28,22 +28,22 @@ def crop(cache: Any, length: int) -> Any:
         raise CompatError(f"A {type(cache).__name__} is not a key-value cache, so it cannot be cropped.")
     if isinstance(cache, PairCache):
         cache.catch_up()
-    memory = recall(cache)
-    seen = memory.seen if memory else reported_length(cache)
+    log = read_log(cache)
+    seen = log.seen if log else reported_length(cache)
     if length >= seen:
-        if memory and length == seen:
-            remember(cache, memory.cropped(length))  # without the last generated token, which comes after them
+        if log and length == seen:
+            write_log(cache, log.cropped(length))  # without the last generated token, which comes after them
         return cache
-    cropped = cut(cache, length, seen, knows_layout=memory is not None)
-    if memory:
-        remember(cropped, memory.cropped(length))
+    cropped = cut(cache, length, seen, knows_layout=log is not None)
+    if log:
+        write_log(cropped, log.cropped(length))
     return cropped
 
 
 def cut(cache: Any, length: int, seen: int, knows_layout: bool = True) -> Any:
     """`crop`, for a caller that has counted the tokens. A layer that a failed step has reached may hold more."""
     if isinstance(cache, PairCache) and not slides(cache):
-        if has_own_state(cache):
+        if has_users_state(cache):
             raise _cannot(cache)
         cache.fill(_cut_slots(cache.slots, length, seen, knows_layout=False) if length else [], 0)
     elif isinstance(cache, tuple | list | torch.Tensor):
@@ -60,13 +60,13 @@ def cut(cache: Any, length: int, seen: int, knows_layout: bool = True) -> Any:
             raise CompatError(f"{type(cache).__name__}.crop left {reported_length(cache)} tokens, not {length}.")
     else:
         layers = host_layers.layers_of(cache)
-        if not all(layer.can_keep(length, seen) for layer in layers) or has_own_state(cache):
+        if not all(layer.can_keep(length, seen) for layer in layers) or has_users_state(cache):
             raise _cannot(cache)
         host_layers.keep(cache, layers, length, seen)
     return cache
 
 
-def has_own_state(cache: Any) -> bool:
+def has_users_state(cache: Any) -> bool:
     """Whether the user's code keeps tensors, such as scores, in the cache beside its keys and values."""
     if isinstance(cache, PairCache):
         return bool(tensors_in(cache.attached))

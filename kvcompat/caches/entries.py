@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kvcompat.dating.bytecode import needs_tensors, unpacks
-from kvcompat.dating.callers import is_outside
+from kvcompat.dating.callers import is_users_frame
 from kvcompat.host.cache import SlidError
 
 
@@ -28,7 +28,7 @@ class Entry(tuple[Any, ...]):
 
     def _one_by_one(self) -> Iterator[Any]:
         is_short = (
-            is_outside(frame := sys._getframe(1)) and any(it is None for it in self.long) and needs_tensors(frame)
+            is_users_frame(frame := sys._getframe(1)) and any(it is None for it in self.long) and needs_tensors(frame)
         )
         yield from shortened(self.long) if is_short else self.long
 

@@ -11,7 +11,7 @@ from kvcompat.host.cache import Cache, acts_as_cache, check_whole, is_plain, rea
 
 
 def is_pairs(cache: Any) -> bool:
-    """Whether this is a cache in one of the tuple era's forms."""
+    """Whether this is a cache in one of the tuple convention's forms."""
     return isinstance(cache, tuple | list | torch.Tensor | PairCache)
 
 
@@ -33,7 +33,7 @@ def slots_of(cache: Any) -> list[Slot]:
         return cache.slots
     if isinstance(cache, Cache) and not is_plain(cache):
         raise CompatError(
-            f"Tuple-era attention keeps its own keys and values, so it cannot use this {type(cache).__name__}. "
+            f"Tuple attention keeps its own keys and values, so it cannot use this {type(cache).__name__}. "
             "Pass no cache, tuples or an ordinary DynamicCache, and leave cache_implementation unset."
         )
     if not (isinstance(cache, Cache) or is_pairs(cache)) or (isinstance(cache, torch.Tensor) and cache.dim() < 2):

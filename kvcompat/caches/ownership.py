@@ -4,25 +4,25 @@ from collections.abc import Callable
 from typing import Any
 
 from kvcompat.caches.forms import slots_of
-from kvcompat.caches.pairs import Line, Meaning, PairCache, is_pair, length_of
+from kvcompat.caches.pairs import Line, Ownership, PairCache, is_pair, length_of
 from kvcompat.dating.dates import Date
 from kvcompat.errors import CompatError
 from kvcompat.history.releases import Release, before, spell
 from kvcompat.host.cache import Cache, is_plain, write_pairs
 
 
-def meaning_for(caller: Date, change: Release) -> Meaning | None:
+def ownership_for(caller: Date, change: Release) -> Ownership | None:
     """`change` is the first release in which the model returned a Cache."""
-    return Meaning.VALUE if caller.predates(change) else None if caller.may_predate(change) else Meaning.IN_PLACE
+    return Ownership.VALUE if caller.is_before(change) else None if caller.may_be_before(change) else Ownership.IN_PLACE
 
 
-class Loan:
+class CallersCache:
     """A caller's cache, for the length of one call."""
 
     def __init__(
         self,
         given: Any,
-        meaning: Meaning | None,
+        ownership: Ownership | None,
         change: Release,
         fits: Callable[[PairCache], bool],
         insists: bool = False,
@@ -30,7 +30,7 @@ class Loan:
     ) -> None:
         """`fits` says whether the rest of the call makes sense with a cache of that length.
 
-        A caller that `insists` has named the cache as only current code does, so its `meaning` beats the cache's own.
+        A caller that `insists` has named the cache as only current code does, so its `ownership` beats the cache's own.
         An opaque cache is one that pairs cannot stand in for. The model gets it as it is.
         """
         self.given, self.is_opaque = given, is_opaque
@@ -38,23 +38,23 @@ class Loan:
         #: What the call starts from. It may be the caller's own object, so it is only to be read.
         self.start = given if isinstance(given, PairCache) else PairCache(() if is_opaque else slots_of(given))
         if not isinstance(given, PairCache):
-            by_form = Meaning.IN_PLACE if isinstance(given, Cache) else Meaning.VALUE
-            self.meaning = meaning if given is None else by_form
+            by_form = Ownership.IN_PLACE if isinstance(given, Cache) else Ownership.VALUE
+            self.ownership = ownership if given is None else by_form
             return
-        self.meaning = meaning if insists else given.meaning or meaning
+        self.ownership = ownership if insists else given.ownership or ownership
         if given.line is not None and given.is_stale:
             latest = given.line.latest
-            if self.meaning is None:
+            if self.ownership is None:
                 if fits(self.start) == fits(latest):
                     raise CompatError(_ambiguous(change))
-                self.meaning = Meaning.IN_PLACE if fits(latest) else Meaning.VALUE
-            if self.meaning is Meaning.IN_PLACE:
+                self.ownership = Ownership.IN_PLACE if fits(latest) else Ownership.VALUE
+            if self.ownership is Ownership.IN_PLACE:
                 self.start = latest
 
     def working(self) -> Any:
         """The object for code that updates a Cache: the caller's own, unless that has to stay as it is."""
         given = self.given
-        if self.is_opaque or (self.meaning is Meaning.IN_PLACE and (self.start is given or is_plain(given))):
+        if self.is_opaque or (self.ownership is Ownership.IN_PLACE and (self.start is given or is_plain(given))):
             return given
         self._fork = self.start.fork()
         return self._fork
@@ -68,12 +68,12 @@ class Loan:
             self._fork.take_over(result)
             result = self._fork
         if isinstance(given, PairCache):
-            given.meaning = self.meaning
-            if self.meaning is Meaning.IN_PLACE:
+            given.ownership = self.ownership
+            if self.ownership is Ownership.IN_PLACE:
                 given.line = None
                 given.take_over(result)
                 return given.exported()
-            if self.meaning is None:
+            if self.ownership is None:
                 line = given.line = given.line or Line(given.turn, result)
                 line.turn, line.latest = line.turn + 1, result.fork(shares_layers=True)
                 result.line, result.turn = line, line.turn
@@ -88,7 +88,7 @@ class Loan:
                 )
             write_pairs(given, [(slot[0], slot[1]) for slot in slots], result.evicted + length_of(slots[0]))
             return given
-        result.meaning = self.meaning
+        result.ownership = self.ownership
         return result.exported()
 
 

@@ -29,15 +29,15 @@ Slot = Any
 
 # Set on the first layer's keys, so that the count survives in plain tuples and in caches that the caller built.
 _EVICTED = "_kvcompat_evicted"
-#: Where `caches.memory` keeps its record.
-MEMORY = "_kvcompat_memory"
+#: Where `token_log` keeps its record.
+TOKEN_LOG = "_kvcompat_memory"
 #: The `written_for` that `patch` was given for the model that a cache has been through.
 WRITTEN_FOR = "_kvcompat_written_for"
 _CONTENTS = {"_held", "evicted", "is_hosts", *STORAGE}
-_OWN_NAMES = {*vars(DynamicCache()), *_CONTENTS, "meaning", "line", "turn", MEMORY, WRITTEN_FOR}
+_OWN_NAMES = {*vars(DynamicCache()), *_CONTENTS, "ownership", "line", "turn", TOKEN_LOG, WRITTEN_FOR}
 
 
-class Meaning(Enum):
+class Ownership(Enum):
     """What a model does to a cache that it is given."""
 
     VALUE = auto()  # leaves it alone, and returns a new one
@@ -86,7 +86,7 @@ def _for_host(slot: Slot) -> Pair:
 class PairCache(DynamicCache):
     """A `DynamicCache` that also indexes, slices and unpacks like the tuple of pairs that models once returned."""
 
-    meaning: Meaning | None = None
+    ownership: Ownership | None = None
     line: Line | None = None
     turn = evicted = 0
     #: Whether it holds just what stock attention put into one of the host's caches, sliding layers included.
@@ -110,7 +110,7 @@ class PairCache(DynamicCache):
 
     def _recast(self, cls: Any, *dropped: str, shares_layers: bool = False) -> Any:
         twin = recast(self, cls, shares_layers)
-        for name in ("meaning", "line", "turn", MEMORY, *dropped):
+        for name in ("ownership", "line", "turn", TOKEN_LOG, *dropped):
             twin.__dict__.pop(name, None)
         return twin
 
@@ -135,7 +135,7 @@ class PairCache(DynamicCache):
     def working_copy(self) -> "PairCache":
         """One that a model updates in place, and that nobody else holds."""
         cache = self.fork()
-        cache.meaning = Meaning.IN_PLACE
+        cache.ownership = Ownership.IN_PLACE
         return cache
 
     def take_over(self, other: "PairCache") -> None:
@@ -179,7 +179,7 @@ class PairCache(DynamicCache):
     def catch_up(self) -> None:
         """Become what updating in place would have made of it."""
         if self.line is not None and self.is_stale:
-            line, self.line, self.meaning = self.line, None, Meaning.IN_PLACE
+            line, self.line, self.ownership = self.line, None, Ownership.IN_PLACE
             self.take_over(line.latest)
 
     def exported(self) -> Any:
@@ -193,7 +193,7 @@ class PairCache(DynamicCache):
 
     def __iter__(self) -> Iterator[Slot]:
         """The user's code gets the form of its date, unless this cache stands for tuples."""
-        if self.is_hosts and self.meaning is not Meaning.VALUE and not home(asking_frame()).startswith("kvcompat."):
+        if self.is_hosts and self.ownership is not Ownership.VALUE and not home(asking_frame()).startswith("kvcompat."):
             return super().__iter__()
         return iter(self.slots)
 
@@ -210,7 +210,7 @@ class PairCache(DynamicCache):
     def to_legacy_cache(self) -> tuple[Slot, ...]:
         return self[:]
 
-    # The Cache's side. Code that got tuples cannot be calling these, so they also settle a doubt about the meaning.
+    # The Cache's side. Code that got tuples cannot be calling these, so they also settle a doubt about its ownership.
 
     def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
         self.catch_up()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvcompat.caches.forms import reported_length
-from kvcompat.caches.pairs import MEMORY, PairCache
+from kvcompat.caches.pairs import TOKEN_LOG, PairCache
 from kvcompat.dating.callers import passing_along
 from kvcompat.host.cache import DynamicCache, acts_as_cache, read_pairs
 from kvcompat.patching import journal
@@ -21,7 +21,7 @@ _MOST_PIECES = 16
 
 
 @dataclass(frozen=True)
-class Memory:
+class TokenLog:
     #: [rows, columns] when joined. They are kept apart so that a step need not copy the whole history.
     pieces: tuple[torch.Tensor, ...]
     #: The columns that went through the model. Those after them, such as the last generated token, are pending.
@@ -30,7 +30,7 @@ class Memory:
     offset: torch.Tensor | None = None
 
     @classmethod
-    def blank(cls, rows: int, seen: int, device: torch.device) -> "Memory":
+    def blank(cls, rows: int, seen: int, device: torch.device) -> "TokenLog":
         return cls((torch.full((rows, seen), UNKNOWN, device=device),), seen)
 
     @property
@@ -41,27 +41,27 @@ class Memory:
     def rows(self) -> int:
         return len(self.pieces[0])
 
-    def cropped(self, length: int) -> "Memory":
+    def cropped(self, length: int) -> "TokenLog":
         tokens = self.tokens[:, :length]
         offset = None if self.offset is None else self.offset * (tokens != PAD).any(dim=1).to(self.offset)
-        return Memory((tokens,), length, offset)
+        return TokenLog((tokens,), length, offset)
 
-    def extended(self, tokens: torch.Tensor) -> "Memory":
+    def extended(self, tokens: torch.Tensor) -> "TokenLog":
         """After a step that was fed these, in place of whatever was pending."""
         is_tidy = len(self.pieces) < _MOST_PIECES and sum([piece.shape[1] for piece in self.pieces]) == self.seen
         pieces = self.pieces if is_tidy else self.cropped(self.seen).pieces
-        return Memory((*pieces, tokens.to(pieces[0].device)), self.seen + tokens.shape[1], self.offset)
+        return TokenLog((*pieces, tokens.to(pieces[0].device)), self.seen + tokens.shape[1], self.offset)
 
-    def with_rows(self, rows: Any) -> "Memory":
+    def with_rows(self, rows: Any) -> "TokenLog":
         rows = torch.as_tensor(rows).to(self.pieces[0].device)
-        return Memory((self.tokens[rows],), self.seen, None if self.offset is None else self.offset[rows])
+        return TokenLog((self.tokens[rows],), self.seen, None if self.offset is None else self.offset[rows])
 
-    def repeated(self, times: int) -> "Memory":
+    def repeated(self, times: int) -> "TokenLog":
         return self.with_rows(torch.arange(self.rows).repeat_interleave(times))
 
 
 def encode(ids: torch.Tensor | None, embeddings: torch.Tensor | None, mask: Any) -> torch.Tensor:
-    """An input as a memory holds it. The mask may cover earlier tokens too."""
+    """An input as a token log holds it. The mask may cover earlier tokens too."""
     if ids is None:
         assert embeddings is not None
         tokens = torch.full(embeddings.shape[:2], UNKNOWN, device=embeddings.device)
@@ -78,8 +78,8 @@ def decode(tokens: torch.Tensor, filler: int) -> torch.Tensor:
 
 
 def tokens_seen(cache: Any) -> int:
-    memory = recall(cache)
-    return memory.seen if memory else reported_length(cache)
+    log = read_log(cache)
+    return log.seen if log else reported_length(cache)
 
 
 def _layers(cache: Any) -> Any:
@@ -104,58 +104,58 @@ def _last_entry(layers: Any) -> torch.Tensor | None:
     return layers[-1][1][..., -1:, :].detach().clone() if layers and layers[-1] else None
 
 
-def remember(cache: Any, memory: Memory | None) -> None:
+def write_log(cache: Any, log: TokenLog | None) -> None:
     """It is kept on the first key tensor too, so that it follows the cache into plain tuples and back.
 
-    The note is saved with the cache, so its keys are a stored format, and it holds only tensors and numbers.
+    The log is saved with the cache, so its keys are a stored format, and it holds only tensors and numbers.
     """
     layers = _layers(cache)
-    note = memory and {**vars(memory), "length": reported_length(cache)}
+    stored = log and {**vars(log), "length": reported_length(cache)}
     if (anchor := _first_tensor(layers)) is not None:
-        vars(anchor)[MEMORY] = note
+        vars(anchor)[TOKEN_LOG] = stored
     if acts_as_cache(cache):
         _follow(type(cache))
         last = _last_entry(layers) if type(cache) is DynamicCache else None
-        vars(cache)[MEMORY] = note and {**note, "last": last}
+        vars(cache)[TOKEN_LOG] = stored and {**stored, "last": last}
 
 
-def recall(cache: Any) -> Memory | None:
+def read_log(cache: Any) -> TokenLog | None:
     layers = _layers(cache)
-    note = anchored = getattr(_first_tensor(layers), MEMORY, None)
-    if note is None and not isinstance(cache, PairCache):
-        note = getattr(cache, MEMORY, None)
-    if note is None:
+    stored = anchored = getattr(_first_tensor(layers), TOKEN_LOG, None)
+    if stored is None and not isinstance(cache, PairCache):
+        stored = getattr(cache, TOKEN_LOG, None)
+    if stored is None:
         return None
-    memory = Memory(note["pieces"], note["seen"], note["offset"])
-    if note is anchored:
-        return memory
+    log = TokenLog(stored["pieces"], stored["seen"], stored["offset"])
+    if stored is anchored:
+        return log
     length = reported_length(cache)
-    last, now = note.get("last"), _last_entry(layers) if length else None
+    last, now = stored.get("last"), _last_entry(layers) if length else None
     if last is None or now is None:
-        return memory if length == note["length"] else None
+        return log if length == stored["length"] else None
     # The caller has replaced the tensors. If the newest entry is still there, what is gone was evicted.
     if last.shape == now.shape and torch.equal(last.to(now), now):
-        return memory
-    if memory.rows == len(now) == 1 and length <= note["length"] == memory.seen:
-        return memory if length == memory.seen else memory.cropped(length)
+        return log
+    if log.rows == len(now) == 1 and length <= stored["length"] == log.seen:
+        return log if length == log.seen else log.cropped(length)
     return None
 
 
-def _after_crop(memory: Memory, dropped: int, length: Any = None) -> Memory:
-    return memory.cropped(max(memory.seen - dropped, 0)) if dropped or length == memory.seen else memory
+def _after_crop(log: TokenLog, dropped: int, length: Any = None) -> TokenLog:
+    return log.cropped(max(log.seen - dropped, 0)) if dropped or length == log.seen else log
 
 
-_CHANGES: dict[str, Callable[..., Memory]] = {
+_CHANGES: dict[str, Callable[..., TokenLog]] = {
     "crop": _after_crop,
-    "reorder_cache": lambda memory, _, beam_idx: memory.with_rows(beam_idx),
-    "batch_select_indices": lambda memory, _, indices: memory.with_rows(indices),
-    "batch_repeat_interleave": lambda memory, _, repeats: memory.repeated(repeats),
+    "reorder_cache": lambda log, _, beam_idx: log.with_rows(beam_idx),
+    "batch_select_indices": lambda log, _, indices: log.with_rows(indices),
+    "batch_repeat_interleave": lambda log, _, repeats: log.repeated(repeats),
 }
 _followed: set[type] = set()
 
 
 def _follow(cls: type) -> None:
-    """Make a class's own methods change its memory as they change its tensors."""
+    """Make a class's own methods change its token log as they change its tensors."""
     if cls in _followed:
         return
     _followed.add(cls)
@@ -165,16 +165,16 @@ def _follow(cls: type) -> None:
             journal.wrap(cls, name, partial(_following, change))
 
 
-def _following(change: Callable[..., Memory], original: Callable[..., Any]) -> Callable[..., Any]:
+def _following(change: Callable[..., TokenLog], original: Callable[..., Any]) -> Callable[..., Any]:
     def method(cache: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(cache, PairCache):
             cache.catch_up()
-        memory = recall(cache)
-        if memory is None:
+        log = read_log(cache)
+        if log is None:
             return original(cache, *args, **kwargs)
         before = reported_length(cache)
         result = original(cache, *args, **kwargs)
-        remember(cache, change(memory, before - reported_length(cache), *args, *kwargs.values()))
+        write_log(cache, change(log, before - reported_length(cache), *args, *kwargs.values()))
         return result
 
     return passing_along(original.__name__, method)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from kvcompat.cli.recording import Call
+from kvcompat.cli.recording import RecordedCall
 from kvcompat.cli.verdict import Difference
 
 EXPLANATIONS = {
@@ -30,12 +30,12 @@ def blame(difference: Difference, cause: str) -> Difference:
     return replace(difference, cause=cause, explanation=EXPLANATIONS[cause])
 
 
-def of_length(old: Call | None, new: Call | None) -> Difference:
+def of_length(old: RecordedCall | None, new: RecordedCall | None) -> Difference:
     first, second = ("another call" if call else "no further call" for call in (old, new))
     return blame(Difference("whether it is made", first, second), "number of calls")
 
 
-def of_tokens(found: Difference, old: Call, new: Call, tie: Difference | None) -> Difference:
+def of_tokens(found: Difference, old: RecordedCall, new: RecordedCall, tie: Difference | None) -> Difference:
     if tie:
         return tie
     if not old.continues or (old.tokens and new.tokens and {len(old.tokens[0]), len(new.tokens[0])} != {1}):
@@ -43,7 +43,9 @@ def of_tokens(found: Difference, old: Call, new: Call, tie: Difference | None) -
     return blame(found, "decoding" if old.generator == new.generator else "sampling")
 
 
-def of_logits(found: Difference, old: Call, new: Call, deviation: float, tolerance: float) -> Difference:
+def of_logits(
+    found: Difference, old: RecordedCall, new: RecordedCall, deviation: float, tolerance: float
+) -> Difference:
     if math.isnan(deviation):
         return blame(found, "not a number")
     if old.computed_in != new.computed_in and old.dtype == "float32":  # autocast; in half precision, logits are upcast
@@ -62,7 +64,7 @@ def of_logits(found: Difference, old: Call, new: Call, deviation: float, toleran
     return blame(found, "rounding" if deviation < 4 * tolerance else "computation")
 
 
-def changed_layer(old: Call, new: Call, tolerance: float) -> int | None:
+def changed_layer(old: RecordedCall, new: RecordedCall, tolerance: float) -> int | None:
     """The first layer that is given other keys or values."""
     layers = enumerate(zip(old.contents, new.contents, strict=False))
     return next((layer for layer, sums in layers if any(_changes(*sums, tolerance))), None)
@@ -73,7 +75,7 @@ def _changes(old: list[float], new: list[float], tolerance: float) -> list[bool]
     return [not math.isclose(*sums, rel_tol=1e-4, abs_tol=slack) for sums in zip(old, new, strict=False)]
 
 
-def _positions(call: Call) -> list[list[int]]:
+def _positions(call: RecordedCall) -> list[list[int]]:
     """Those given, or else those that most models would take."""
     start = call.given[0] if call.given else 0
     return call.positions or [list(range(start, start + len(row))) for row in call.tokens or ()]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kvcompat.cli import causes, logits
-from kvcompat.cli.recording import Call, Recording, Scores, side_by_side
+from kvcompat.cli.recording import RecordedCall, Recording, Scores, side_by_side
 from kvcompat.cli.verdict import Difference, Outcome, Verdict
 from kvcompat.errors import CompatError
 
@@ -43,7 +43,7 @@ class Comparison:
         #: Set if the last call's logits agree and yet rank another token first.
         self.tie: Difference | None = None
 
-    def add(self, old: Call | None, new: Call | None) -> Difference | None:
+    def add(self, old: RecordedCall | None, new: RecordedCall | None) -> Difference | None:
         number, either = self.verdict.calls + 1, old or new
         assert either is not None
         if self.tie and not (old and new and old.continues):
@@ -60,7 +60,7 @@ class Comparison:
         self._generator = either.generator
         return None
 
-    def _inputs(self, old: Call, new: Call) -> Difference | None:
+    def _inputs(self, old: RecordedCall, new: RecordedCall) -> Difference | None:
         if old.dtype != new.dtype:
             return causes.blame(Difference("dtype", str(old.dtype), str(new.dtype)), "dtype")
         for what, first, second in (
@@ -75,7 +75,7 @@ class Comparison:
             return causes.blame(_first_unequal("positions", *rows), "positions")
         return None
 
-    def _results(self, old: Call, new: Call, number: int) -> Difference | None:
+    def _results(self, old: RecordedCall, new: RecordedCall, number: int) -> Difference | None:
         self.tie = None
         if (old.error is None) != (new.error is None):
             return causes.blame(Difference("its outcome", old.error or "returned", new.error or "returned"), "error")
@@ -114,7 +114,7 @@ class Comparison:
             return causes.blame(Difference("its loss", str(old.loss), str(new.loss)), "loss")
         return None
 
-    def _tolerance_for(self, old: Call, new: Call) -> float:
+    def _tolerance_for(self, old: RecordedCall, new: RecordedCall) -> float:
         """By the old run's precision alone, so that the new one cannot loosen it."""
         natural = max(TOLERANCES.get(dtype or "", FULL_PRECISION) for dtype in (old.dtype, *old.computed_in))
         if self._was_exact and causes.changed_layer(old, new, FULL_PRECISION) is not None:
@@ -124,7 +124,7 @@ class Comparison:
         return tolerance
 
 
-def _positions(old: Call, new: Call) -> Iterator[tuple[str, Scores | None, Scores | None, bool]]:
+def _positions(old: RecordedCall, new: RecordedCall) -> Iterator[tuple[str, Scores | None, Scores | None, bool]]:
     """Counted from the end, since newer releases have `generate` ask only for the last."""
     for row, (firsts, seconds) in enumerate(zip(old.scores, new.scores, strict=True)):
         for index in range(-min(len(firsts), len(seconds)), 0):

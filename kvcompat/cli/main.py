@@ -9,7 +9,7 @@ from kvcompat.cli.processes import say
 from kvcompat.cli.program import Program
 from kvcompat.cli.run import run
 from kvcompat.cli.verdict import Outcome, Verdict
-from kvcompat.cli.verify import Options, verify
+from kvcompat.cli.verify import VerifyOptions, verify
 from kvcompat.errors import CompatError
 
 _PROGRAM = "[options] (SCRIPT | -m MODULE | COMMAND) [ARGS ...]"
@@ -105,7 +105,7 @@ def _run(args: argparse.Namespace) -> int:
 
 def _verify(args: argparse.Namespace) -> int:
     try:
-        options = Options(args.against, args.python, args.extras, args.migrated, args.tolerance)
+        options = VerifyOptions(args.against, args.python, args.extras, args.migrated, args.tolerance)
         verdict = verify(Program.named(args.module, args.words), options)
     except (CompatError, OSError) as error:
         verdict = Verdict(Outcome.NOT_COMPARED, reason=str(error))

@@ -10,7 +10,7 @@ from pathlib import Path
 from kvcompat.errors import CompatError
 
 
-class Kind(Enum):
+class ProgramKind(Enum):
     SCRIPT = auto()
     MODULE = auto()
     COMMAND = auto()  # a launcher, such as torchrun or bash
@@ -18,7 +18,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True)
 class Program:
-    kind: Kind
+    kind: ProgramKind
     name: str
     arguments: tuple[str, ...]
 
@@ -30,23 +30,23 @@ class Program:
             raise CompatError("Name a script, or a module after -m.")
         name, arguments = words[0], tuple(words[1:])
         if module is not None:
-            return cls(Kind.MODULE, name, arguments)
+            return cls(ProgramKind.MODULE, name, arguments)
         if shutil.which(name) and not os.path.isfile(name):
-            return cls(Kind.COMMAND, name, arguments)
+            return cls(ProgramKind.COMMAND, name, arguments)
         if name != "-" and not os.path.exists(name):
             raise CompatError(f"There is no file or command named {name!r}.")
-        return cls(Kind.SCRIPT, name, arguments)
+        return cls(ProgramKind.SCRIPT, name, arguments)
 
     def command(self, python: str = sys.executable) -> list[str]:
-        start = {Kind.SCRIPT: [python], Kind.MODULE: [python, "-m"], Kind.COMMAND: []}[self.kind]
+        start = {ProgramKind.SCRIPT: [python], ProgramKind.MODULE: [python, "-m"], ProgramKind.COMMAND: []}[self.kind]
         return [*start, self.name, *self.arguments]
 
     @property
     def script(self) -> str | None:
         """The script, or the one that a launcher is given."""
-        if self.kind is Kind.SCRIPT:
+        if self.kind is ProgramKind.SCRIPT:
             return self.name
-        is_launcher = self.kind is Kind.COMMAND or self.name.startswith(("torch.", "accelerate."))
+        is_launcher = self.kind is ProgramKind.COMMAND or self.name.startswith(("torch.", "accelerate."))
         scripts = (word for word in self.arguments if word.endswith((".py", ".sh")) and os.path.isfile(word))
         return next(scripts, None) if is_launcher else None
 
@@ -57,6 +57,6 @@ class Program:
         return [script if script.is_dir() else script.parent, Path.cwd()]
 
     def with_script(self, path: Path) -> "Program":
-        if self.kind is Kind.SCRIPT:
+        if self.kind is ProgramKind.SCRIPT:
             return replace(self, name=str(path))
         return replace(self, arguments=tuple(str(path) if word == self.script else word for word in self.arguments))

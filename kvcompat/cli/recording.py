@@ -17,7 +17,7 @@ Scores = tuple[list[int], list[float], float, float]
 
 
 @dataclass
-class Call:
+class RecordedCall:
     """One call of a model or, if it has `generated`, the end of a `generate`."""
 
     release: str
@@ -52,17 +52,17 @@ class Recording:
     def __init__(self, folder: Path, release: str, title: str) -> None:
         self.files, self.release, self.title = sorted(folder.iterdir()), release, title
 
-    def read(self, path: Path, offset: int = 0) -> Iterator[tuple[int, Call]]:
+    def read(self, path: Path, offset: int = 0) -> Iterator[tuple[int, RecordedCall]]:
         """Each call from this place in a file, with its own place."""
         with path.open("rb") as file:
             file.seek(offset)
             for line in file:
                 if not line.endswith(b"\n"):
                     raise CompatError(f"A process was cut off during the run on {self.title}.")
-                yield offset, self._check(Call(**json.loads(line)))
+                yield offset, self._check(RecordedCall(**json.loads(line)))
                 offset += len(line)
 
-    def _check(self, call: Call) -> Call:
+    def _check(self, call: RecordedCall) -> RecordedCall:
         if call.fault:
             raise CompatError(f"A call could not be recorded on {self.title}:\n{call.fault.strip()}")
         if call.release != self.release and parse(call.release) != parse(self.release):
@@ -85,10 +85,10 @@ class Sequence(NamedTuple):
     length: int
 
 
-def side_by_side(old: Recording, new: Recording) -> Iterator[tuple[Call | None, Call | None]]:
+def side_by_side(old: Recording, new: Recording) -> Iterator[tuple[RecordedCall | None, RecordedCall | None]]:
     """Every call of both runs, once, beside its counterpart if it has one."""
 
-    def calls(recording: Recording, sequence: Sequence | None) -> Iterator[Call]:
+    def calls(recording: Recording, sequence: Sequence | None) -> Iterator[RecordedCall]:
         if sequence:
             yield from (call for _, call in islice(recording.read(sequence.path, sequence.offset), sequence.length))
 
@@ -104,7 +104,9 @@ def side_by_side(old: Recording, new: Recording) -> Iterator[tuple[Call | None, 
         yield from _in_step(calls(old, first), calls(new, second))
 
 
-def _in_step(olds: Iterator[Call], news: Iterator[Call]) -> Iterator[tuple[Call | None, Call | None]]:
+def _in_step(
+    olds: Iterator[RecordedCall], news: Iterator[RecordedCall]
+) -> Iterator[tuple[RecordedCall | None, RecordedCall | None]]:
     """One run alone may go through `generate`, as when the bridge stands in for an old decoding loop."""
     old, new = next(olds, None), next(news, None)
     while old or new:

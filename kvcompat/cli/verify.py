@@ -26,7 +26,7 @@ _DEFAULTS = {"PYTHONHASHSEED": "0", "TORCHDYNAMO_DISABLE": "1"}  # a compiled ca
 
 
 @dataclass
-class Run:
+class ProgramRun:
     program: Program
     python: str
     release: str
@@ -57,7 +57,7 @@ class Run:
 
 
 @dataclass
-class Options:
+class VerifyOptions:
     against: str | None
     python: str | None
     extras: list[str]
@@ -65,7 +65,7 @@ class Options:
     tolerance: float | None
 
 
-def verify(program: Program, options: Options) -> Verdict:
+def verify(program: Program, options: VerifyOptions) -> Verdict:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children and drafts are cleared away
     if hasattr(signal, "SIGTTIN"):  # or reading a terminal would suspend a background job
         signal.signal(signal.SIGTTIN, signal.SIG_IGN)
@@ -75,17 +75,17 @@ def verify(program: Program, options: Options) -> Verdict:
     twin = _migrated(program, Path(options.migrated)) if options.migrated is not None else None  # before any build
     old = _old_run(program, options)
     if twin:
-        new = Run(twin[0], sys.executable, release, "migrated", twin[1])
+        new = ProgramRun(twin[0], sys.executable, release, "migrated", twin[1])
     else:
         settings = {Setting.BRIDGE: "1", Setting.WRITTEN_FOR: json.dumps([old.release])}
-        new = Run(program, sys.executable, release, "through kvcompat", settings)
+        new = ProgramRun(program, sys.executable, release, "through kvcompat", settings)
     source = SharedInput()
     with tempfile.TemporaryDirectory(prefix="kvcompat-") as scratch:
         recordings = old.record(Path(scratch, "old"), source), new.record(Path(scratch, "new"), source)
         return compare(*recordings, options.tolerance)
 
 
-def _old_run(program: Program, options: Options) -> Run:
+def _old_run(program: Program, options: VerifyOptions) -> ProgramRun:
     against = options.against
     if against is not None:
         parse(against)
@@ -95,7 +95,7 @@ def _old_run(program: Program, options: Options) -> Run:
         release = environments.release_of(python)
         if against and Version(release).release[: len(Version(against).release)] != Version(against).release:
             raise CompatError(f"{python} has transformers {release}, not {against}.")
-        return Run(program, python, release, "bare", settings)
+        return ProgramRun(program, python, release, "bare", settings)
     if against is None:
         pin = find_pin(program.folders)
         if pin is None:
@@ -105,7 +105,7 @@ def _old_run(program: Program, options: Options) -> Run:
     release = str(Version(against))
     release += ".0" * (2 - release.count("."))
     settings |= environments.settings_for(release, options.extras)
-    return Run(program, sys.executable, release, "bare", settings)
+    return ProgramRun(program, sys.executable, release, "bare", settings)
 
 
 def _interpreter(name: str) -> str:

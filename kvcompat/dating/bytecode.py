@@ -16,7 +16,7 @@ _VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME", "LOAD_GLOBAL")
 _ALIASES = {"LOAD_SMALL_INT": "LOAD_CONST", "LOAD_METHOD": "LOAD_ATTR"}
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     name: str
     value: Any
     offset: int
@@ -26,12 +26,12 @@ class Step(NamedTuple):
     keywords: tuple[str, ...] = ()
 
 
-Steps = Sequence[Step]
+Instructions = Sequence[Instruction]
 
 
 @lru_cache(maxsize=512)
-def steps_of(code: CodeType) -> list[Step]:
-    steps: list[Step] = []
+def steps_of(code: CodeType) -> list[Instruction]:
+    steps: list[Instruction] = []
     keywords, owed = (), 0
     for it in dis.get_instructions(code):
         name, pushes = _ALIASES.get(it.opname, it.opname), owed + dis.stack_effect(it.opcode, it.arg, jump=False)
@@ -42,17 +42,19 @@ def steps_of(code: CodeType) -> list[Step]:
         elif "_FAST" in name and isinstance(it.argval, tuple):  # two in one, if they are on one line
             kinds = [kind for kind in name.split("_") if kind in ("LOAD", "STORE")]
             pairs = zip(kinds, it.argval, strict=True)
-            steps += [Step(f"{kind}_FAST", value, it.offset, 1 if kind == "LOAD" else -1) for kind, value in pairs]
+            steps += [
+                Instruction(f"{kind}_FAST", value, it.offset, 1 if kind == "LOAD" else -1) for kind, value in pairs
+            ]
         else:
             if name in ("CALL_KW", "CALL_FUNCTION_KW"):
                 keywords, pushes = steps.pop().value, pushes + 1
             name = "BINARY_SUBSCR" if it.argrepr == "[]" and name == "BINARY_OP" else name
-            steps.append(Step(name, it.argval, it.offset, pushes, keywords))
+            steps.append(Instruction(name, it.argval, it.offset, pushes, keywords))
             keywords, owed = (), 0
     return steps
 
 
-def step_at(frame: FrameType) -> tuple[Steps, int]:
+def step_at(frame: FrameType) -> tuple[Instructions, int]:
     """The steps of a frame's code, and the place of the one that it is waiting in."""
     steps = steps_of(frame.f_code)
     place = max(index for index, step in enumerate(steps) if step.offset <= frame.f_lasti)
@@ -60,25 +62,25 @@ def step_at(frame: FrameType) -> tuple[Steps, int]:
     return steps, place + is_precall
 
 
-def loaded(step: Step) -> Any:
+def loaded(step: Instruction) -> Any:
     """The variable that a step loads, or None."""
     return step.value if step.name.startswith(_VARIABLE_LOADS) else None
 
 
-def stored(step: Step) -> Any:
+def stored(step: Instruction) -> Any:
     return step.value if step.name in ("STORE_FAST", "STORE_DEREF", "STORE_NAME", "STORE_GLOBAL") else None
 
 
-def is_subscript(step: Step) -> bool:
+def is_subscript(step: Instruction) -> bool:
     return step.name == "BINARY_SUBSCR"
 
 
-def is_long_call(step: Step, arguments: int = 3) -> bool:
+def is_long_call(step: Instruction, arguments: int = 3) -> bool:
     """Whether it has as many arguments as a layer's or an attention module's."""
     return step.name == "CALL_FUNCTION_EX" or (step.name.startswith("CALL") and (step.value or 0) >= arguments)
 
 
-def callee(steps: Steps, call: int) -> str:
+def callee(steps: Instructions, call: int) -> str:
     """The last name that was loaded before the first argument of a call."""
     arguments = 0
     for step in reversed(steps[:call]):
@@ -89,16 +91,16 @@ def callee(steps: Steps, call: int) -> str:
     return ""
 
 
-def uses_of(steps: Steps, variables: Container[str]) -> list[int]:
+def uses_of(steps: Instructions, variables: Container[str]) -> list[int]:
     return [index for index, step in enumerate(steps) if loaded(step) in variables]
 
 
-def with_aliases(steps: Steps, variables: set[str]) -> set[str]:
+def with_aliases(steps: Instructions, variables: set[str]) -> set[str]:
     """Those too that are given the value of one of these."""
     return variables | {name for index in uses_of(steps, variables) if (name := stored(steps[index + 1]))}
 
 
-def bound_to_keys(steps: Steps, keys: Container[str]) -> set[str]:
+def bound_to_keys(steps: Instructions, keys: Container[str]) -> set[str]:
     """The variables that are given `mapping[key]`, `mapping.get(key, ...)` or the like."""
     found = set()
     for place, step in enumerate(steps):
@@ -109,16 +111,16 @@ def bound_to_keys(steps: Steps, keys: Container[str]) -> set[str]:
     return found - {None}
 
 
-def alike_for_two(steps: Steps) -> list[Steps]:
+def alike_for_two(steps: Instructions) -> list[Instructions]:
     """The first two steps that are applied to each of several variables in turn, as they are to cosines and sines."""
     applied = defaultdict(set)
     for place, step in enumerate(steps):
         if step.name.startswith("LOAD_FAST"):
-            applied[tuple(Step(it.name, it.value, 0) for it in steps[place + 1 : place + 3])].add(step.value)
+            applied[tuple(Instruction(it.name, it.value, 0) for it in steps[place + 1 : place + 3])].add(step.value)
     return [treatment for treatment, variables in applied.items() if len(variables) > 1]
 
 
-def index_after(steps: Steps, place: int) -> Steps | None:
+def index_after(steps: Instructions, place: int) -> Instructions | None:
     """If the value of the step at `place` is subscripted, the steps that compute the index."""
     height = 0
     for end in range(place + 1, len(steps)):
@@ -131,27 +133,27 @@ def index_after(steps: Steps, place: int) -> Steps | None:
     return None
 
 
-def indexes(steps: Steps, variables: Container[str]) -> Iterator[Steps]:
+def indexes(steps: Instructions, variables: Container[str]) -> Iterator[Instructions]:
     """Each index that is applied to one of these."""
     return filter(None, (index_after(steps, place) for place in uses_of(steps, variables)))
 
 
-def constants(steps: Steps) -> list[Any]:
+def constants(steps: Instructions) -> list[Any]:
     """With those of a slice, which later Pythons fold into one, spelled out."""
     values = (step.value for step in steps if step.name == "LOAD_CONST")
     return [part for it in values for part in ((it.start, it.stop) if isinstance(it, slice) else (it,))]
 
 
-def _asks(steps: Steps, uses: list[int]) -> bool:
+def _asks(steps: Instructions, uses: list[int]) -> bool:
     return any(step.value in ("isinstance", "is_tensor", "type") for index in uses for step in steps[index - 2 : index])
 
 
-def _takes(steps: Steps, place: int, *index: Any) -> bool:
+def _takes(steps: Instructions, place: int, *index: Any) -> bool:
     found = index_after(steps, place)
     return found is not None and not any(map(loaded, found)) and constants(found) == [*index]
 
 
-def keeps_first(steps: Steps, call: int) -> bool:
+def keeps_first(steps: Instructions, call: int) -> bool:
     """Whether the result of the step at `call` is unpacked, or only read as `result[0]` and `result[1:]`."""
     following = steps[call + 1]
     if following.name.startswith("UNPACK_") or _takes(steps, call, 0):
@@ -161,7 +163,7 @@ def keeps_first(steps: Steps, call: int) -> bool:
     return any(firsts) and all(first or _takes(steps, it, 1, None) for first, it in zip(firsts, uses, strict=True))
 
 
-def indexes_layer_results(steps: Steps) -> bool | None:
+def indexes_layer_results(steps: Instructions) -> bool | None:
     """Whether a model's forward reads item 0 of what its layers return. None if it asks, or has no such call."""
     calls = [index for index, step in enumerate(steps) if is_long_call(step, _LAYER_ARGUMENTS)]
     uses = uses_of(steps, {stored(steps[index + 1]) for index in calls} - {None})

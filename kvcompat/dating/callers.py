@@ -32,7 +32,7 @@ def home(frame: FrameType) -> str:
     return frame.f_globals.get("__name__") or ""
 
 
-def is_outside(frame: FrameType) -> bool:
+def is_users_frame(frame: FrameType) -> bool:
     """Whether this is the user's code."""
     return is_users_module(frame.f_globals.get("__name__"))
 
@@ -120,16 +120,16 @@ def passing_along(name: str, wrapper: Any) -> Any:
     return wrapper
 
 
-def outside_caller() -> FrameType | None:
+def users_caller() -> FrameType | None:
     """The frame that called into kvcompat, unless it is a library's."""
     frame = _past(sys._getframe(), _OURS)
-    return frame if is_outside(frame) else None
+    return frame if is_users_frame(frame) else None
 
 
 def module_caller() -> FrameType | None:
     """For a forward: the user's frame that called the module. None if a library did, or checkpointing."""
     frame = _past(sys._getframe(), _AROUND_FORWARD)
-    return frame if is_outside(frame) else None
+    return frame if is_users_frame(frame) else None
 
 
 def module_called_by_host() -> bool:
@@ -141,4 +141,4 @@ def importer(frame: FrameType) -> FrameType | None:
     """The user's frame that wants a name or a module, or None if a library does."""
     while frame.f_back and home(frame) in ("importlib", "importlib._bootstrap"):
         frame = frame.f_back
-    return frame if is_outside(frame) else None
+    return frame if is_users_frame(frame) else None

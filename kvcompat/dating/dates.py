@@ -24,14 +24,14 @@ class Date:
         """The one release, if it is known."""
         return self.first if self.first == self.last != NEVER else None
 
-    def predates(self, change: Release) -> bool:
+    def is_before(self, change: Release) -> bool:
         return self.last < change
 
-    def may_predate(self, change: Release) -> bool:
+    def may_be_before(self, change: Release) -> bool:
         """True of undated code too. It is for repairs that change nothing in code which works."""
         return self.first < change
 
-    def spans(self, change: Release) -> bool:
+    def straddles(self, change: Release) -> bool:
         return self.is_old and self.first < change <= self.last
 
     def clamp(self, release: Release) -> Release:
@@ -40,9 +40,9 @@ class Date:
 
     def means_old(self, change: Release, subject: str) -> bool:
         """For a call whose two meanings differ. `subject` completes "transformers 5.0 changed ..."."""
-        if self.spans(change):
+        if self.straddles(change):
             raise self.doubt(change, subject)
-        return self.predates(change)
+        return self.is_before(change)
 
     def doubt(self, change: Release, subject: str) -> CompatError:
         package = self.module.partition(".")[0]

@@ -71,16 +71,16 @@ def descendants(cls: type) -> Iterator[type]:
         yield from descendants(child)
 
 
-def is_own(cls: type) -> bool:
+def is_users_class(cls: type) -> bool:
     # A class that `exec` made in a bare namespace claims to be a built-in, but unlike those it can be changed.
     return is_users_module(cls.__module__) or (cls.__module__ == "builtins" and bool(cls.__flags__ & _HEAP_TYPE))
 
 
-def own_classes(cls: type) -> list[type]:
+def users_classes(cls: type) -> list[type]:
     """The user's classes in this one's ancestry."""
-    return list(filter(is_own, cls.__mro__))
+    return list(filter(is_users_class, cls.__mro__))
 
 
 def defines(cls: type, name: str) -> bool:
     """Whether it is the user's code that gives the class this member."""
-    return next((is_own(base) for base in cls.__mro__ if name in vars(base)), False)
+    return next((is_users_class(base) for base in cls.__mro__ if name in vars(base)), False)

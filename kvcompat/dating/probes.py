@@ -80,21 +80,21 @@ def _falls_back(frame: FrameType, instructions: list[dis.Instruction], errors: s
     return False
 
 
-class _Entry(NamedTuple):
+class _Handler(NamedTuple):
     start: int
     end: int
     target: int
 
 
-def _entries(code: CodeType, instructions: list[dis.Instruction]) -> list[_Entry]:
+def _entries(code: CodeType, instructions: list[dis.Instruction]) -> list[_Handler]:
     """The spans that have a handler. Python 3.10 has no table of them, and there the innermost come first."""
     if (table := getattr(dis.Bytecode(code), "exception_entries", None)) is not None:
-        return [_Entry(*entry[:3]) for entry in table]
+        return [_Handler(*entry[:3]) for entry in table]
     blocks = (step for step in reversed(instructions) if step.opname in ("SETUP_FINALLY", "SETUP_WITH"))
-    return [_Entry(block.offset + 1, block.argval, block.argval) for block in blocks]
+    return [_Handler(block.offset + 1, block.argval, block.argval) for block in blocks]
 
 
-def _handlers(entries: list[_Entry], offset: int) -> Iterator[int]:
+def _handlers(entries: list[_Handler], offset: int) -> Iterator[int]:
     """Where an exception at this offset would jump to, innermost first."""
     while entry := next((entry for entry in entries if entry.start <= offset < entry.end), None):
         yield (offset := entry.target)

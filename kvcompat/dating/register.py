@@ -15,7 +15,7 @@ from kvcompat.dating.evidence.findings import Evidence
 from kvcompat.dating.functions import code_objects
 from kvcompat.dating.pins import find_pin
 from kvcompat.dating.rules import Circumstances, Dater
-from kvcompat.dating.units import Scope, Unit
+from kvcompat.dating.units import DatedUnit, Scope
 from kvcompat.errors import CompatWarning
 from kvcompat.history.releases import NEWEST, Release
 
@@ -85,7 +85,7 @@ class Register:
             file, pieces = units.file_of(scope, None), self._collect(scope)
         key = scope.get("__name__"), file, patched, *((id(scope), len(pieces)) if pieces else ())
         if key not in self._dates:
-            unit = Unit.in_file(scope, file) if file else Unit(scope.get("__name__") or "__main__", None)
+            unit = DatedUnit.in_file(scope, file) if file else DatedUnit(scope.get("__name__") or "__main__", None)
             unit.pieces, unit.origin = units.piece_of(list(pieces)), file and self._origins.get(file.parent)
             dater = Dater(unit, self.circumstances, lambda: self._evidence(unit), self._pin_near)
             self._dates[key] = dater.date(patched)
@@ -94,7 +94,7 @@ class Register:
                 warnings.warn(f"{warning}. It is dated {self._dates[key]}.", CompatWarning, stacklevel=2)
         return self._dates[key]
 
-    def _evidence(self, unit: Unit) -> Evidence:
+    def _evidence(self, unit: DatedUnit) -> Evidence:
         if unit.pieces or not unit.depth or unit.file is None:
             return Evidence(unit.package_sources())
         # Every module of a package shares its evidence, unless the way down to it leads through a plain folder.

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from kvcompat.dating import distributions
 from kvcompat.dating.dates import Date
-from kvcompat.dating.evidence.findings import Evidence, Finding, range_of
+from kvcompat.dating.evidence.findings import Clue, Evidence, range_of
 from kvcompat.dating.evidence.uses import Reach
 from kvcompat.dating.pins import Pin
 from kvcompat.dating.statements import Statements
-from kvcompat.dating.units import Unit
+from kvcompat.dating.units import DatedUnit
 from kvcompat.errors import CompatError
 from kvcompat.history.releases import NEVER, Lifetime, Release, spell
 
@@ -30,7 +30,7 @@ class Circumstances:
     checkpoints: dict[Path, Release] = field(default_factory=dict)
 
 
-def failing_import(evidence: Evidence, releases: Lifetime) -> Finding | None:
+def failing_import(evidence: Evidence, releases: Lifetime) -> Clue | None:
     """One that none of these releases would have let the module get past."""
     newest, oldest = evidence.newest(Reach.IMPORTED, True), evidence.oldest(Reach.IMPORTED, True)
     if newest and newest.use.lifetime.first > releases.last:
@@ -41,7 +41,7 @@ def failing_import(evidence: Evidence, releases: Lifetime) -> Finding | None:
 class Dater:
     def __init__(
         self,
-        unit: Unit,
+        unit: DatedUnit,
         circumstances: Circumstances,
         evidence: Callable[[], Evidence],
         pin_near: Callable[[Path], Pin | None],
@@ -149,7 +149,7 @@ class Dater:
         later = f"; {self.package.newest(Reach.GUARDED)}" if release > saved else ""
         return self._made(Lifetime(release, release), source + later)
 
-    def _findings(self) -> tuple[Finding | None, Finding | None]:
+    def _findings(self) -> tuple[Clue | None, Clue | None]:
         """Where a package's files disagree, the module speaks for itself."""
         if self.package.end:  # old code that serves several releases is right with the meanings of the last
             return self.package.newest(Reach.GUARDED), self.package.end

@@ -11,7 +11,7 @@ from typing import Any
 from kvcompat.dating import distributions
 from kvcompat.dating.evidence.compiled import read_code
 from kvcompat.dating.evidence.findings import Evidence
-from kvcompat.dating.evidence.sources import Source, source_at, sources_in
+from kvcompat.dating.evidence.sources import SourceFile, source_at, sources_in
 from kvcompat.dating.evidence.syntax import read_source
 
 Scope = dict[str, Any]
@@ -20,19 +20,19 @@ REMOTE = "transformers_modules"
 
 
 @dataclass(eq=False)
-class Unit:
+class DatedUnit:
     #: As in its `__name__`.
     name: str
     file: Path | None
     #: How many folders up from the file its package begins.
     depth: int = 0
     #: For code without a file: the pieces that have been seen to run in its namespace.
-    pieces: list[Source] = field(default_factory=list)
+    pieces: list[SourceFile] = field(default_factory=list)
     #: For remote code: the folder that it was copied from.
     origin: Path | None = None
 
     @classmethod
-    def in_file(cls, scope: Scope, file: Path) -> "Unit":
+    def in_file(cls, scope: Scope, file: Path) -> "DatedUnit":
         name = scope.get("__name__") or "__main__"
         depth = len((scope.get("__package__") or "").split(".")) if scope.get("__package__") else 0
         if name.startswith(f"{REMOTE}."):
@@ -65,10 +65,10 @@ class Unit:
         is_elsewhere = self.name.startswith(f"{REMOTE}.") or distributions.is_installed(self.file)
         return None if is_elsewhere else self.file.parent
 
-    def own_sources(self) -> list[Source]:
+    def own_sources(self) -> list[SourceFile]:
         return [*([source_at(self.file)] if self.file else ()), *self.pieces]
 
-    def package_sources(self) -> list[Source]:
+    def package_sources(self) -> list[SourceFile]:
         if not (self.file and self.top and self.depth):
             return self.own_sources()
         return [*sources_in(self.origin or self.top, self.file), *self.pieces]
@@ -107,7 +107,7 @@ def unfiled_code(scope: Scope) -> list[CodeType | str]:
     return [code for code in found if file_of(scope, code) is None]
 
 
-def piece_of(code: list[CodeType | str]) -> list[Source]:
+def piece_of(code: list[CodeType | str]) -> list[SourceFile]:
     texts, compiled = [it for it in code if isinstance(it, str)], [it for it in code if isinstance(it, CodeType)]
-    pieces = [Source("a cell", uses=read_source(text)) for text in texts]
-    return [*pieces, Source(compiled[0].co_filename, uses=read_code(compiled))] if compiled else pieces
+    pieces = [SourceFile("a cell", uses=read_source(text)) for text in texts]
+    return [*pieces, SourceFile(compiled[0].co_filename, uses=read_code(compiled))] if compiled else pieces

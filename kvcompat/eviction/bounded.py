@@ -12,14 +12,14 @@ import torch
 from torch import nn
 
 from kvcompat import history
-from kvcompat.dating.callers import asking_frame, called_by_host, home, is_outside
+from kvcompat.dating.callers import asking_frame, called_by_host, home, is_users_frame
 from kvcompat.dating.origin import is_library
 from kvcompat.dating.register import date_of_frame
 from kvcompat.errors import CompatError
 from kvcompat.eviction.attention import Scoring, cast
 from kvcompat.eviction.feed import Feed
 from kvcompat.eviction.rotation import Rotary
-from kvcompat.eviction.storage import Slots, select_rows
+from kvcompat.eviction.storage import Storage, select_rows
 from kvcompat.eviction.views import LayerView, PerLayer, refuse_writing
 from kvcompat.host.cache import Cache, Pair
 
@@ -36,8 +36,8 @@ def check_size(name: str, value: Any, least: int) -> int:
 
 def _means_nothing(frame: FrameType) -> bool:
     """From 5.14, `crop(0)` says that there is nothing to drop."""
-    if is_outside(frame):
-        return not date_of_frame(frame).may_predate(history.RELATIVE_CROP)
+    if is_users_frame(frame):
+        return not date_of_frame(frame).may_be_before(history.RELATIVE_CROP)
     return is_library(home(frame))
 
 
@@ -62,7 +62,7 @@ class BoundedCache(Cache):
     def _clear(self) -> None:
         #: How many columns have been fed, padding included.
         self.seen = 0
-        self._slots: list[Slots] = []
+        self._slots: list[Storage] = []
         #: For each row, the columns that were padding.
         self._gaps: list[tuple[int, ...]] = []
         #: For each row, the most tokens that it has had. That is more than it has now after a crop.
@@ -85,18 +85,18 @@ class BoundedCache(Cache):
         """Refuse a model by its kind of RoPE scaling (None without RoPE), or by its narrowest sliding window."""
         raise NotImplementedError
 
-    def _allocate(self, keys: torch.Tensor, values: torch.Tensor) -> Slots:
+    def _allocate(self, keys: torch.Tensor, values: torch.Tensor) -> Storage:
         raise NotImplementedError
 
-    def _step(self, slots: Slots, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
+    def _step(self, storage: Storage, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
         """Store one token for each row, and attend from it."""
         raise NotImplementedError
 
-    def _read(self, slots: Slots, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
+    def _read(self, storage: Storage, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
         """The same for any number of tokens, where the rows have no padding and equal counts."""
         raise NotImplementedError
 
-    def _in_order(self, slots: Slots, count: int, peak: int) -> Pair:
+    def _in_order(self, storage: Storage, count: int, peak: int) -> Pair:
         """Copies of one row's keys and values, oldest first."""
         raise NotImplementedError
 
@@ -153,7 +153,7 @@ class BoundedCache(Cache):
         self.seen, self._gaps = self.seen + feed.new, gaps
         self._peaks = list(map(max, self._peaks or feed.counts, self.counts))
 
-    def _slots_for(self, index: int, keys: torch.Tensor, values: torch.Tensor) -> Slots:
+    def _slots_for(self, index: int, keys: torch.Tensor, values: torch.Tensor) -> Storage:
         if index == len(self._slots):
             self._slots.append(self._allocate(keys, values))
         self._slots[index].reserve(max(self._peaks), self.budget + self._spare_slots)
@@ -162,14 +162,14 @@ class BoundedCache(Cache):
     @torch.inference_mode()  # it may write to tensors that were made in that mode or out of it
     def attend(self, index: int, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
         """One layer's attention over unrotated [batch, heads, new, size]. Padding's share of the result is zero."""
-        slots = self._slots_for(index, *qkv[1:])
+        storage = self._slots_for(index, *qkv[1:])
         if self._is_step(feed):
-            mixed = cast(self._step(slots, qkv, feed, scoring), qkv[0])
+            mixed = cast(self._step(storage, qkv, feed, scoring), qkv[0])
         else:
             mixed = torch.zeros_like(qkv[0])
             for rows, columns, part in feed.once("parts", mixed.device, lambda: feed.parts(self._steps_from)):
                 method, real = self._step if self._is_step(part) else self._read, [x[rows, :, columns] for x in qkv]
-                mixed[rows, :, columns] = cast(method(slots.rows(rows), real, part, scoring), mixed)
+                mixed[rows, :, columns] = cast(method(storage.rows(rows), real, part, scoring), mixed)
         self._layers_to_come -= 1
         return mixed
 
@@ -207,8 +207,8 @@ class BoundedCache(Cache):
         chosen = rows.tolist()
         if chosen == list(range(len(self._gaps))):
             return
-        for index, slots in enumerate(self._slots):  # one at a time, so that only a layer is ever held twice
-            self._slots[index] = slots.map(lambda tensor: select_rows(tensor, rows))
+        for index, storage in enumerate(self._slots):  # one at a time, so that only a layer is ever held twice
+            self._slots[index] = storage.map(lambda tensor: select_rows(tensor, rows))
         self._gaps, self._peaks = [self._gaps[row] for row in chosen], [self._peaks[row] for row in chosen]
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:

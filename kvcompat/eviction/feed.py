@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from kvcompat.eviction.rotation import Rotary, Turn
+from kvcompat.eviction.rotation import Rotary, Rotation
 
 Shared = TypeVar("Shared")
 
@@ -45,7 +45,7 @@ class Feed:
         last = self.per_row("count", device, int)[..., None]
         return self.once("unused", device, lambda: torch.arange(width, device=device) > last)
 
-    def turn(self, device: torch.device) -> Turn:
+    def turn(self, device: torch.device) -> Rotation:
         rotary = self.rotary
         assert rotary is not None
         return self.once("turn", device, lambda: rotary.to(self.positions, device))

@@ -15,7 +15,7 @@ from kvcompat.eviction.bounded import BoundedCache, check_size
 from kvcompat.eviction.feed import Feed
 from kvcompat.eviction.rolling import Phases, paired, unpaired
 from kvcompat.eviction.rotation import check_static
-from kvcompat.eviction.storage import Slots, by_channel, by_token, gather
+from kvcompat.eviction.storage import Storage, by_channel, by_token, gather
 from kvcompat.host.cache import Pair
 from kvcompat.ops.masks import future
 
@@ -67,10 +67,10 @@ class H2OCache(BoundedCache):
     def get_usable_length(self, new_seq_length: int, layer_idx: int | None = 0) -> int:
         return self._stored
 
-    def _allocate(self, keys: torch.Tensor, values: torch.Tensor) -> Slots:
+    def _allocate(self, keys: torch.Tensor, values: torch.Tensor) -> Storage:
         numbers = by_token(keys[..., 0])
         room = by_token if self.rolling else by_channel
-        return Slots(keys=room(keys), values=by_channel(values), scores=numbers.float(), order=numbers.int())
+        return Storage(keys=room(keys), values=by_channel(values), scores=numbers.float(), order=numbers.int())
 
     def _can_go_back(self, count: int, peak: int) -> bool:
         return False  # the scores hold the attention of the later tokens
@@ -85,9 +85,9 @@ class H2OCache(BoundedCache):
         # Sums are quicker than masks. A recent token outside the model's window is worth nothing either way.
         return scores.add((order - (end - self.recent_size - 1)).clamp_(0, 1), alpha=_RECENT)
 
-    def _kept(self, slots: Slots, count: int, window: int | None) -> torch.Tensor:
+    def _kept(self, storage: Storage, count: int, window: int | None) -> torch.Tensor:
         """The slots of the tokens that the next one will see, oldest first."""
-        scores, order = slots.scores[..., :count], slots.order[..., :count]
+        scores, order = storage.scores[..., :count], storage.order[..., :count]
         if count <= self.budget:
             return order.argsort(-1)
         claims = self._claims(scores, order, self._next_order(count - 1) + 1, window)
@@ -103,20 +103,20 @@ class H2OCache(BoundedCache):
             self._phases[like.device] = Phases.of(feed, self.budget + 1, like)
         return self._phases[like.device]
 
-    def _take_slot(self, slots: Slots, feed: Feed, window: int | None) -> torch.Tensor:
+    def _take_slot(self, storage: Storage, feed: Feed, window: int | None) -> torch.Tensor:
         """Where each head puts the new token, as [batch, heads, 1]: in its next empty slot, or over its weakest."""
-        device = slots.keys.device
+        device = storage.keys.device
         count = feed.per_row("count", device, int)
         if feed.most <= self.budget:
-            return count.expand(-1, slots.keys.shape[1], -1)
+            return count.expand(-1, storage.keys.shape[1], -1)
         end = self.budget + 1 if self.rolling else feed.most if feed.fewest == feed.most else count
-        slot = self._claims(slots.scores, slots.order, end, window).argmin(-1, keepdim=True)
+        slot = self._claims(storage.scores, storage.order, end, window).argmin(-1, keepdim=True)
         if self.rolling:
-            moves_up = (slots.order - slots.order.gather(2, slot)).clamp_(0, 1)
-            slots.order -= moves_up if feed.fewest > self.budget else moves_up * (count > self.budget)
+            moves_up = (storage.order - storage.order.gather(2, slot)).clamp_(0, 1)
+            storage.order -= moves_up if feed.fewest > self.budget else moves_up * (count > self.budget)
         return slot if feed.fewest > self.budget else slot.where(count > self.budget, count)
 
-    def _step(self, slots: Slots, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
+    def _step(self, storage: Storage, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
         query, key, value = qkv
         device, used = query.device, min(feed.most, self.budget) + 1
         if self.rolling:
@@ -128,29 +128,29 @@ class H2OCache(BoundedCache):
         if scoring.window is not None and feed.most < scoring.window:
             scoring = scoring._replace(window=None)
 
-        slot, here = self._take_slot(slots, feed, scoring.window), feed.per_row("order", device, self._next_order)
+        slot, here = self._take_slot(storage, feed, scoring.window), feed.per_row("order", device, self._next_order)
         where = slot[..., None].expand_as(key)
-        slots.keys.scatter_(2, where, key)
-        slots.values.scatter_(2, where, value)
-        slots.scores.scatter_(2, slot, 0.0)
-        slots.order.scatter_(2, slot, feed.once("entry", device, lambda: here.int().expand_as(slot)))
-        if used < slots.keys.shape[2]:
-            slots = slots.map(lambda tensor: tensor[:, :, :used])
+        storage.keys.scatter_(2, where, key)
+        storage.values.scatter_(2, where, value)
+        storage.scores.scatter_(2, slot, 0.0)
+        storage.order.scatter_(2, slot, feed.once("entry", device, lambda: here.int().expand_as(slot)))
+        if used < storage.keys.shape[2]:
+            storage = storage.map(lambda tensor: tensor[:, :, :used])
 
-        keys = slots.keys
+        keys = storage.keys
         if self.rolling:
             phases = self._phases_in_cache(feed, keys)
             query = feed.once("here", device, lambda: phases.at(here)).turn(query)
-            keys = phases.turn_each(keys, slots.order, feed)
+            keys = phases.turn_each(keys, storage.order, feed)
         scores = score(query, keys)
-        _add_bias(scores, here, slots.order, scoring)
+        _add_bias(scores, here, storage.order, scoring)
         if (unused := feed.unused(used, device)) is not None:
             scores.masked_fill_(unused, HIDDEN)
         weights = weigh(scores)
-        slots.scores += weights.sum(2)
-        return mix(weights, slots.values, 1)
+        storage.scores += weights.sum(2)
+        return mix(weights, storage.values, 1)
 
-    def _read(self, slots: Slots, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
+    def _read(self, storage: Storage, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
         """The new tokens see all that is kept and all of one another. Eviction comes after the last."""
         queries, keys, values = qkv
         count, device = feed.most, queries.device
@@ -160,11 +160,11 @@ class H2OCache(BoundedCache):
             turn = feed.turn(device)
             queries, keys = turn(queries), turn(keys).to(keys.dtype)
 
-        kept = self._kept(slots, count, scoring.window)
-        old, start = slots.map(lambda tensor: gather(tensor, kept)), self._next_order(count)
+        kept = self._kept(storage, count, scoring.window)
+        old, start = storage.map(lambda tensor: gather(tensor, kept)), self._next_order(count)
         held, end = kept.shape[2], start + feed.new
         here = torch.arange(start, end, dtype=torch.int, device=device)[None, None]
-        every = Slots(
+        every = Storage(
             keys=torch.cat((old.keys, keys), 2),
             values=torch.cat((old.values, values), 2),
             scores=torch.nn.functional.pad(old.scores, (0, feed.new)),
@@ -190,18 +190,18 @@ class H2OCache(BoundedCache):
         used = min(held + feed.new, self.budget + 1)
         stay = self._claims(every.scores, every.order, end, scoring.window).topk(used).indices.sort().values
         for name, tensor in vars(every).items():
-            vars(slots)[name][:, :, :used] = gather(tensor, stay)
+            vars(storage)[name][:, :, :used] = gather(tensor, stay)
         if self.rolling:
-            slots.order[..., :used] = torch.arange(used, device=device)
+            storage.order[..., :used] = torch.arange(used, device=device)
         return mixed
 
-    def _in_order(self, slots: Slots, count: int, peak: int) -> Pair:
-        kept = self._kept(slots, count, None)
-        keys = gather(slots.keys, kept)
+    def _in_order(self, storage: Storage, count: int, peak: int) -> Pair:
+        kept = self._kept(storage, count, None)
+        keys = gather(storage.keys, kept)
         if self.rolling:
             assert self._rotary is not None
             keys = unpaired(keys, self._rotary)
-        return keys, gather(slots.values, kept)
+        return keys, gather(storage.values, kept)
 
 
 def _add_bias(scores: torch.Tensor, here: torch.Tensor, order: torch.Tensor, scoring: Scoring) -> None:

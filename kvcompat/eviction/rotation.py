@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvcompat.errors import CompatError
-from kvcompat.host.modules import own
+from kvcompat.host.modules import member_of
 from kvcompat.host.version import VERSION
 from kvcompat.ops.rotary import Rope, is_altered, rope_of, turn
 
@@ -14,14 +14,14 @@ from kvcompat.ops.rotary import Rope, is_altered, rope_of, turn
 STATIC_KINDS = ("default", "linear", "llama3", "yarn")
 
 
-class Turn(NamedTuple):
+class Rotation(NamedTuple):
     """Rotates [..., tokens, size] by one set of angles, in float32. Channels beyond the rotary ones pass through."""
 
     cos: torch.Tensor
     signed_sin: torch.Tensor
 
     @classmethod
-    def by(cls, angles: torch.Tensor, device: torch.device, amplitude: float = 1.0) -> "Turn":
+    def by(cls, angles: torch.Tensor, device: torch.device, amplitude: float = 1.0) -> "Rotation":
         cos, sin = (angles.cos() * amplitude).float(), (angles.sin() * amplitude).float()
         return cls(torch.cat((cos, cos), -1).to(device), torch.cat((-sin, sin), -1).to(device))
 
@@ -44,8 +44,8 @@ class Rotary:
     @classmethod
     def of_module(cls, module: Any, config: Any, length: int) -> "Rotary":
         """What a rotary module really applies to a text of this length. Casting the model rounds its frequencies."""
-        kind = own(module, "rope_type") or Rope.from_config(config).kind
-        if (amplitude := own(module, "attention_scaling")) is not None:
+        kind = member_of(module, "rope_type") or Rope.from_config(config).kind
+        if (amplitude := member_of(module, "attention_scaling")) is not None:
             return cls(module.inv_freq.cpu().double(), amplitude, kind)
         if kind not in ("default", "linear", "dynamic"):
             raise CompatError(f"kvcompat cannot follow the {kind} RoPE scaling of transformers {VERSION}. Upgrade it.")
@@ -58,18 +58,20 @@ class Rotary:
         """From [batch, tokens] to [batch, 1, tokens, rates]."""
         return positions[:, None, :, None] * self.rates
 
-    def to(self, positions: torch.Tensor, device: torch.device) -> Turn:
+    def to(self, positions: torch.Tensor, device: torch.device) -> Rotation:
         """For queries and keys as they were projected."""
-        return Turn.by(self.angles(positions), device, self.amplitude)
+        return Rotation.by(self.angles(positions), device, self.amplitude)
 
-    def onward(self, distances: torch.Tensor, device: torch.device) -> Turn:
+    def onward(self, distances: torch.Tensor, device: torch.device) -> Rotation:
         """For those that have been rotated already."""
-        return Turn.by(self.angles(distances), device)
+        return Rotation.by(self.angles(distances), device)
 
 
 def rotary_module(decoder: Any, attention: Any) -> Any:
     """None for ALiBi too, under which Falcon keeps a module that it does not use."""
-    module = own(decoder, "rotary_emb") or own(attention, "rotary_emb") or own(attention, "maybe_rotary")
+    module = (
+        member_of(decoder, "rotary_emb") or member_of(attention, "rotary_emb") or member_of(attention, "maybe_rotary")
+    )
     return None if getattr(decoder.config, "alibi", False) else module
 
 

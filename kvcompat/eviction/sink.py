@@ -15,8 +15,8 @@ from kvcompat.eviction import unpatched
 from kvcompat.eviction.attention import HIDDEN, Scoring, blocks, by_query, for_product, mix, score, weigh
 from kvcompat.eviction.bounded import BoundedCache, check_size
 from kvcompat.eviction.feed import Feed
-from kvcompat.eviction.rotation import Turn, check_static
-from kvcompat.eviction.storage import Slots, by_channel, by_token
+from kvcompat.eviction.rotation import Rotation, check_static
+from kvcompat.eviction.storage import Storage, by_channel, by_token
 from kvcompat.host.cache import HOST_SINK_CACHES, Pair
 from kvcompat.patching import process
 
@@ -70,9 +70,9 @@ class SinkCache(BoundedCache, *HOST_SINK_CACHES):  # type: ignore[misc]
                 f"{self.window_length}. Choose {window} or less."
             )
 
-    def _allocate(self, keys: torch.Tensor, values: torch.Tensor) -> Slots:
+    def _allocate(self, keys: torch.Tensor, values: torch.Tensor) -> Storage:
         room = by_channel if process.is_installed else by_token  # the model's own sdpa is slow on the first
-        return Slots(keys=room(keys), values=room(values), sinks=by_token(keys, self.num_sink_tokens))
+        return Storage(keys=room(keys), values=room(values), sinks=by_token(keys, self.num_sink_tokens))
 
     def _can_go_back(self, count: int, peak: int) -> bool:
         # The last token took the slot of one that its replacement would not see either.
@@ -86,12 +86,12 @@ class SinkCache(BoundedCache, *HOST_SINK_CACHES):  # type: ignore[misc]
         sinks = self.num_sink_tokens
         return sinks + torch.arange(start - sinks, max(start, stop) - sinks, device=device) % self._ring
 
-    def _latest(self, slots: Slots, count: int, most: int) -> Pair:
+    def _latest(self, storage: Storage, count: int, most: int) -> Pair:
         """The last `most` of `count` tokens, as far as they are in the ring, oldest first."""
-        ring = self._ring_slots(max(self.num_sink_tokens, count - most), count, slots.keys.device)
-        return slots.keys[:, :, ring], slots.values[:, :, ring]
+        ring = self._ring_slots(max(self.num_sink_tokens, count - most), count, storage.keys.device)
+        return storage.keys[:, :, ring], storage.values[:, :, ring]
 
-    def _evicted_at(self, feed: Feed, device: torch.device, sign: int = 1) -> Turn:
+    def _evicted_at(self, feed: Feed, device: torch.device, sign: int = 1) -> Rotation:
         """Rotates each new token's share by the number of tokens that it no longer sees."""
         rotary = feed.rotary
         assert rotary is not None
@@ -105,9 +105,9 @@ class SinkCache(BoundedCache, *HOST_SINK_CACHES):  # type: ignore[misc]
     def _steps_from(self) -> int:  # type: ignore[override]
         return self.num_sink_tokens
 
-    def _store_one(self, slots: Slots, key: torch.Tensor, value: torch.Tensor, feed: Feed) -> Pair:
+    def _store_one(self, storage: Storage, key: torch.Tensor, value: torch.Tensor, feed: Feed) -> Pair:
         """Returns all that the token sees, in the ring's order."""
-        keys, values, device = slots.keys, slots.values, key.device
+        keys, values, device = storage.keys, storage.values, key.device
         if feed.fewest == feed.most:
             slot = self._slot(feed.most)
             keys.narrow(2, slot, 1).copy_(key)
@@ -117,29 +117,32 @@ class SinkCache(BoundedCache, *HOST_SINK_CACHES):  # type: ignore[misc]
             keys.scatter_(2, where, key.to(keys.dtype))
             values.scatter_(2, where, value)
         if self.num_sink_tokens:
-            keys.narrow(2, 0, self.num_sink_tokens).copy_(self._evicted_at(feed, device)(slots.sinks))
+            keys.narrow(2, 0, self.num_sink_tokens).copy_(self._evicted_at(feed, device)(storage.sinks))
         used = min(feed.most + 1, self.window_length)
         return (keys, values) if used == keys.shape[2] else (keys[:, :, :used], values[:, :, :used])
 
-    def _store_many(self, slots: Slots, keys: torch.Tensor, values: torch.Tensor, count: int) -> None:
+    def _store_many(self, storage: Storage, keys: torch.Tensor, values: torch.Tensor, count: int) -> None:
         end = count + keys.shape[2]
         if (sinks := min(self.num_sink_tokens, end) - count) > 0:
-            slots.sinks[:, :, count : count + sinks] = keys[:, :, :sinks]
-            slots.values[:, :, count : count + sinks] = values[:, :, :sinks]
+            storage.sinks[:, :, count : count + sinks] = keys[:, :, :sinks]
+            storage.values[:, :, count : count + sinks] = values[:, :, :sinks]
         start = max(count, self.num_sink_tokens, end - self._ring)
         ring = self._ring_slots(start, end, keys.device)
-        slots.keys[:, :, ring], slots.values[:, :, ring] = keys[:, :, start - count :], values[:, :, start - count :]
+        storage.keys[:, :, ring], storage.values[:, :, ring] = (
+            keys[:, :, start - count :],
+            values[:, :, start - count :],
+        )
 
-    def _step(self, slots: Slots, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
+    def _step(self, storage: Storage, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
         query, key, value = qkv
         turn = feed.turn(query.device)
-        keys, values = self._store_one(slots, turn(key), value, feed)
+        keys, values = self._store_one(storage, turn(key), value, feed)
         scores = score(turn(query).mul_(scoring.scale), keys)
         if (unused := feed.unused(keys.shape[2], query.device)) is not None:
             scores.masked_fill_(unused, HIDDEN)
         return mix(weigh(scores), values, 1)
 
-    def _read(self, slots: Slots, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
+    def _read(self, storage: Storage, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
         """Every token sees what it would have seen had it come alone."""
         queries, new_keys, new_values = qkv
         count, device, turn = feed.most, queries.device, feed.turn(queries.device)
@@ -147,10 +150,10 @@ class SinkCache(BoundedCache, *HOST_SINK_CACHES):  # type: ignore[misc]
         # One copy of the sinks cannot stand before every query's window, so here the queries move back to them.
         queries_in_cache = self._evicted_at(feed, device, -1)(queries)
 
-        held = self._latest(slots, count, self._ring - 1)
-        self._store_many(slots, new_keys, new_values, count)
+        held = self._latest(storage, count, self._ring - 1)
+        self._store_many(storage, new_keys, new_values, count)
         sinks, new_sinks = min(self.num_sink_tokens, count + feed.new), max(self.num_sink_tokens - count, 0)
-        sink_keys, sink_values = slots.sinks[:, :, :sinks], slots.values[:, :, :sinks]
+        sink_keys, sink_values = storage.sinks[:, :, :sinks], storage.values[:, :, :sinks]
         keys, values = (
             for_product(torch.cat((old, new[:, :, new_sinks:]), 2))
             for old, new in zip(held, (new_keys, new_values), strict=True)
@@ -172,17 +175,17 @@ class SinkCache(BoundedCache, *HOST_SINK_CACHES):  # type: ignore[misc]
             mixed[:, :, block] += mix(weights[..., :sinks], sink_values, len(here))
         return mixed
 
-    def _with_latest(self, slots: Slots, count: int, most: int) -> tuple[torch.Tensor, ...]:
+    def _with_latest(self, storage: Storage, count: int, most: int) -> tuple[torch.Tensor, ...]:
         """The sinks' keys, the latest keys, all their values, and how many tokens are missing between the two."""
-        keys, values = self._latest(slots, count, most)
+        keys, values = self._latest(storage, count, most)
         sinks = min(count, self.num_sink_tokens)
-        values = torch.cat((slots.values[:, :, :sinks], values), 2)
-        return slots.sinks[:, :, :sinks], keys, values, torch.tensor([[count - values.shape[2]]])
+        values = torch.cat((storage.values[:, :, :sinks], values), 2)
+        return storage.sinks[:, :, :sinks], keys, values, torch.tensor([[count - values.shape[2]]])
 
-    def _in_order(self, slots: Slots, count: int, peak: int) -> Pair:
+    def _in_order(self, storage: Storage, count: int, peak: int) -> Pair:
         assert self._rotary is not None
         was_cropped = self.window_length < peak > count
-        sinks, keys, values, missing = self._with_latest(slots, count, self._ring - was_cropped)
+        sinks, keys, values, missing = self._with_latest(storage, count, self._ring - was_cropped)
         keys = self._rotary.onward(-missing, keys.device)(keys).to(keys.dtype)
         return torch.cat((sinks, keys), 2), values
 
@@ -209,7 +212,7 @@ class SinkCache(BoundedCache, *HOST_SINK_CACHES):  # type: ignore[misc]
     ) -> Pair:
         """Store rotated keys and their values, and return those that the new tokens attend to."""
         if layer_idx == 0:
-            self._call = unpatched.Call.find(self, key_states)
+            self._call = unpatched.UnpatchedCall.find(self, key_states)
             self.begin(self._call.feed, self._call.depth, key_states)
         pair = self._update(self._call, layer_idx, key_states.detach(), value_states.detach())
         self._layers_to_come -= 1
@@ -217,14 +220,16 @@ class SinkCache(BoundedCache, *HOST_SINK_CACHES):  # type: ignore[misc]
         return keys, values
 
     @torch.inference_mode()
-    def _update(self, call: unpatched.Call, index: int, new_keys: torch.Tensor, new_values: torch.Tensor) -> Pair:
-        feed, slots, device = call.feed, self._slots_for(index, new_keys, new_values), new_keys.device
+    def _update(
+        self, call: unpatched.UnpatchedCall, index: int, new_keys: torch.Tensor, new_values: torch.Tensor
+    ) -> Pair:
+        feed, storage, device = call.feed, self._slots_for(index, new_keys, new_values), new_keys.device
         exact_keys = call.undo_offset(new_keys)
         if self._is_step(feed):
-            keys, values = self._store_one(slots, exact_keys, new_values, feed)
+            keys, values = self._store_one(storage, exact_keys, new_values, feed)
             return call.add_offset(keys), values
         assert feed.rotary is not None
-        sinks, keys, values, missing = self._with_latest(slots, feed.most, max(self._ring - feed.new, 0))
-        self._store_many(slots, exact_keys, new_values, feed.most)
+        sinks, keys, values, missing = self._with_latest(storage, feed.most, max(self._ring - feed.new, 0))
+        self._store_many(storage, exact_keys, new_values, feed.most)
         keys = torch.cat((feed.rotary.onward(missing, device)(sinks).to(keys.dtype), keys), 2)
         return torch.cat((call.add_offset(keys), new_keys), 2), torch.cat((values, new_values), 2)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 
-class Slots:
+class Storage:
     """Tensors of [batch, heads, slots, ...]. Each row fills its slots from the first, and the rest hold zeros."""
 
     keys: torch.Tensor
@@ -19,10 +19,10 @@ class Slots:
     def __init__(self, **tensors: torch.Tensor) -> None:
         vars(self).update(tensors)
 
-    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Slots":
-        return Slots(**{name: change(tensor) for name, tensor in vars(self).items()})
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Storage":
+        return Storage(**{name: change(tensor) for name, tensor in vars(self).items()})
 
-    def rows(self, rows: slice) -> "Slots":
+    def rows(self, rows: slice) -> "Storage":
         """Views, to write through."""
         return self.map(lambda tensor: tensor[rows])
 
@@ -37,17 +37,17 @@ class Slots:
                 new[:, :, :held] = old
 
 
-def by_channel(like: torch.Tensor, slots: int = 2) -> torch.Tensor:
+def by_channel(like: torch.Tensor, storage: int = 2) -> torch.Tensor:
     """Room for keys or values, with a channel's slots side by side: a CPU multiplies those a quarter faster."""
-    return like.new_zeros(*like.shape[:2], like.shape[3], slots).mT
+    return like.new_zeros(*like.shape[:2], like.shape[3], storage).mT
 
 
-def by_token(like: torch.Tensor, slots: int = 2) -> torch.Tensor:
-    return like.new_zeros(*like.shape[:2], slots, *like.shape[3:])
+def by_token(like: torch.Tensor, storage: int = 2) -> torch.Tensor:
+    return like.new_zeros(*like.shape[:2], storage, *like.shape[3:])
 
 
-def _blank(like: torch.Tensor, slots: int) -> torch.Tensor:
-    return (by_token if like.is_contiguous() else by_channel)(like, slots)
+def _blank(like: torch.Tensor, storage: int) -> torch.Tensor:
+    return (by_token if like.is_contiguous() else by_channel)(like, storage)
 
 
 def select_rows(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
@@ -56,6 +56,6 @@ def select_rows(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     return tensor.index_select(0, rows) if tensor.is_contiguous() else tensor.mT.index_select(0, rows).mT
 
 
-def gather(tensor: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
-    """`slots` is [batch, heads, count]."""
-    return tensor.gather(2, slots if tensor.dim() == 3 else slots[..., None].expand(-1, -1, -1, tensor.shape[3]))
+def gather(tensor: torch.Tensor, storage: torch.Tensor) -> torch.Tensor:
+    """`storage` is [batch, heads, count]."""
+    return tensor.gather(2, storage if tensor.dim() == 3 else storage[..., None].expand(-1, -1, -1, tensor.shape[3]))

@@ -6,7 +6,7 @@ from kvcompat.dating.origin import users_function, users_method
 from kvcompat.errors import CompatError
 from kvcompat.eviction.bounded import BoundedCache
 from kvcompat.eviction.rotation import rotary_module
-from kvcompat.host.modules import backend_of, own
+from kvcompat.host.modules import backend_of, member_of
 from kvcompat.host.structure import Structure
 from kvcompat.ops.rotary import Rope
 
@@ -25,7 +25,7 @@ def check_model(cache: BoundedCache, family: Structure, decoder: Any, attentions
     check_config(cache, family, decoder.config)
     backend = backend_of(decoder.config)
     registry = getattr(family.modeling, "ALL_ATTENTION_FUNCTIONS", {})
-    rotating = attentions[:1] if own(decoder, "rotary_emb") else attentions
+    rotating = attentions[:1] if member_of(decoder, "rotary_emb") else attentions
     pieces = [
         *(users_method(family.modeling, name) for name in _CALLED_BY_ATTENTION),
         *(users_method(decoder if isinstance(owner, type) else owner, name) for owner, name in family.mask_builders),
@@ -33,12 +33,12 @@ def check_model(cache: BoundedCache, family: Structure, decoder: Any, attentions
         users_function(registry.get(backend)),
     ]
     if piece := next(filter(None, pieces), None):
-        refuse_own_code(cache, piece.__qualname__)
+        refuse_users_code(cache, piece.__qualname__)
     if backend not in _STOCK_BACKENDS:
-        refuse_own_code(cache, f"The attention backend {backend!r}")
+        refuse_users_code(cache, f"The attention backend {backend!r}")
 
 
-def refuse_own_code(cache: BoundedCache, source: str) -> None:
+def refuse_users_code(cache: BoundedCache, source: str) -> None:
     raise CompatError(
         f"{source} changes how this model attends, and {type(cache).__name__} is only right for the stock attention. "
         "Use one or the other."

@@ -19,7 +19,7 @@ from kvcompat.errors import CompatError
 from kvcompat.eviction import suitability
 from kvcompat.eviction.bounded import BoundedCache
 from kvcompat.eviction.feed import Feed
-from kvcompat.eviction.rotation import Rotary, Turn, rotary_of
+from kvcompat.eviction.rotation import Rotary, Rotation, rotary_of
 from kvcompat.host.structure import STRUCTURES, structure_of
 from kvcompat.ops.masks import additive, future
 from kvcompat.ops.rotary import Rope
@@ -66,14 +66,14 @@ def _module_calls() -> list[dict[str, Any]]:
 
 
 @dataclass
-class Call:
+class UnpatchedCall:
     feed: Feed
     depth: int
     #: By how much the model's angles exceed the cache's, [batch or 1, 1, new, rates]. None if they agree.
     offset: torch.Tensor | None = None
 
     @classmethod
-    def find(cls, cache: Any, keys: torch.Tensor) -> "Call":
+    def find(cls, cache: Any, keys: torch.Tensor) -> "UnpatchedCall":
         """Raises unless the call that is under way will be right."""
         if cache.config is None and not process.is_installed:
             cache.needs_patch("was not given config=model.config")
@@ -116,7 +116,7 @@ class Call:
         return keys if self.offset is None else self._turn(keys, "add", self.offset[:, :, -1:])
 
     def _turn(self, keys: torch.Tensor, name: str, angles: torch.Tensor) -> torch.Tensor:
-        return self.feed.once(name, keys.device, lambda: Turn.by(angles, keys.device))(keys).to(keys.dtype)
+        return self.feed.once(name, keys.device, lambda: Rotation.by(angles, keys.device))(keys).to(keys.dtype)
 
 
 def _is_padded(decoder_call: dict[str, Any]) -> bool:

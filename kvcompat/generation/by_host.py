@@ -10,7 +10,7 @@ from kvcompat import history
 from kvcompat.caches.crop import cut
 from kvcompat.caches.forms import is_object, reported_length
 from kvcompat.caches.pairs import PairCache
-from kvcompat.caches.token_log import Memory, remember
+from kvcompat.caches.token_log import TokenLog, write_log
 from kvcompat.dating.callers import as_current
 from kvcompat.errors import CompatError
 from kvcompat.eviction.bounded import BoundedCache
@@ -45,21 +45,21 @@ def suits(request: Request, conventions: Conventions) -> bool:
     keeps_cache = cache is not None or request.setting("return_dict_in_generate")
     lacks_weights = request.setting("output_attentions") and backend_of(request.model.config) != "eager"
     is_lacking = (request.beams > 1 and keeps_cache) or lacks_weights
-    return conventions.has_hooks or not (is_lacking and caller.may_predate(history.NO_WEIGHTS_UNDER_SDPA))
+    return conventions.has_hooks or not (is_lacking and caller.may_be_before(history.NO_WEIGHTS_UNDER_SDPA))
 
 
 def can_continue(request: Request, conventions: Conventions, turn: Turn) -> bool:
     """The host trusts a cache: that it holds every token before the new ones, in the rows and columns of the input."""
-    seen, cache = turn.memory.seen, turn.cache
+    seen, cache = turn.log.seen, turn.cache
     if not seen:
         return turn.is_as_given
     if request.copies > 1 or request.setting("prefill_chunk_size"):
         return False
-    if turn.memory.offset is not None or reported_length(cache) != seen:
+    if turn.log.offset is not None or reported_length(cache) != seen:
         return False
-    if conventions.forward or conventions.has_own_attention:  # which may take only one token at a time
-        return turn.is_as_given and turn.memory.tokens.shape[1] == seen + 1
-    width, mask = turn.memory.tokens.shape[1], request.mask
+    if conventions.forward or conventions.has_users_attention:  # which may take only one token at a time
+        return turn.is_as_given and turn.log.tokens.shape[1] == seen + 1
+    width, mask = turn.log.tokens.shape[1], request.mask
     is_under_mask = (
         capabilities.passes_next_sequence_length and turn.is_untouched and mask is not None and mask.shape[1] == width
     )
@@ -77,21 +77,21 @@ def run(original: Callable[..., Any], request: Request, cache: Any, turn: Turn |
     except BaseException:
         if cache is not None:
             with suppress(CompatError):
-                remember(cut(cache, start, reported_length(cache)), turn.memory.cropped(start) if turn else None)
+                write_log(cut(cache, start, reported_length(cache)), turn.log.cropped(start) if turn else None)
         raise
     is_mapping = isinstance(outputs, Mapping)
     final = given_cache(outputs) if is_mapping and given_cache(outputs) is not None else cache
     if final is not None:
-        remember(final, _memory(request, turn, outputs["sequences"] if is_mapping else outputs, final))
+        write_log(final, _log(request, turn, outputs["sequences"] if is_mapping else outputs, final))
     return outputs, final
 
 
-def _memory(request: Request, turn: Turn | None, sequences: torch.Tensor, cache: Any) -> Memory | None:
+def _log(request: Request, turn: Turn | None, sequences: torch.Tensor, cache: Any) -> TokenLog | None:
     """None where the cache holds something else than these tokens: other beams, a soft prompt or a healed token."""
     if request.beams > 1 or request.setting("token_healing") or (request.ids is None and request.embeddings is None):
         return None
-    prompt = turn.memory.tokens if turn else request.tokens()
+    prompt = turn.log.tokens if turn else request.tokens()
     generated = sequences[:, 0 if request.ids is None else request.ids.shape[1] :].to(prompt.device)
     tokens = ending.joined(prompt, generated, request)
     held, seen = reported_length(cache), tokens.shape[1] - 1
-    return None if held > seen else Memory((tokens,), seen)
+    return None if held > seen else TokenLog((tokens,), seen)

@@ -19,13 +19,13 @@ from kvcompat.history.releases import Release
 from kvcompat.host import capabilities
 from kvcompat.host import generation as host
 from kvcompat.host.cache import find_keyword
-from kvcompat.host.generation import PREPARE, UPDATE, Era
+from kvcompat.host.generation import PREPARE, UPDATE, GenerateConvention
 
 _OLD_WORDS = ("past_key_values", "_extract_past_from_model_output")
 _CACHE_WORDS = ("cache_position", "Cache", "DynamicCache", "get_seq_length", "seen_tokens")
 
 
-def own_hook(model: Any, name: str) -> FunctionType | None:
+def users_hook(model: Any, name: str) -> FunctionType | None:
     return users_function(unlinked(model, name))
 
 
@@ -44,19 +44,23 @@ def _says_cache(function: FunctionType, date: Date) -> bool:
     return "cache" in (*parameters_of(function), *keys)
 
 
-def era_of(hook: FunctionType | None, patched: Release | None = None) -> Era:
+def convention_for(hook: FunctionType | None, patched: Release | None = None) -> GenerateConvention:
     """The one that the hook shows, but none before its date."""
     date, words = date_of_function(hook, patched), words_of(hook)
     if hook is None or _says_cache(hook, date):
-        return host.ERA
+        return host.CONVENTION
     if words.isdisjoint(_OLD_WORDS) and "cache_position" not in parameters_of(hook):
-        shown = host.era_of(date.last)
+        shown = host.convention_for(date.last)
     elif "next_sequence_length" in words or ("is_first_iteration" in words and "cache_position" not in words):
-        shown = Era.NEXT_LENGTH
+        shown = GenerateConvention.NEXT_LENGTH
     else:
         # Releases 4.38 to 4.41 had cache positions, but still began with None. Their hooks ask for the longest length.
-        shown = Era.CACHE_POSITION if "cache_position" in words and "get_max_length" not in words else Era.PAST_LENGTH
-    return min(max(shown, host.era_of(date.first)), host.ERA)
+        shown = (
+            GenerateConvention.CACHE_POSITION
+            if "cache_position" in words and "get_max_length" not in words
+            else GenerateConvention.PAST_LENGTH
+        )
+    return min(max(shown, host.convention_for(date.first)), host.CONVENTION)
 
 
 class Conventions:
@@ -65,15 +69,18 @@ class Conventions:
         base = getattr(model, "base_model", None)
         self.decoder: Any = base if family_of(base) else getattr(base, "decoder", None)
         self.family: Family | None = None if model.config.is_encoder_decoder else family_of(self.decoder)
-        self.prepare, self.update = own_hook(model, PREPARE), own_hook(model, UPDATE)
+        self.prepare, self.update = users_hook(model, PREPARE), users_hook(model, UPDATE)
         self.prepare_words, self.update_words = words_of(self.prepare), words_of(self.update)
-        self.prepare_era, self.update_era = era_of(self.prepare, self.patched), era_of(self.update, self.patched)
+        self.prepare_convention, self.update_convention = (
+            convention_for(self.prepare, self.patched),
+            convention_for(self.update, self.patched),
+        )
         self.forward = users_function(model.forward)
         self.forward_date = date_of_function(self.forward, self.patched)
         self.found = survey(self.family, self.decoder, caller) if self.family else Survey([], [], caller)
         #: Set if the bridge translates the calls inside the model.
         self.release = self.found.release
-        self.has_own_attention = not self.found.is_stock or self.found.is_translated or self.found.decoder is not None
+        self.has_users_attention = not self.found.is_stock or self.found.is_translated or self.found.decoder is not None
 
     @cached_property
     def parameters(self) -> frozenset[str]:
@@ -94,7 +101,7 @@ class Conventions:
         date = self.forward_date
         if self.forward is None or self.family is not None or self.keyword == "cache":
             return True
-        if not date.may_predate(history.CACHE_FOR_EVERY_MODEL):
+        if not date.may_be_before(history.CACHE_FOR_EVERY_MODEL):
             return True
         owners = (type(self.model), type(getattr(self.model, "base_model", None)))
         scopes = [self.forward.__globals__, *(vars(sys.modules.get(cls.__module__, sys)) for cls in owners)]
@@ -104,7 +111,7 @@ class Conventions:
     @cached_property
     def is_old(self) -> bool:
         """Whether the host would call the model in a way that its code does not expect."""
-        if self.release is not None or min(self.prepare_era, self.update_era) < host.ERA:
+        if self.release is not None or min(self.prepare_convention, self.update_convention) < host.CONVENTION:
             return True
         if "cache_position" in self.prepare_words and capabilities.lacks_default_cache:
             return True
@@ -127,7 +134,7 @@ class Conventions:
 
     @property
     def is_stock(self) -> bool:
-        return self.forward is None and not self.is_old and not self.has_own_attention
+        return self.forward is None and not self.is_old and not self.has_users_attention
 
     @cached_property
     def runs_untranslated(self) -> bool:
@@ -149,8 +156,8 @@ class Conventions:
     def starts_with_none(self) -> bool:
         if self.prepare is None or not self.knows_cache_objects:
             return not self.knows_cache_objects
-        if self.prepare_era is not Era.CACHE_POSITION:
-            return self.prepare_era is Era.PAST_LENGTH
+        if self.prepare_convention is not GenerateConvention.CACHE_POSITION:
+            return self.prepare_convention is GenerateConvention.PAST_LENGTH
         return not self._supports_cache_class or self.prepare_words.isdisjoint(_CACHE_WORDS)
 
     @property
@@ -158,9 +165,11 @@ class Conventions:
         """Before every model was given a Cache, only one whose class or stock base said so was."""
         date, cls = date_of_function(self.prepare, self.patched), type(self.model)
         if self.family is not None:
-            return not date.predates(self.family.milestones.takes_cache)
+            return not date.is_before(self.family.milestones.takes_cache)
         has_stock_base = any(base.__module__.startswith("transformers.models.") for base in cls.__mro__)
-        return not date.predates(history.CACHE_FOR_EVERY_MODEL) or getattr(cls, "_supports_cache_class", has_stock_base)
+        return not date.is_before(history.CACHE_FOR_EVERY_MODEL) or getattr(
+            cls, "_supports_cache_class", has_stock_base
+        )
 
     @property
     def branches_on_tuples(self) -> bool:

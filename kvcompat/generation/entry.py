@@ -13,13 +13,13 @@ from kvcompat.bridge.ownership import calls_for_pairs
 from kvcompat.bridge.run import eviction
 from kvcompat.caches.forms import is_pairs, reported_length
 from kvcompat.caches.pairs import PairCache
-from kvcompat.caches.token_log import Memory, recall
+from kvcompat.caches.token_log import TokenLog, read_log
 from kvcompat.dating.dates import CURRENT
 from kvcompat.errors import CompatError
 from kvcompat.generation import by_host, links, ownership, stop_strings
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.drafts import speculation
-from kvcompat.generation.loop.run import Run, current_run
+from kvcompat.generation.loop.run import Generation, current_run
 from kvcompat.generation.loop.undo import copied
 from kvcompat.generation.old import loops
 from kvcompat.generation.request import Request
@@ -56,7 +56,7 @@ def _dispatch(
         with assigned(recording.is_paused, True):
             return as_given()
     if loops.is_users(request):
-        return _with_own_loop(original, request)
+        return _with_users_loop(original, request)
     stop_strings.supply(request)
     with torch.no_grad():
         return _generate(original, request, conventions, is_drafting)
@@ -89,16 +89,20 @@ def _generate(original: Callable[..., Any], request: Request, conventions: Conve
         raise CompatError("generate was given both a cache and cache_implementation. Leave out one of the two.")
     if is_drafting and not is_hosts:
         speculation.refuse_irreversible(request)
-    loan = ownership.loan(request, conventions)
+    callers = ownership.take(request, conventions)
     cache = (
-        copied(given) if loan is None else loan.start.for_host() if loan.start.is_hosts else loan.start.working_copy()
+        copied(given)
+        if callers is None
+        else callers.start.for_host()
+        if callers.start.is_hosts
+        else callers.start.working_copy()
     )
-    remembered = recall(cache)
+    logged = read_log(cache)
     # A hook for the host may have filled the cache with more than the input, as prompt tuning does.
-    is_filled = remembered or (reported_length(cache) and not (is_hosts and conventions.has_hooks))
+    is_filled = logged or (reported_length(cache) and not (is_hosts and conventions.has_hooks))
     begun = _begin(request, conventions, cache) if is_filled else None
     cache = begun.cache if begun else cache
-    if not (begun and begun.memory.seen) and not ownership.is_wanted_empty(cache, conventions):
+    if not (begun and begun.log.seen) and not ownership.is_wanted_empty(cache, conventions):
         cache = None
     if cache is not None:
         request.take("cache_implementation")  # the model's default
@@ -106,9 +110,9 @@ def _generate(original: Callable[..., Any], request: Request, conventions: Conve
     if is_hosts and (begun is None or by_host.can_continue(request, conventions, begun)):
         outputs, final = by_host.run(original, request, cache, begun)
     else:
-        outputs, final = _run(original, request, conventions, cache, begun, remembered)
+        outputs, final = _run(original, request, conventions, cache, begun, logged)
     if final is not None:
-        final = ownership.settled(loan, given, final)
+        final = ownership.settled(callers, given, final)
         recording.note_date(request.model, final)
         if isinstance(outputs, Mapping):
             outputs[host.CACHE_KEYWORD] = final  # type: ignore[index]
@@ -121,7 +125,7 @@ def _run(
     conventions: Conventions,
     cache: Any,
     begun: align.Turn | None,
-    remembered: Memory | None,
+    logged: TokenLog | None,
 ) -> tuple[Any, Any]:
     """The outputs, and the cache if anyone will see it."""
     drafts = speculation.Speculation(request, conventions) if speculation.wants_drafts(request) else None
@@ -130,13 +134,13 @@ def _run(
     if getattr(cache, "is_compileable", False):
         request.arguments[host.CACHE_KEYWORD] = cache  # the host compiles the steps if it sees one
 
-    run = Run(request, conventions, cache, begun, drafts)
+    run = Generation(request, conventions, cache, begun, drafts)
     links.attach(run)
     try:
         with assigned(current_run, run), assigned(is_generating, True):
             outputs = original(request.model, **request.arguments)
     except BaseException as error:
-        ending.abandon(run, remembered, error)
+        ending.abandon(run, logged, error)
         raise
     is_mapping = isinstance(outputs, Mapping)
     if run.sequences is None or (not is_mapping and request.cache is None):
@@ -157,7 +161,7 @@ def _begin(request: Request, conventions: Conventions, cache: Any) -> align.Turn
     return align.begin(request, conventions, cache)
 
 
-def _with_own_loop(original: Callable[..., Any], request: Request) -> Any:
+def _with_users_loop(original: Callable[..., Any], request: Request) -> Any:
     """The user's loop decides what each step is fed, as one that is called directly does."""
     cache = request.cache
     if request.cache_input is not None or speculation.wants_drafts(request):

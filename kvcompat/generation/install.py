@@ -8,8 +8,8 @@ from kvcompat.generation.resume import recording
 from kvcompat.patching import journal
 
 
-def apply() -> None:
+def install() -> None:
     journal.wrap(GenerationMixin, "generate", entry.wrap)
     journal.wrap(PreTrainedModel, "_call_impl", recording.wrap)
     for part in (repairs, encoder, names, steps, processors, loops):
-        part.restore()
+        part.install()

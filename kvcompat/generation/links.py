@@ -9,9 +9,9 @@ from transformers.generation import logits_process
 
 from kvcompat.bridge.links import Link
 from kvcompat.caches.token_log import PAD
-from kvcompat.dating.callers import outside_caller
+from kvcompat.dating.callers import users_caller
 from kvcompat.generation.loop.rows import select_rows
-from kvcompat.generation.loop.run import Run, current_run
+from kvcompat.generation.loop.run import Generation, current_run
 from kvcompat.host.generation import PREPARE, REORDER, UPDATE
 
 _READ_THE_HISTORY = tuple(
@@ -34,7 +34,7 @@ class RunLink(Link):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         run = current_run.get()
         # A logits processor may run the model too.
-        if run is None or run.model is not self.module or run.is_in_hook or outside_caller():
+        if run is None or run.model is not self.module or run.is_in_hook or users_caller():
             return self.outside(*args, **kwargs)
         run.is_in_hook = True  # a wrapper may call a link that it has taken for the model's own method
         try:
@@ -45,21 +45,21 @@ class RunLink(Link):
     def outside(self, *args: Any, **kwargs: Any) -> Any:
         return self.target(*args, **kwargs)
 
-    def inside(self, run: Run, *args: Any, **kwargs: Any) -> Any:
+    def inside(self, run: Generation, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
 
 class PreparationLink(RunLink):
     attribute = PREPARE
 
-    def inside(self, run: Run, input_ids: torch.Tensor, **kwargs: Any) -> Any:
+    def inside(self, run: Generation, input_ids: torch.Tensor, **kwargs: Any) -> Any:
         return run.prepare(self.target, input_ids, kwargs)
 
 
 class UpdateLink(RunLink):
     attribute = UPDATE
 
-    def inside(self, run: Run, outputs: Any, model_kwargs: Any, **options: Any) -> Any:
+    def inside(self, run: Generation, outputs: Any, model_kwargs: Any, **options: Any) -> Any:
         return run.update(self.target, outputs, model_kwargs, options)
 
 
@@ -71,7 +71,7 @@ class ReorderLink(RunLink):
             return self.target(past_key_values, beam_idx)
         return select_rows(self.module, past_key_values, beam_idx, len(beam_idx))
 
-    def inside(self, run: Run, past_key_values: Any, beam_idx: torch.Tensor) -> Any:
+    def inside(self, run: Generation, past_key_values: Any, beam_idx: torch.Tensor) -> Any:
         run.cache = select_rows(self.module, past_key_values, beam_idx, len(beam_idx))
         return run.cache
 
@@ -85,7 +85,7 @@ class ReorderDispatchLink(ReorderLink):
 class DefaultCacheLink(RunLink):
     attribute = "_supports_default_dynamic_cache"
 
-    def inside(self, run: Run) -> bool:
+    def inside(self, run: Generation) -> bool:
         return not run.makes_own_cache and self.target()
 
 
@@ -94,12 +94,12 @@ class ProcessorsLink(RunLink):
 
     attribute = "_get_logits_processor"
 
-    def inside(self, run: Run, **kwargs: Any) -> Any:
+    def inside(self, run: Generation, **kwargs: Any) -> Any:
         run.max_length = kwargs["generation_config"].max_length
         if run.turn is None or run.turn.is_as_given:
             return self.target(**kwargs)
         if kwargs.get("model_kwargs"):
-            mask = (run.turn.memory.tokens != PAD).long().repeat_interleave(run.request.copies, dim=0)
+            mask = (run.turn.log.tokens != PAD).long().repeat_interleave(run.request.copies, dim=0)
             kwargs["model_kwargs"] = {**kwargs["model_kwargs"], "attention_mask": mask}
 
         def over_history(processor: Any) -> Any:
@@ -109,7 +109,7 @@ class ProcessorsLink(RunLink):
         return LogitsProcessorList(over_history(it) if isinstance(it, _READ_THE_HISTORY) else it for it in processors)
 
 
-def attach(run: Run) -> None:
+def attach(run: Generation) -> None:
     for link in (PreparationLink, UpdateLink, ProcessorsLink, DefaultCacheLink, ReorderDispatchLink):
         if hasattr(run.model, link.attribute):
             link.attach(run.model)

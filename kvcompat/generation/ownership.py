@@ -3,11 +3,11 @@
 from typing import Any
 
 from kvcompat.bridge.calls.shapes import check_depth
-from kvcompat.bridge.ownership import calls_for_pairs, meaning_of
+from kvcompat.bridge.ownership import calls_for_pairs, ownership_of
 from kvcompat.caches.forms import is_object, is_pairs, slots_of, tensors_in
-from kvcompat.caches.ownership import Loan, meaning_for
+from kvcompat.caches.ownership import CallersCache, ownership_for
 from kvcompat.caches.pairs import PairCache
-from kvcompat.caches.token_log import recall, remember
+from kvcompat.caches.token_log import read_log, write_log
 from kvcompat.dating.dates import CURRENT
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.request import Request
@@ -26,7 +26,7 @@ def is_wanted_empty(cache: Any, conventions: Conventions) -> bool:
     return any(slot is not None and not tensors_in(slot) for slot in cache)
 
 
-def loan(request: Request, conventions: Conventions) -> Loan | None:
+def take(request: Request, conventions: Conventions) -> CallersCache | None:
     """For the caches that stand for tuples, whose owner decides whether they change."""
     family, decoder, given = conventions.family, conventions.decoder, request.cache
     if is_object(given) or not (
@@ -35,11 +35,11 @@ def loan(request: Request, conventions: Conventions) -> Loan | None:
         return None
 
     def is_continued(cache: PairCache) -> bool:
-        if (memory := recall(cache)) is None or memory.rows != len(tokens := request.tokens()):
+        if (log := read_log(cache)) is None or log.rows != len(tokens := request.tokens()):
             return False
         if request.mask is not None and request.mask.shape[1] > tokens.shape[1]:
             return request.mask.shape[1] - tokens.shape[1] - cache.seen in (0, 1)
-        rows = zip(rows_of(memory.tokens[:, : memory.seen]), rows_of(tokens), strict=True)
+        rows = zip(rows_of(log.tokens[:, : log.seen]), rows_of(tokens), strict=True)
         return all(len(old) < len(new) and agree(old, new).all() for old, new in rows)
 
     def fits(cache: PairCache) -> bool:
@@ -49,21 +49,21 @@ def loan(request: Request, conventions: Conventions) -> Loan | None:
 
     caller = conventions.caller
     change = family.milestones.returns_cache if family else RETURNS_CACHE.get(request.model.config.model_type, OLDEST)
-    meaning = meaning_of(family, conventions.found) if family else meaning_for(caller, change)
-    lent = Loan(given, meaning, change, fits, insists=caller is CURRENT)
-    if family and not lent.start.is_hosts:
-        check_depth(len(lent.start), len(family.layers(decoder)))
-    return lent
+    ownership = ownership_of(family, conventions.found) if family else ownership_for(caller, change)
+    callers = CallersCache(given, ownership, change, fits, insists=caller is CURRENT)
+    if family and not callers.start.is_hosts:
+        check_depth(len(callers.start), len(family.layers(decoder)))
+    return callers
 
 
-def settled(loan: Loan | None, given: Any, final: Any) -> Any:
+def settled(callers: CallersCache | None, given: Any, final: Any) -> Any:
     """What the caller gets back."""
-    if is_object(given) and final is not given and is_plain(given):  # a model that speaks tuples was handed an object
-        loan = Loan(given, None, OLDEST, bool)
+    if is_object(given) and final is not given and is_plain(given):  # a model that takes tuples was handed an object
+        callers = CallersCache(given, None, OLDEST, bool)
     is_hosts = only_grows(final) and not is_object(given)
-    if loan is None or (is_object(final) and not (is_plain(final) or is_hosts)):
+    if callers is None or (is_object(final) and not (is_plain(final) or is_hosts)):
         return final
-    memory = recall(final)
+    log = read_log(final)
     pairs = (
         final.fork()
         if isinstance(final, PairCache)
@@ -71,6 +71,6 @@ def settled(loan: Loan | None, given: Any, final: Any) -> Any:
         if is_hosts
         else PairCache(slots_of(final))
     )
-    result = loan.settle(pairs)
-    remember(result, memory)
+    result = callers.settle(pairs)
+    write_log(result, log)
     return result

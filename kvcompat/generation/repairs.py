@@ -8,7 +8,7 @@ from kvcompat.host import capabilities
 from kvcompat.patching import journal
 
 
-def restore() -> None:
+def install() -> None:
     if capabilities.unmasks_wrong_rows:
         _unmask_the_right_rows()
 

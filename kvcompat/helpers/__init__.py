@@ -11,12 +11,13 @@ from kvcompat.helpers.cache import (
     write_layer,
 )
 from kvcompat.helpers.masks import additive_mask, decoder_mask, padding_only
+from kvcompat.helpers.neox import neox_attention
 from kvcompat.helpers.rotary import RotaryTable, rotary_at, rotary_table
 from kvcompat.host.rope import rope_scaling as get_rope_scaling
 from kvcompat.host.rope import rope_theta as get_rope_theta
 from kvcompat.host.rope import rotary_fraction as get_rotary_pct
 from kvcompat.host.rope import set_rope_scaling, set_rope_theta
-from kvcompat.ops.attention import merge_heads, neox_attention, split_heads
+from kvcompat.ops.attention import merge_heads, split_heads
 from kvcompat.ops.masks import expand_mask, make_causal_mask
 
 __all__ = [

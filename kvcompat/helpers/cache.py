@@ -7,7 +7,7 @@ import torch
 
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import Cache, Pair, cache_of, plain_layer
-from kvcompat.ops.masks import slots_after
+from kvcompat.ops.masks import columns_after
 
 _GROWING_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
 
@@ -89,7 +89,7 @@ def crop_cache(cache: Any, length: int) -> Any:
 
 def new_positions(hidden_states: torch.Tensor, cache: Any, layer_idx: int) -> torch.Tensor:
     """The slots that these tokens will take, once called `cache_position`. Call it before the layer's `update`."""
-    return slots_after(0 if cache is None else cache.get_seq_length(layer_idx), hidden_states)
+    return columns_after(0 if cache is None else cache.get_seq_length(layer_idx), hidden_states)
 
 
 def max_cache_length(cache: Any) -> int | None:

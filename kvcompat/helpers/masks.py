@@ -1,4 +1,4 @@
-"""The masks that old attention expects, from whatever the installed release passes."""
+"""The masks that old attention expects, from whatever the host passes."""
 
 from typing import Any
 

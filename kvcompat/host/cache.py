@@ -1,4 +1,4 @@
-"""One way to name, read and write the installed release's cache."""
+"""One way to name, read and write the host's cache."""
 
 import inspect
 from collections.abc import Callable, Container, Mapping, Sequence

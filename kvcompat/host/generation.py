@@ -1,4 +1,4 @@
-"""How the installed release's `generate` calls a model."""
+"""How the host's `generate` calls a model."""
 
 import copy
 from enum import IntEnum, auto
@@ -9,7 +9,7 @@ from kvcompat.history.releases import Release
 from kvcompat.host.version import RELEASE, has
 
 
-class Era(IntEnum):
+class GenerateConvention(IntEnum):
     """What `prepare_inputs_for_generation` is given, and so how it knows which tokens are new."""
 
     PAST_LENGTH = auto()  # None on the first step, and then whatever the model returned
@@ -19,23 +19,25 @@ class Era(IntEnum):
 
 
 _FIRST = {
-    Era.CACHE_KEYWORD: history.PLAIN_KEYWORD,
-    Era.NEXT_LENGTH: history.NEXT_SEQUENCE_LENGTH,
-    Era.CACHE_POSITION: history.STARTS_WITH_A_CACHE,
+    GenerateConvention.CACHE_KEYWORD: history.PLAIN_KEYWORD,
+    GenerateConvention.NEXT_LENGTH: history.NEXT_SEQUENCE_LENGTH,
+    GenerateConvention.CACHE_POSITION: history.STARTS_WITH_A_CACHE,
 }
 
 
-def era_of(release: Release) -> Era:
-    return next((era for era, first in _FIRST.items() if release >= first), Era.PAST_LENGTH)
+def convention_for(release: Release) -> GenerateConvention:
+    return next(
+        (convention for convention, first in _FIRST.items() if release >= first), GenerateConvention.PAST_LENGTH
+    )
 
 
-def end_of(era: Era) -> Release:
+def end_of(convention: GenerateConvention) -> Release:
     """The first release after it."""
-    return _FIRST[Era(era + 1)]
+    return _FIRST[GenerateConvention(convention + 1)]
 
 
 PREPARE, UPDATE, REORDER = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_reorder_cache"
-ERA = era_of(RELEASE)
+CONVENTION = convention_for(RELEASE)
 CACHE_KEYWORD = history.cache_keyword(RELEASE)
 
 

@@ -16,7 +16,7 @@ _RECURRENT_STATES = ("conv_states", "conv_cache", "recurrent_states", "linear_ca
 _COUNTERS = ("seen_tokens", "_seen_tokens", "cumulative_length", "cumulative_length_int")
 
 
-class _Entry:
+class _Attribute:
     """An attribute of a layer object, or of a cache that keeps a list with an item for each layer."""
 
     def __init__(self, owner: Any, name: str, index: int | None = None) -> None:
@@ -55,7 +55,7 @@ def _set_count(owner: Any, count: int) -> None:
 class Layer:
     """One that holds every token, in a tensor that grows."""
 
-    def __init__(self, owner: Any, entries: list[_Entry]) -> None:
+    def __init__(self, owner: Any, entries: list[_Attribute]) -> None:
         self.owner, self.entries = owner, entries
 
     @property
@@ -110,7 +110,7 @@ class StaticLayer(Layer):
 class QuantizedLayer(Layer):
     """A quantized block, then the latest tokens as they are."""
 
-    def __init__(self, owner: Any, entries: list[_Entry], quantizer: Any, blocks: list[_Entry]) -> None:
+    def __init__(self, owner: Any, entries: list[_Attribute], quantizer: Any, blocks: list[_Attribute]) -> None:
         super().__init__(owner, entries)
         self.quantizer, self.blocks = quantizer, blocks
 
@@ -162,9 +162,9 @@ def layers_of(cache: Any) -> list[Layer]:
 
 
 def _listed(cache: Any, index: int) -> Layer:
-    entries = [_Entry(cache, name, index) for name in ("key_cache", "value_cache")]
+    entries = [_Attribute(cache, name, index) for name in ("key_cache", "value_cache")]
     if "_quantized_key_cache" in vars(cache):
-        blocks = [_Entry(cache, name, index) for name in ("_quantized_key_cache", "_quantized_value_cache")]
+        blocks = [_Attribute(cache, name, index) for name in ("_quantized_key_cache", "_quantized_value_cache")]
         return QuantizedLayer(cache, entries, cache, blocks)
     if is_recurrent(cache):
         return OtherLayer(cache, entries)
@@ -172,12 +172,12 @@ def _listed(cache: Any, index: int) -> Layer:
 
 
 def _layered(layer: Any, index: int, processor: Any) -> Layer:
-    entries, kind = [_Entry(layer, name) for name in ("keys", "values")], type(layer).__name__
+    entries, kind = [_Attribute(layer, name) for name in ("keys", "values")], type(layer).__name__
     blocks = ("_quantized_keys", "_quantized_values")
     if index < len(getattr(processor, blocks[0], ())):  # 4.54 and 4.55
-        return QuantizedLayer(layer, entries, processor, [_Entry(processor, name, index) for name in blocks])
+        return QuantizedLayer(layer, entries, processor, [_Attribute(processor, name, index) for name in blocks])
     if hasattr(layer, "residual_length"):
-        return QuantizedLayer(layer, entries, layer, [_Entry(layer, name) for name in blocks])
+        return QuantizedLayer(layer, entries, layer, [_Attribute(layer, name) for name in blocks])
     if kind in ("StaticLayer", "StaticSlidingWindowLayer", "SlidingWindowLayer"):
         return StaticLayer(layer, entries)
     return {"DynamicLayer": Layer, "DynamicSlidingWindowLayer": SlidingLayer}.get(kind, OtherLayer)(layer, entries)

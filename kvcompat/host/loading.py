@@ -1,4 +1,4 @@
-"""How the installed release builds a model that it is about to load."""
+"""How the host builds a model that it is about to load."""
 
 from typing import Any
 

@@ -10,7 +10,7 @@ def kept(module: Any) -> dict[str, Any]:
     return vars(module).setdefault(KEPT, {})
 
 
-def own(module: Any, name: str) -> Any:
+def member_of(module: Any, name: str) -> Any:
     """What the module itself holds under this name, or None."""
     for store in (vars(module), module._modules, module._buffers, module._parameters):
         if name in store:

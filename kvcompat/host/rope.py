@@ -1,4 +1,4 @@
-"""A config's rotary settings, wherever the installed release keeps them."""
+"""A config's rotary settings, wherever the host keeps them."""
 
 import inspect
 from typing import Any

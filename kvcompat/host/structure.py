@@ -16,7 +16,7 @@ from kvcompat.history.releases import NEVER, OLDEST
 from kvcompat.host.rope import takes_seq_len
 from kvcompat.host.version import VERSION, checkpoints_itself, has
 
-# What a stack of layers builds its mask with, on one release or another: a method, or a name in its module.
+# What a decoder builds its mask with, on one release or another: a method, or a name in its module.
 _MASK_BUILDERS = frozenset(
     {
         "_prepare_attn_mask",
@@ -40,7 +40,7 @@ class Structure:
         self.decoder_class, self.layer_class, self.head_class = map(self.stock_class, self.history.suffixes)
         self.attention_class = self.stock_class("Attention")
 
-        self.host_speaks_tuples = not has(self.milestones.takes_cache)
+        self.host_takes_tuples = not has(self.milestones.takes_cache)
         self.host_returns_tuples = not has(self.milestones.returns_cache)
         self.host_rotates_rows = has(self.milestones.rotates_rows)
         self.host_takes_two_results = has(self.milestones.two_results)
@@ -49,9 +49,9 @@ class Structure:
         layer, decoder = self.layer_class.forward, self.decoder_class.forward
         self.layer_keywords = frozenset(inspect.signature(layer).parameters)
         self.decoder_keywords = frozenset(inspect.signature(decoder).parameters)
-        #: Among other names, those under which the installed layer passes its attention anything.
+        #: Among other names, those under which the host's layer passes its attention anything.
         self.passed_keywords = frozenset(names_in(inspect.unwrap(layer)))
-        #: What the installed decoder's forward calls.
+        #: What the host's decoder's forward calls.
         self.decoder_names = frozenset(inspect.unwrap(decoder).__code__.co_names)
         self.layers_checkpoint_themselves = checkpoints_itself(layer)
 
@@ -66,20 +66,20 @@ class Structure:
 
     @cached_property
     def mask_keywords(self) -> frozenset[str]:
-        """What the installed decoder passes to its mask builder."""
+        """What the host's decoder passes to its mask builder."""
         home = importlib.import_module("transformers.masking_utils")
         return frozenset(inspect.signature(home.create_causal_mask).parameters)
 
     @cached_property
     def host_indexes_tables(self) -> bool:
-        """Whether the installed attention still asks its own rotary module for tables."""
-        return not self.has_rotary or self.host_speaks_tuples or takes_seq_len(self.stock_class("RotaryEmbedding"))
+        """Whether the host's attention still asks its own rotary module for tables."""
+        return not self.has_rotary or self.host_takes_tuples or takes_seq_len(self.stock_class("RotaryEmbedding"))
 
     @property
     def mask_builders(self) -> list[tuple[Any, str]]:
-        """The owner and the name of each one that the installed decoder calls."""
+        """The owner and the name of each one that the host's decoder calls."""
         decoder, names = self.decoder_class, _MASK_BUILDERS & self.decoder_names
-        if self.host_speaks_tuples and "_update_causal_mask" in names:  # OPT's returned two masks then
+        if self.host_takes_tuples and "_update_causal_mask" in names:  # OPT's returned two masks then
             names = _MASK_BUILDERS.intersection(inspect.unwrap(decoder._update_causal_mask).__code__.co_names)
         return [(self.modeling if hasattr(self.modeling, name) else decoder, name) for name in sorted(names)]
 
@@ -98,7 +98,7 @@ STRUCTURES = [Structure(name) for name in BRIDGED if find_spec(f"transformers.mo
 
 
 def structure_of(module: Any) -> Structure | None:
-    """If this module is a stack of layers."""
+    """If this module is a decoder."""
     return next((it for it in STRUCTURES if isinstance(module, it.decoder_class)), None)
 
 

@@ -17,7 +17,7 @@ register.change(host=RELEASE)
 
 
 def has(change: Release | Period) -> bool:
-    """Whether the installed release is as this entry of `history` says."""
+    """Whether the host is as this entry of `history` says."""
     return RELEASE in change if isinstance(change, Period) else change <= RELEASE
 
 

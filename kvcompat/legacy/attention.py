@@ -10,7 +10,7 @@ from torch import nn
 from kvcompat import history
 from kvcompat.history.releases import Release
 from kvcompat.host.cache import Pair
-from kvcompat.host.modules import kept, own
+from kvcompat.host.modules import kept, member_of
 from kvcompat.legacy.attributes import Changed, Restored
 from kvcompat.legacy.calls import old_call
 from kvcompat.legacy.rotary import RotaryEmbedding
@@ -19,7 +19,7 @@ from kvcompat.ops.rotary import Rope, shared
 
 
 class CacheLayer(NamedTuple):
-    """One layer of a `Cache`, where tuple-era attention takes its own pair."""
+    """One layer of a `Cache`, where tuple attention takes its own pair."""
 
     cache: Any
     layer_idx: int
@@ -109,6 +109,8 @@ def init_rope(kind: type[RotaryEmbedding] = RotaryEmbedding) -> Callable[[Any], 
 
     def _init_rope(module: Any) -> None:
         rope = Rope.from_config(module.config)
-        module.rotary_emb = kind.from_config(module.config, replace(rope, base=own(module, "rope_theta") or rope.base))
+        module.rotary_emb = kind.from_config(
+            module.config, replace(rope, base=member_of(module, "rope_theta") or rope.base)
+        )
 
     return _init_rope

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from kvcompat.dating.callers import accessing_frame, home, is_outside
+from kvcompat.dating.callers import accessing_frame, home, is_users_frame
 from kvcompat.dating.origin import is_library
 from kvcompat.dating.probes import is_probe
 from kvcompat.history.releases import NEVER, Release
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.modules import own
+from kvcompat.host.modules import member_of
 from kvcompat.legacy.calls import is_current_probe, old_call
 from kvcompat.patching import journal
 
@@ -20,7 +20,7 @@ def absent(owner: Any, name: str) -> AttributeError:
 
 def for_class(descriptor: Any, owner: Any, name: str) -> Any:
     """What a class gives for a member that only instances have. `dir` lists it, so a plain read must not fail."""
-    if not is_compiling() and is_outside(frame := accessing_frame()) and not is_probe(frame):
+    if not is_compiling() and is_users_frame(frame := accessing_frame()) and not is_probe(frame):
         return descriptor
     raise absent(owner, name)
 
@@ -70,7 +70,7 @@ class Restored:
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
             return self
-        if (held := own(module, self.name)) is not None:
+        if (held := member_of(module, self.name)) is not None:
             return held
         if (self.in_old_calls_only and old_call.get() is None) or is_hidden(accessing_frame()):
             raise AttributeError(self.name)  # hands over to Module.__getattr__
@@ -91,7 +91,7 @@ class Changed:
     def __get__(self, module: Any, owner: type | None = None) -> Any:
         if module is None:
             return self
-        value = own(module, self.name)
+        value = member_of(module, self.name)
         if value is None:
             if self.missing is None or is_hidden(accessing_frame()):
                 raise AttributeError(self.name)

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from kvcompat import history
-from kvcompat.dating.origin import is_own, users_function
+from kvcompat.dating.origin import is_users_class, users_function
 from kvcompat.host import capabilities
 from kvcompat.host.modules import backend_of
 from kvcompat.legacy.attributes import revive
@@ -31,7 +31,7 @@ class _AlsoNamed(str):
         frame, change = sys._getframe(2), history.BACKEND_CLASSES.first
         date = date_asking(frame)
         # Undated code that does not look for the subclass too would find no attention at all.
-        return date.predates(change) or (date.may_predate(change) and str(self) not in frame.f_code.co_consts)
+        return date.is_before(change) or (date.may_be_before(change) and str(self) not in frame.f_code.co_consts)
 
     def __eq__(self, other: object) -> bool:
         return str(self) == other or self._stands_for(other)
@@ -47,7 +47,7 @@ class _AlsoNamed(str):
 
 
 class Registry(dict[str, type]):
-    """A restored `LLAMA_ATTENTION_CLASSES`, which the installed layers do not look at."""
+    """A restored `LLAMA_ATTENTION_CLASSES`, which the host's layers do not look at."""
 
 
 class _Backend(type):
@@ -104,12 +104,12 @@ def subclasses(modeling: Any, prefix: str) -> dict[str, Any]:
     return {backend: cls for backend, cls in found.items() if isinstance(cls, type)}
 
 
-def restore(modeling: Any, prefix: str, attention_class: type) -> None:
+def install(modeling: Any, prefix: str, attention_class: type) -> None:
     for backend, suffix in SUFFIXES.items():
         members = {"__module__": modeling.__name__, RESTORED: backend}
         journal.add(modeling, prefix + suffix, _Backend(prefix + suffix, (attention_class,), members))
     for cls in subclasses(modeling, prefix).values():
-        if not is_own(cls):
+        if not is_users_class(cls):
             _answer_to(cls, attention_class.__name__)
     journal.add(modeling, registry_name(prefix), Registry(eager=attention_class, **subclasses(modeling, prefix)))
     if capabilities.has_flash_function:

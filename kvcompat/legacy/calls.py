@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kvcompat.caches.pairs import WRITTEN_FOR
-from kvcompat.dating.callers import is_outside
+from kvcompat.dating.callers import is_users_frame
 from kvcompat.dating.dates import CURRENT, Date
 from kvcompat.dating.probes import is_probe
 from kvcompat.dating.register import date_of_frame
@@ -34,7 +34,7 @@ old_call: ContextVar[OldCall | None] = ContextVar("old_call", default=None)
 takeover: ContextVar[Any] = ContextVar("takeover", default=None)
 
 
-def speak(context: OldCall, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_in(context: OldCall, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run old code. Every layer does on every step, where `assigned` would show in the benchmark."""
     token = old_call.set(context)
     try:
@@ -45,7 +45,7 @@ def speak(context: OldCall, function: Callable[..., Any], /, *args: Any, **kwarg
 
 def date_asking(frame: FrameType, cache: Any = None) -> Date:
     """Inside a forward whose convention is old, that convention settles what the module's date leaves open."""
-    if not is_outside(frame):
+    if not is_users_frame(frame):
         return CURRENT
     date, call = date_of_frame(frame, getattr(cache, "__dict__", {}).get(WRITTEN_FOR)), old_call.get()
     if call is None or date.release or not date.first <= call.release < RELEASE:
@@ -56,4 +56,4 @@ def date_asking(frame: FrameType, cache: Any = None) -> Date:
 
 def is_current_probe(frame: FrameType, cache: Any = None) -> bool:
     """Code that asks whether a removed member is there must go on to its branch for the host."""
-    return is_outside(frame) and is_probe(frame) and not date_asking(frame, cache).is_old
+    return is_users_frame(frame) and is_probe(frame) and not date_asking(frame, cache).is_old

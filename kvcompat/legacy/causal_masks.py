@@ -53,10 +53,12 @@ def update_causal_mask(decoder: Any, attention_mask: Any, input_tensor: torch.Te
     dtype, window = input_tensor.dtype, _window(config)
     if not rest:  # 4.38's square
         size = max(config.max_position_embeddings, queries, 0 if attention_mask is None else attention_mask.shape[1])
-        return masks.by_slots(attention_mask, torch.arange(size, device=input_tensor.device), batch, size, dtype, None)
-    slots = kwargs.get("cache_position", rest[0])
+        return masks.by_columns(
+            attention_mask, torch.arange(size, device=input_tensor.device), batch, size, dtype, None
+        )
+    columns = kwargs.get("cache_position", rest[0])
     cache = next((value for value in rest if acts_as_cache(value)), None)
-    past, width = int(slots[0]) if cache is None else stored(cache, 0, queries), static_width(cache)
+    past, width = int(columns[0]) if cache is None else stored(cache, 0, queries), static_width(cache)
     flags = [value for value in args if isinstance(value, bool)]
     wants_weights = kwargs.get("output_attentions", flags[-1] if flags else False)
     alibi = kwargs.get("alibi", args[4] if len(args) > 4 else None)
@@ -65,7 +67,7 @@ def update_causal_mask(decoder: Any, attention_mask: Any, input_tensor: torch.Te
     if may_skip and masks.sdpa_needs_none(attention_mask, queries, past, window):
         return None
     width = width or (past + queries if attention_mask is None else attention_mask.shape[1])
-    mask = masks.by_slots(attention_mask, slots, batch, width, dtype, window)
+    mask = masks.by_columns(attention_mask, columns, batch, width, dtype, window)
     return mask if alibi is None else masks.with_alibi(mask, alibi, config)
 
 
@@ -135,14 +137,14 @@ def _with_old_keywords(original: Callable[..., Any]) -> Callable[..., Any]:
     return create_mask
 
 
-def restore_builders() -> None:
+def install_builders() -> None:
     home = sys.modules.get("transformers.masking_utils")
     for name in _BUILDERS if home else ():
         if not users_method(home, name) and "input_embeds" not in inspect.signature(getattr(home, name)).parameters:
             journal.wrap(home, name, _with_old_keywords)
 
 
-def restore(modeling: Any, decoder_class: type, in_use: list[tuple[Any, str]]) -> None:
+def install(modeling: Any, decoder_class: type, in_use: list[tuple[Any, str]]) -> None:
     """`in_use` has the owner and the name of each builder that the stock decoder calls."""
     for name in _BUILDERS:
         if current := journal.successor(vars(modeling).get(name)):

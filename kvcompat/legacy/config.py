@@ -29,11 +29,13 @@ class _Moved:
 
     def _is_known_to(self, frame: FrameType) -> bool:
         """Undated code that probes for it would fall back on a default, and so on other frequencies."""
-        return date_asking(frame).may_predate(history.ROPE_PARAMETERS) or not is_hidden(frame)
+        return date_asking(frame).may_be_before(history.ROPE_PARAMETERS) or not is_hidden(frame)
 
     def __set__(self, config: Any, value: Any) -> None:
         # The host would ignore the write, so no code that works there depends on it.
-        if self.key in rope.parameters(config) and date_asking(accessing_frame()).may_predate(history.ROPE_PARAMETERS):
+        if self.key in rope.parameters(config) and date_asking(accessing_frame()).may_be_before(
+            history.ROPE_PARAMETERS
+        ):
             config.rope_parameters = {**config.rope_parameters, self.key: value}
             vars(config).pop(self.name, None)
         else:
@@ -82,7 +84,7 @@ class _RopeScaling:
             self.host.__set__(config, value)
 
 
-def restore(config_class: Any, moved: dict[str, str]) -> None:
+def install(config_class: Any, moved: dict[str, str]) -> None:
     if not (capabilities.has_rope_parameters and moved):
         return
     for name, key in moved.items():

@@ -3,8 +3,8 @@
 from kvcompat.legacy import cache, mask_builders, methods, rope
 
 
-def apply() -> None:
-    cache.restore()
-    mask_builders.restore_shared()
-    methods.restore()
-    rope.restore_functions()
+def install() -> None:
+    cache.install()
+    mask_builders.install_shared()
+    methods.install()
+    rope.install_functions()

@@ -34,7 +34,7 @@ def _home() -> ModuleType:
         return module
 
 
-def restore(modeling: Any, decoder_class: type, in_use: list[tuple[Any, str]]) -> None:
+def install(modeling: Any, decoder_class: type, in_use: list[tuple[Any, str]]) -> None:
     home = _home()
     for name, builder in _BUILDERS.items():
         journal.add(home, name, builder)
@@ -47,12 +47,12 @@ def restore(modeling: Any, decoder_class: type, in_use: list[tuple[Any, str]]) -
     for name, backend in (("_use_sdpa", "sdpa"), ("_use_flash_attention_2", "flash_attention_2")):
         revive(decoder_class, name, Restored(lambda decoder, it=backend: backend_of(decoder.config) == it))  # type: ignore[misc]
     revive(decoder_class, "_attn_implementation", Restored(lambda decoder: backend_of(decoder.config)))
-    causal_masks.restore(modeling, decoder_class, in_use)
+    causal_masks.install(modeling, decoder_class, in_use)
 
 
-def restore_shared() -> None:
+def install_shared() -> None:
     """What belongs to no family that is bridged. Hub models of other kinds borrow Bloom's builders."""
-    causal_masks.restore_builders()
+    causal_masks.install_builders()
     bloom = importlib.import_module("transformers.models.bloom.modeling_bloom")
     journal.add(bloom, "_make_causal_mask", masks.make_boolean_causal_mask)
     journal.add(bloom, "_expand_mask", masks.expand_bloom_mask)

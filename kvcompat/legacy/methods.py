@@ -8,12 +8,12 @@ from transformers import PreTrainedModel
 from transformers.models.auto.auto_factory import _LazyAutoMapping
 from transformers.models.auto.configuration_auto import _LazyConfigMapping
 
-from kvcompat.dating.origin import is_own
+from kvcompat.dating.origin import is_users_class
 from kvcompat.legacy.attributes import revive
 from kvcompat.patching import journal
 
 
-def restore() -> None:
+def install() -> None:
     for method in (get_head_mask, invert_attention_mask):
         revive(PreTrainedModel, method.__name__, method)
     decoder_mask = staticmethod(create_extended_attention_mask_for_decoder)
@@ -77,6 +77,6 @@ def _overriding_stock(original: Any) -> Any:
 
     def register(mapping: Any, key: Any, value: Any, exist_ok: bool = False) -> None:
         config_class = value if isinstance(key, str) else key
-        original(mapping, key, value, exist_ok=exist_ok or is_own(config_class))
+        original(mapping, key, value, exist_ok=exist_ok or is_users_class(config_class))
 
     return register

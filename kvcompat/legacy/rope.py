@@ -68,7 +68,7 @@ class _WithDefault(dict[str, Any]):
             self[kind] = function
 
 
-def restore_functions() -> None:
+def install_functions() -> None:
     if capabilities.has_rope_parameters:
         from transformers import modeling_rope_utils
 

@@ -17,7 +17,7 @@ from kvcompat.dating.callers import caller_date
 from kvcompat.dating.dates import Date
 from kvcompat.dating.origin import users_method
 from kvcompat.history.releases import NEVER, OLDEST, Release
-from kvcompat.host.modules import kept, own
+from kvcompat.host.modules import kept, member_of
 from kvcompat.legacy.attributes import Restored
 from kvcompat.legacy.calls import old_call
 from kvcompat.ops.rotary import Rope, Tables, is_altered, rope_of
@@ -33,7 +33,7 @@ def _release(rotary: Any) -> Release:
 
 def _first_possible(date: Date) -> Release:
     """Code that uses these modules is old, even if its date does not show it."""
-    return date.first if date.may_predate(NEVER) else OLDEST
+    return date.first if date.may_be_before(NEVER) else OLDEST
 
 
 def _shaped(rotary: Any, table: torch.Tensor) -> torch.Tensor:
@@ -67,7 +67,7 @@ def _lend_frequencies(rotary: Any) -> torch.Tensor:
 
 def own_frequencies(rotary: Any) -> torch.Tensor | None:
     """Those that the module holds, or that old code has written. None if they are just what its settings give."""
-    held, lent = own(rotary, "inv_freq"), kept(rotary).get("lent")
+    held, lent = member_of(rotary, "inv_freq"), kept(rotary).get("lent")
     return lent[0] if held is None and lent and not torch.equal(lent[0].cpu(), lent[1].cpu()) else held
 
 
@@ -78,7 +78,7 @@ def _rebuild(rotary: Any, length: int, device: Any, dtype: torch.dtype) -> None:
     rotary._set_cos_sin_cache(**arguments)
 
 
-def build_own_tables(rotary: Any) -> None:
+def build_users_tables(rotary: Any) -> None:
     """The old constructors ended by calling `_set_cos_sin_cache`, which subclasses override."""
     if users_method(type(rotary), "_set_cos_sin_cache"):
         _rebuild(rotary, rotary.max_position_embeddings, torch.device("cpu"), torch.get_default_dtype())
@@ -86,7 +86,7 @@ def build_own_tables(rotary: Any) -> None:
 
 def is_retuned(rotary: Any) -> bool:
     """Whether old code has given one of transformers' own modules other frequencies than its config's."""
-    now, compute = own(rotary, "inv_freq"), own(rotary, "rope_init_fn")
+    now, compute = member_of(rotary, "inv_freq"), member_of(rotary, "rope_init_fn")
     if now is None or now.is_meta or compute is None:
         return False
     writes = 0 if now.is_inference() else now._version
@@ -121,7 +121,7 @@ class RotaryEmbedding(nn.Module):
     ) -> None:
         nn.Module.__init__(self)
         self.remember(dim, max_position_embeddings, base, scaling_factor)
-        build_own_tables(self)
+        build_users_tables(self)
 
     def remember(self, dim: int, max_positions: int, base: float, scaling_factor: float | None) -> None:
         vars(self).update(dim=dim, max_position_embeddings=max_positions, base=base)
@@ -140,7 +140,7 @@ class RotaryEmbedding(nn.Module):
     def _set_cos_sin_cache(self, seq_len: int, device: Any = None, dtype: torch.dtype = torch.float32) -> None:
         rope, frequencies = rope_of(self), own_frequencies(self)
         if rope.kind == "dynamic" and seq_len > rope.max_positions:
-            rope, frequencies = replace(rope, base=own(self, "base") or rope.base), None
+            rope, frequencies = replace(rope, base=member_of(self, "base") or rope.base), None
         for name, table in zip(("cos_cached", "sin_cached"), rope.compute(seq_len, frequencies), strict=True):
             self._buffers.pop(name, None)
             vars(self)[name] = _shaped(self, table.to(device, dtype))
@@ -172,7 +172,12 @@ def _rows(rotary: Any, x: torch.Tensor, positions: torch.Tensor) -> Tables:
         length = vars(rotary)["max_seq_len_cached"] = _stretched_for(rotary, length)
     frequencies = None if rope.depends_on_length else own_frequencies(rotary)
     call = old_call.get()
-    if call and call.frequency_dtype != torch.float32 and frequencies is None and own(rotary, "config") is not None:
+    if (
+        call
+        and call.frequency_dtype != torch.float32
+        and frequencies is None
+        and member_of(rotary, "config") is not None
+    ):
         rates, amplitude = rope.frequencies(length)
         cos, sin = (rope.rows(positions, length, rates.to(call.frequency_dtype)) * amplitude).to(x.dtype)
         return cos, sin

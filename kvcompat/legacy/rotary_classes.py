@@ -12,22 +12,22 @@ from kvcompat.dating.functions import named
 from kvcompat.dating.origin import users_function, users_method
 from kvcompat.host import capabilities
 from kvcompat.host.compiler import is_compiling, is_tracing
-from kvcompat.host.modules import kept, own
+from kvcompat.host.modules import kept, member_of
 from kvcompat.legacy import rope
 from kvcompat.legacy.attributes import revive
 from kvcompat.legacy.calls import old_call
-from kvcompat.legacy.rotary import RotaryEmbedding, build_own_tables
+from kvcompat.legacy.rotary import RotaryEmbedding, build_users_tables
 from kvcompat.ops.rotary import is_altered
 from kvcompat.patching import journal
 
 _OLD_ARGUMENTS = ("dim", "max_position_embeddings", "base", "device", "scaling_factor", "rope_type")
 _APPLY = "apply_rotary_pos_emb"
 _SCALINGS = ("LinearScaling", "DynamicNTKScaling")
-_BARE = "_kvcompat_bare"  # marks a module that the installed constructor could not have built
+_BARE = "_kvcompat_bare"  # marks a module that the host's constructor could not have built
 
 
-def restore(modeling: Any, prefix: str, stock: Any, old: type[RotaryEmbedding]) -> None:
-    """`old` is what `stock` was like in the tuple era."""
+def install(modeling: Any, prefix: str, stock: Any, old: type[RotaryEmbedding]) -> None:
+    """`old` is what `stock` was like in the tuple convention."""
     for name in ("inv_freq", "max_seq_len_cached", "_set_cos_sin_cache"):
         revive(stock, name, vars(RotaryEmbedding)[name])
     for name in ("cos_cached", "sin_cached"):  # read-only properties in 4.38-4.40, which subclasses cannot fill
@@ -43,7 +43,7 @@ def restore(modeling: Any, prefix: str, stock: Any, old: type[RotaryEmbedding]) 
     for name in names:
         journal.add(modeling, name, type(name, (stock,), {"__module__": modeling.__name__}))
 
-    _restore_apply(modeling)
+    _install_apply(modeling)
 
 
 def _constructor(original: Any) -> Any:
@@ -71,7 +71,7 @@ def _constructor(original: Any) -> Any:
         if len(args) > 1:
             kept(self)["second_argument"] = args[1]  # Falcon's has had two meanings
         if not is_altered(self):
-            build_own_tables(self)
+            build_users_tables(self)
 
     return __init__
 
@@ -85,7 +85,7 @@ def _is_old_caller() -> bool:
 
 def _stretches_as_before(rotary: Any) -> bool:
     """Positions get the same rows on every release, except under dynamic scaling."""
-    call = old_call.get() if own(rotary, "rope_type") == "dynamic" else None
+    call = old_call.get() if member_of(rotary, "rope_type") == "dynamic" else None
     return call is not None and capabilities.resets_dynamic_rope and call.release < history.DYNAMIC_ROPE_RESETS
 
 
@@ -109,7 +109,7 @@ def _forward(original: Any, old: type[RotaryEmbedding]) -> Any:
     return forward
 
 
-def _restore_apply(modeling: Any) -> None:
+def _install_apply(modeling: Any) -> None:
     stock = getattr(modeling, _APPLY, None)
     if stock is None:
         journal.set(modeling, _APPLY, rope.apply_rotary_pos_emb)

@@ -6,20 +6,22 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from kvcompat import history
-from kvcompat.dating.origin import is_own, own_classes
+from kvcompat.dating.origin import is_users_class, users_classes
 from kvcompat.dating.register import date_of_class
 from kvcompat.errors import CompatError
 
 
 def is_old(cls: type) -> bool:
     """Whether this is a class of the user's, some of which cannot run on the host and may be from before 5.0."""
-    dates = map(date_of_class, own_classes(cls))
-    return is_own(cls) and any(date.is_old and date.may_predate(history.VERSION_FIVE) for date in dates)
+    dates = map(date_of_class, users_classes(cls))
+    return is_users_class(cls) and any(date.is_old and date.may_be_before(history.VERSION_FIVE) for date in dates)
 
 
 def may_be_old(cls: type) -> bool:
     """True of undated classes too. It is for what the host would refuse."""
-    return is_own(cls) and any(date_of_class(base).may_predate(history.VERSION_FIVE) for base in own_classes(cls))
+    return is_users_class(cls) and any(
+        date_of_class(base).may_be_before(history.VERSION_FIVE) for base in users_classes(cls)
+    )
 
 
 def parts_of(model: Any) -> list[Any]:

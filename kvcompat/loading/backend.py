@@ -11,7 +11,7 @@ from kvcompat.loading.authorship import may_be_old
 from kvcompat.patching import journal
 
 
-def restore() -> None:
+def install() -> None:
     if capabilities.checks_backend_in_constructor:
         journal.wrap(PreTrainedModel, "_check_and_adjust_attn_implementation", _choosing_as_before)
     elif hasattr(PreTrainedModel, "_check_and_enable_sdpa"):
@@ -21,7 +21,7 @@ def restore() -> None:
 def _ran_eager(config: Any) -> bool:
     """In half precision, the two backends differ by enough to change tokens."""
     first = RUNS_SDPA.get(config.model_type)
-    return first is not None and caller_date().predates(first)
+    return first is not None and caller_date().is_before(first)
 
 
 def _choosing_as_before(original: Any) -> Any:

@@ -16,7 +16,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from kvcompat.bridge.families import FAMILIES
-from kvcompat.dating.origin import is_own, users_method
+from kvcompat.dating.origin import is_users_class, users_method
 from kvcompat.host import capabilities
 from kvcompat.host.loading import withholds_weights
 from kvcompat.legacy.attributes import for_class
@@ -38,15 +38,15 @@ class _Build:
 _build: ContextVar[_Build | None] = ContextVar("build", default=None)
 
 
-def restore() -> None:
+def install() -> None:
     if not capabilities.builds_without_weights:
         return
 
     def building_for_real(original: Any) -> Any:
         def get_init_context(cls: type, *args: Any, **kwargs: Any) -> list[Any]:
             contexts = original(cls, *args, **kwargs)
-            runs_own_code = is_own(cls) or _may_build_old_modules(cls) or _may_wrap_own_model(cls)
-            if not runs_own_code or is_deepspeed_zero3_enabled():
+            runs_users_code = is_users_class(cls) or _may_build_old_modules(cls) or _may_wrap_users_model(cls)
+            if not runs_users_code or is_deepspeed_zero3_enabled():
                 return contexts
             return [*(context for context in contexts if not withholds_weights(context)), _building()]
 
@@ -66,14 +66,14 @@ def _may_build_old_modules(model_class: type) -> bool:
         if issubclass(model_class, family.stock_class("PreTrainedModel")):
             built = model_class, getattr(family.modeling, family.attention_class.__name__)
             constructors = model_class, family.decoder_class, family.layer_class, family.attention_class
-            return any(map(is_own, built)) or any(users_method(cls, "__init__") for cls in constructors)
+            return any(map(is_users_class, built)) or any(users_method(cls, "__init__") for cls in constructors)
     return False
 
 
-def _may_wrap_own_model(cls: Any) -> bool:
+def _may_wrap_users_model(cls: Any) -> bool:
     """A stock composite builds its parts through the Auto classes, with which the user's can be registered."""
     is_composite = AutoConfig in getattr(cls.config_class, "sub_configs", {}).values()
-    return is_composite and any(map(is_own, CONFIG_MAPPING._extra_content.values()))
+    return is_composite and any(map(is_users_class, CONFIG_MAPPING._extra_content.values()))
 
 
 @contextlib.contextmanager
@@ -84,7 +84,7 @@ def _building() -> Iterator[None]:
     def withhold(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if _build.get() is not build or parameter.is_meta or parameter.dim() < 2 or hasattr(parameter, _FILLED):
             return None
-        if is_own(type(module)) and parameter.numel() <= build.budget:
+        if is_users_class(type(module)) and parameter.numel() <= build.budget:
             build.budget -= parameter.numel()
             return None
         return _on_meta(parameter)
@@ -130,7 +130,7 @@ class _LatePostInit:
     def __get__(self, model: Any, owner: type | None = None) -> Any:
         if model is None:
             return for_class(self, owner, "all_tied_weights_keys")
-        if not is_own(type(model)):
+        if not is_users_class(type(model)):
             raise AttributeError("all_tied_weights_keys")
         vars(model)["init_weights"] = lambda: None
         try:
@@ -166,7 +166,7 @@ def _sparing_loaded(original: Any) -> Any:
     """An old `_init_weights` writes through `.data`, which transformers cannot guard. It meets stand-ins instead."""
 
     def _initialize_missing_keys(model: Any, *args: Any, **kwargs: Any) -> None:
-        if not any(is_own(type(part)) for part in parts_of(model)):
+        if not any(is_users_class(type(part)) for part in parts_of(model)):
             original(model, *args, **kwargs)
             return
         for module in model.modules():

@@ -5,18 +5,18 @@ from typing import Any
 import transformers
 from transformers import modeling_utils
 
-from kvcompat.dating.origin import is_own
+from kvcompat.dating.origin import is_users_class
 from kvcompat.host import capabilities
 from kvcompat.loading.authorship import may_be_old, parts_of
 from kvcompat.patching import journal
 
 
-def restore() -> None:
+def install() -> None:
     if capabilities.converts_own_checkpoints:
         from transformers import conversion_mapping
 
         for module in (conversion_mapping, modeling_utils):
-            journal.wrap(module, "get_model_conversion_mapping", _sparing_own_layout)
+            journal.wrap(module, "get_model_conversion_mapping", _sparing_users_layout)
 
 
 def translate_keywords(kwargs: dict[str, Any]) -> None:
@@ -32,7 +32,7 @@ def translate_keywords(kwargs: dict[str, Any]) -> None:
         kwargs["quantization_config"] = transformers.BitsAndBytesConfig(**settings)
 
 
-def _sparing_own_layout(original: Any) -> Any:
+def _sparing_users_layout(original: Any) -> Any:
     """A vendored Mixtral would have its experts fused for the stock class, and then find none of them."""
 
     def get_model_conversion_mapping(model: Any, *args: Any, **kwargs: Any) -> list[Any]:
@@ -40,7 +40,7 @@ def _sparing_own_layout(original: Any) -> Any:
 
         conversions = original(model, *args, **kwargs)
         parts = parts_of(model)
-        stock = {part.config.model_type for part in parts if not is_own(type(part))}
+        stock = {part.config.model_type for part in parts if not is_users_class(type(part))}
         kinds = {part.config.model_type for part in parts if may_be_old(type(part))} - stock
         unwanted = [step.target_patterns for kind in kinds for step in get_checkpoint_conversion_mapping(kind) or ()]
         return [step for step in conversions if step.target_patterns not in unwanted]

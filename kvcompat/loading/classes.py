@@ -17,7 +17,7 @@ from kvcompat.patching import journal
 _adapted: WeakSet[type] = WeakSet()
 
 
-def restore() -> None:
+def install() -> None:
     journal.on_undo(_adapted.clear)
     for cls in descendants(PreTrainedModel):  # they may have instances already
         _adapt(cls)

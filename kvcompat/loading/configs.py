@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
-from kvcompat.dating.callers import accessing_frame, called_by_host, home, is_outside
-from kvcompat.dating.origin import is_own, own_classes, users_function
+from kvcompat.dating.callers import accessing_frame, called_by_host, home, is_users_frame
+from kvcompat.dating.origin import is_users_class, users_classes, users_function
 from kvcompat.dating.probes import is_probe
 from kvcompat.host import capabilities
 from kvcompat.host.compiler import is_compiling
@@ -41,12 +41,12 @@ _GENERATION_DEFAULTS: dict[str, Any] = {
 }
 
 
-def restore() -> None:
+def install() -> None:
     if not capabilities.has_rope_parameters:
         return
     for name, value in (_MODEL_DEFAULTS | _GENERATION_DEFAULTS).items():
         journal.add(PretrainedConfig, name, _Default(name, value))
-    stock_config.restore(PretrainedConfig, {name: name for name in _MOVED})
+    stock_config.install(PretrainedConfig, {name: name for name in _MOVED})
     initialiser = "__post_init__" if hasattr(PretrainedConfig, "__post_init__") else "__init__"
     journal.wrap(PretrainedConfig, initialiser, _keeping_settings)
     journal.wrap(PretrainedConfig, "_get_generation_parameters", _unless_old)
@@ -64,9 +64,9 @@ class _Default:
             return for_class(self, owner, self.name)
         if not is_compiling():
             frame = accessing_frame()
-            if (self.name in _MODEL_DEFAULTS or is_outside(frame)) and is_old(type(config)):
+            if (self.name in _MODEL_DEFAULTS or is_users_frame(frame)) and is_old(type(config)):
                 return copy(self.value)
-            if is_outside(frame) and not is_probe(frame):
+            if is_users_frame(frame) and not is_probe(frame):
                 return copy(self.value)
         raise absent(owner, self.name)
 
@@ -77,10 +77,10 @@ def _unless_old(original: Any) -> Any:
 
 
 def _adapt(cls: Any) -> None:
-    if not is_own(cls):
+    if not is_users_class(cls):
         return
     # From 5.4, a class without a constructor is given one that skips its parent's.
-    written = (vars(base)["__init__"] for base in own_classes(cls) if "__init__" in vars(base))
+    written = (vars(base)["__init__"] for base in users_classes(cls) if "__init__" in vars(base))
     inherited = next((init for init in written if users_function(init) is init), None)
     if inherited is not None and inherited is not cls.__init__ and not inspect.get_annotations(cls):
         journal.set(cls, "__init__", inherited)

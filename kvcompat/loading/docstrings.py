@@ -1,4 +1,4 @@
-"""`auto_docstring` checks a signature against the installed release's arguments, which old files need not meet."""
+"""`auto_docstring` checks a signature against the host's arguments, which old files need not meet."""
 
 import contextlib
 import io
@@ -10,7 +10,7 @@ from kvcompat.host.loading import DOCSTRING_MODULE
 from kvcompat.patching import journal
 
 
-def restore() -> None:
+def install() -> None:
     if module := sys.modules.get(DOCSTRING_MODULE):
         for name in ("auto_class_docstring", "auto_method_docstring"):
             journal.wrap(module, name, _lenient)

@@ -21,10 +21,10 @@ def build(make: Callable[..., Any], kwargs: dict[str, Any], changed_in: Release 
     """`changed_in` is the release since which `make` keeps the saved dtype, or None if the host's does not."""
     is_named = any(kwargs.get(name) is not None for name in ("dtype", "torch_dtype", "quantization_config"))
     date, change = CURRENT if is_named or _is_building.get() or not changed_in else caller_date(), changed_in or NEVER
-    if date.predates(change):
+    if date.is_before(change):
         kwargs[DTYPE_KEYWORD] = torch.get_default_dtype()
     with assigned(_is_building, True):
         built = make(**kwargs)
-    if date.spans(change) and (built[0] if isinstance(built, tuple) else built).dtype != torch.get_default_dtype():
+    if date.straddles(change) and (built[0] if isinstance(built, tuple) else built).dtype != torch.get_default_dtype():
         raise date.doubt(change, "the dtype of a model that is built with none named")
     return built

@@ -28,9 +28,9 @@ from kvcompat.patching import journal
 _LOADS_SAVED_DTYPE = history.LOADS_SAVED_DTYPE if has(history.LOADS_SAVED_DTYPE) else None
 
 
-def apply() -> None:
+def install() -> None:
     for part in (building, backend, checkpoints, classes, configs, docstrings, remote, tokenizers, tying):
-        part.restore()
+        part.install()
     journal.wrap(PreTrainedModel, "__init__", _constructor)
     if not has(history.BUILDS_SAVED_DTYPE):
         return

@@ -15,7 +15,7 @@ from kvcompat.history.releases import OLDEST, Release, parse
 from kvcompat.patching import journal
 
 
-def restore() -> None:
+def install() -> None:
     journal.wrap(dynamic_module_utils, "get_cached_module_file", _noting_checkpoint)
 
 

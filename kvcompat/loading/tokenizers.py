@@ -6,14 +6,14 @@ from typing import Any
 
 from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
-from kvcompat.dating.origin import is_own
+from kvcompat.dating.origin import is_users_class
 from kvcompat.legacy.attributes import revive
 from kvcompat.patching import journal
 
 _POSTPONED = "_kvcompat_postponed"
 
 
-def restore() -> None:
+def install() -> None:
     journal.for_each_subclass(PreTrainedTokenizerBase, _adapt)
     if hasattr(PreTrainedTokenizerBase, "batch_encode_plus"):
         return
@@ -23,7 +23,7 @@ def restore() -> None:
 
 
 def _adapt(cls: Any) -> None:
-    if not is_own(cls):
+    if not is_users_class(cls):
         return
     if "__init__" in vars(cls) and hasattr(cls, "_add_tokens"):
         journal.wrap(cls, "__init__", _reading_vocabulary_last)

@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel, modeling_utils
 
 from kvcompat import history
-from kvcompat.dating.origin import defines, is_own
+from kvcompat.dating.origin import defines, is_users_class
 from kvcompat.dating.register import date_of_class
 from kvcompat.host import capabilities
 from kvcompat.loading.authorship import is_old, parts_of
@@ -21,7 +21,7 @@ _HEAD = "lm_head.weight"
 _head_is_loaded: ContextVar[bool | None] = ContextVar("head_is_loaded", default=None)
 
 
-def restore() -> None:
+def install() -> None:
     if capabilities.ties_any_head:
         journal.wrap(PreTrainedModel, "_move_missing_keys_from_meta_to_cpu", _noting_missing_head)
         journal.wrap(PreTrainedModel, "_tie_or_clone_weights", _sparing_undeclared_head)
@@ -130,7 +130,7 @@ def _tie_equal_copies(model: Any, missing_keys: set[str]) -> None:
 
 def _accepting_lists(original: Any) -> Any:
     def _get_tied_weight_keys(model: Any) -> list[str]:
-        if not any(is_own(type(part)) for part in parts_of(model)):
+        if not any(is_users_class(type(part)) for part in parts_of(model)):
             return original(model)
         declared = ((prefix, getattr(module, "_tied_weights_keys", None)) for prefix, module in model.named_modules())
         keys = [f"{prefix}.{key}".lstrip(".") for prefix, keys in declared for key in keys or ()]
@@ -156,8 +156,8 @@ def _sparing_undeclared_head(original: Any) -> Any:
     """Such a head is tied only if the checkpoint has no weights for it, which the tie would otherwise replace."""
 
     def _tie_or_clone_weights(model: Any, output_embeddings: Any, input_embeddings: Any) -> None:
-        is_head = is_own(type(model)) and output_embeddings is model._modules.get("lm_head")
-        is_loaded, is_early = _head_is_loaded.get(), date_of_class(type(model)).predates(history.TIES_ANY_HEAD.first)
+        is_head = is_users_class(type(model)) and output_embeddings is model._modules.get("lm_head")
+        is_loaded, is_early = _head_is_loaded.get(), date_of_class(type(model)).is_before(history.TIES_ANY_HEAD.first)
         is_spared = is_head and (is_early if is_loaded is None else is_loaded)
         if not is_spared or _declares_head(model):
             original(model, output_embeddings, input_embeddings)

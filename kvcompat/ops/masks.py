@@ -12,7 +12,7 @@ def additive(hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
 
 
-def slots_after(stored: int, new: torch.Tensor) -> torch.Tensor:
+def columns_after(stored: int, new: torch.Tensor) -> torch.Tensor:
     """The places in a cache for the tokens of a [batch, tokens, ...] tensor."""
     return torch.arange(stored, stored + new.shape[1], device=new.device)
 
@@ -22,8 +22,8 @@ def future(queries: int, past: int, device: Any, window: int | None = None) -> t
     return _hidden_from(torch.arange(past, past + queries, device=device), past + queries, window)
 
 
-def _hidden_from(slots: torch.Tensor, width: int, window: int | None) -> torch.Tensor:
-    age = slots[:, None] - torch.arange(width, device=slots.device)
+def _hidden_from(columns: torch.Tensor, width: int, window: int | None) -> torch.Tensor:
+    age = columns[:, None] - torch.arange(width, device=columns.device)
     return age < 0 if window is None else (age < 0) | (age >= window)
 
 
@@ -93,16 +93,16 @@ def prepare_4d_causal_attention_mask_with_cache_position(
     first = next((index for index, value in enumerate(args) if torch.is_tensor(value)), len(args))
     given = named(("cache_position", "batch_size", "config"), args[first:], kwargs)
     window = getattr(given.get("config"), "sliding_window", None)
-    return by_slots(attention_mask, given["cache_position"], given["batch_size"], target_length, dtype, window)
+    return by_columns(attention_mask, given["cache_position"], given["batch_size"], target_length, dtype, window)
 
 
-def by_slots(
-    padding: torch.Tensor | None, slots: torch.Tensor, batch: int, width: int, dtype: torch.dtype, window: int | None
+def by_columns(
+    padding: torch.Tensor | None, columns: torch.Tensor, batch: int, width: int, dtype: torch.dtype, window: int | None
 ) -> torch.Tensor:
     """The mask of 4.38 and later: a query sees the keys up to its own slot in the cache."""
-    hidden = _hidden_from(slots, width, window).repeat(batch, 1, 1, 1)
+    hidden = _hidden_from(columns, width, window).repeat(batch, 1, 1, 1)
     if padding is not None:
-        hidden[..., : padding.shape[-1]] |= padding[:, None, None, :width].to(slots.device) == 0
+        hidden[..., : padding.shape[-1]] |= padding[:, None, None, :width].to(columns.device) == 0
     return additive(hidden, dtype)
 
 

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from kvcompat.host import rope as host
-from kvcompat.host.modules import kept, own
+from kvcompat.host.modules import kept, member_of
 
 _shared: WeakValueDictionary[Hashable, torch.Tensor] = WeakValueDictionary()
 
@@ -115,19 +115,19 @@ def rope_of(rotary: Any) -> Rope:
     """A rotary module's settings as they were first seen: assigning to `base` later never changed its tables."""
     store = kept(rotary)
     if "rope" not in store:
-        config = own(rotary, "config")
+        config = member_of(rotary, "config")
         store["rope"] = _rope_from_attributes(rotary) if config is None else Rope.from_config(config)
     return store["rope"]
 
 
 def _rope_from_attributes(rotary: Any) -> Rope:
     names = " ".join(cls.__name__ for cls in type(rotary).__mro__)
-    factor = own(rotary, "scaling_factor") or 1.0
+    factor = member_of(rotary, "scaling_factor") or 1.0
     kind = "dynamic" if "DynamicNTKScaling" in names else "linear" if "LinearScaling" in names else "default"
-    dim = own(rotary, "dim") or rotary.head_dim
-    return Rope(dim, rotary.max_position_embeddings, rotary.base, own(rotary, "rope_type") or kind, factor)
+    dim = member_of(rotary, "dim") or rotary.head_dim
+    return Rope(dim, rotary.max_position_embeddings, rotary.base, member_of(rotary, "rope_type") or kind, factor)
 
 
 def is_altered(rotary: Any) -> bool:
     """Whether old code has given one of these modules tables of its own."""
-    return own(rotary, "cos_cached") is not None
+    return member_of(rotary, "cos_cached") is not None

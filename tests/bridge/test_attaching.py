@@ -9,8 +9,8 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 import kvcompat
-from tests.bridge.models import RELEASE, close, config_for, fed, generate, old_code, padded, recompute, tiny, tokens
-from tests.bridge.test_recorded import EXPECTED, check
+from tests.support.models import RELEASE, close, config_for, fed, generate, old_code, padded, recompute, tiny, tokens
+from tests.support.recorded import EXPECTED, check
 
 STEPS = [10, 1, 1, 1, 1, 1]
 

@@ -11,17 +11,16 @@ from hypothesis import strategies as st
 import kvcompat
 from kvcompat.dating.register import register
 from kvcompat.history.releases import parse
-from tests.bridge import eras, scenarios
-from tests.bridge.disguises import disguised
-from tests.bridge.models import HERE, RELEASE, old_code
+from tests.support import conventions, scenarios
+from tests.support.disguises import disguised
+from tests.support.models import FIXTURES, RELEASE, old_code
 
-FIXTURES = sorted(HERE.glob("fixtures/*.py"))
 METHODS = {
     **{name: (it.fixture, it.build) for name, it in scenarios.METHODS.items()},
     "after_stock": ("after_stock", scenarios.VARIANTS["after_stock"].build),
     **{
         name: (it.fixture, lambda it=it: it.build("llama"))
-        for name, it in eras.METHODS.items()
+        for name, it in conventions.METHODS.items()
         if parse(it.release) <= RELEASE
     },
 }
@@ -36,7 +35,7 @@ def span_of(file):
     return date.first, date.last
 
 
-@pytest.mark.parametrize("file", FIXTURES, ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", sorted(FIXTURES.glob("*.py")), ids=lambda file: file.stem)
 @quick
 @seeds
 def test_the_date_stays(file, tmp_path_factory, installed, seed):
@@ -47,7 +46,7 @@ def test_the_date_stays(file, tmp_path_factory, installed, seed):
 
 def result(build, load):
     with kvcompat.install(), pytest.MonkeyPatch.context() as monkeypatch:
-        for module in (scenarios, eras):
+        for module in (scenarios, conventions):
             monkeypatch.setattr(module, "old_code", load)
         model = build()
         return [scenarios.observe(model, it) for it in (scenarios.left_padded, scenarios.attentions)]
@@ -58,9 +57,8 @@ def result(build, load):
 @seeds
 def test_the_result_stays(name, tmp_path_factory, seed):
     (fixture, build), folder = METHODS[name], tmp_path_factory.mktemp("disguised")
-    source = (HERE / "fixtures" / f"{fixture}.py").read_text()
-    (folder / "fixtures").mkdir()
-    (folder / "fixtures" / f"{fixture}.py").write_text(disguised(source, Random(seed)))
+    source = (FIXTURES / f"{fixture}.py").read_text()
+    (folder / f"{fixture}.py").write_text(disguised(source, Random(seed)))
     assert result(build, lambda fixture: old_code(fixture, folder)) == result(build, old_code)
 
 
@@ -69,7 +67,7 @@ def test_the_result_stays_without_a_file(name, monkeypatch):
     def executed(fixture):
         module = types.ModuleType("unfiled")
         monkeypatch.setitem(sys.modules, module.__name__, module)
-        exec((HERE / "fixtures" / f"{fixture}.py").read_text(), vars(module))
+        exec((FIXTURES / f"{fixture}.py").read_text(), vars(module))
         return module
 
     assert result(METHODS[name][1], executed) == result(METHODS[name][1], old_code)

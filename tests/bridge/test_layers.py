@@ -10,8 +10,8 @@ from transformers.models.llama import modeling_llama
 
 import kvcompat
 from kvcompat.history.releases import parse
-from tests.bridge.eras import METHODS
-from tests.bridge.models import FAMILIES, RELEASE, close, fed, generate, old_code, padded, recompute, tiny, tokens
+from tests.support.conventions import METHODS
+from tests.support.models import FAMILIES, RELEASE, close, fed, generate, old_code, padded, recompute, tiny, tokens
 
 OWN_FORWARDS = [
     name

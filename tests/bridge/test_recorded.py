@@ -1,26 +1,13 @@
 """Old code gives what it gave on its own release."""
 
-import json
-
 import pytest
 import transformers
 
 import kvcompat
-from tests.bridge import scenarios
-from tests.bridge.models import FAMILIES, generate, padded, tiny
-from tests.bridge.scenarios import CASES, METHODS, VARIANTS, observe
-
-EXPECTED = json.loads(scenarios.RECORDING.read_text())
-
-
-def check(model, case):
-    compare(observe(model, CASES[case][1]), EXPECTED[case])
-
-
-def compare(got, recorded):
-    wanted = dict(recorded)
-    assert got.pop("numbers", []) == pytest.approx(wanted.pop("numbers", []), abs=2e-4, rel=1e-4)
-    assert got == wanted
+from tests.support import scenarios
+from tests.support.models import FAMILIES, generate, padded, tiny
+from tests.support.recorded import EXPECTED, check
+from tests.support.scenarios import CASES, METHODS, VARIANTS
 
 
 @pytest.mark.skipif(transformers.__version__ != scenarios.OWN_RELEASE, reason="the recording is of another release")

@@ -6,7 +6,7 @@ from transformers.models.llama import modeling_llama
 
 import kvcompat
 from kvcompat import CompatError
-from tests.bridge.models import RELEASE, close, fed, generate, old_code, padded, tiny, tokens
+from tests.support.models import RELEASE, close, fed, generate, old_code, padded, tiny, tokens
 
 BROKEN = {
     "shallow": (lambda past: past[:2], "2 layers, but the model has 3"),
@@ -96,7 +96,7 @@ def test_attention_that_returns_no_cache(installed):
     close(attach(forward)(tokens(3), use_cache=False).logits, tiny()(tokens(3)).logits)
 
 
-@pytest.mark.skipif(RELEASE < (4, 38), reason="this release speaks the dialect")
+@pytest.mark.skipif(RELEASE < (4, 38), reason="this release speaks the convention")
 def test_attention_that_leaves_its_cache_unwritten(installed):
     def forward(self, hidden_states, attention_mask=None, past_key_value=None, **kwargs):
         past_key_value.get_usable_length(hidden_states.shape[1], self.layer_idx)

@@ -1,1 +1,1 @@
-from tests.bridge.conftest import _clean  # noqa: F401
+from tests.support.bridging import _clean, heavy, hub, installed, shifted  # noqa: F401

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from kvcompat.cli.environments import packages_for
-from tests.cli.tools import ROOT
+from tests.support.command import ROOT
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,4 @@
-"""Real runs on 4.33.0 and on the installed release, with a fault planted in the second."""
+"""Real runs on 4.33.0 and on the host, with a fault planted in the second."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from kvcompat.cli.environments import installed, settings_for
 from kvcompat.cli.inside.settings import Setting, with_settings
 from kvcompat.cli.recording import Recording
 from kvcompat.cli.verdict import Outcome
-from tests.cli.tools import FIXTURES
+from tests.support.command import FIXTURES
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 
-from tests.cli.tools import FIXTURES, ROOT, call
+from tests.support.command import FIXTURES, ROOT, call
 
 
 def messages(section):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.cli.tools import KVCOMPAT, ROOT, call, kvcompat, write
+from tests.support.command import KVCOMPAT, ROOT, call, kvcompat, write
 
 RUN = "run", "--written-for", "4.33"
 ABOUT = """
@@ -78,7 +78,7 @@ def test_children_are_bridged_and_explained_with_no_pin():
         import multiprocessing
 
         def work():
-            from tests.bridge.models import old_code, tiny, tokens
+            from tests.support.models import old_code, tiny, tokens
 
             model = tiny()
             print("stock", model(tokens(9)).past_key_values[0][0].shape[2])
@@ -94,7 +94,7 @@ def test_children_are_bridged_and_explained_with_no_pin():
     assert result.stdout.splitlines() == ["stock 9", "evicting 7"], result.stderr
     assert "found no transformers pin" in result.stderr
     assert result.stderr.count("kvcompat: LlamaForCausalLM on transformers") == 2
-    assert "tuple dialect" in result.stderr
+    assert "tuple convention" in result.stderr
 
 
 def test_a_launcher_can_be_named():

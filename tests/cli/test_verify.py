@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.tools import FIXTURES, ROOT, call, kvcompat, write
+from tests.support.command import FIXTURES, ROOT, call, kvcompat, write
 
 PROMPT = "5 9 14 3 27 8 8 41 30 12"
 

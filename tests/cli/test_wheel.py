@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.cli.tools import FIXTURES, ROOT, call
+from tests.support.command import FIXTURES, ROOT, call
 
 
 @pytest.mark.usefixtures("old_packages")

@@ -6,9 +6,9 @@ import pytest
 
 from kvcompat.dating.evidence.compiled import read_code
 from kvcompat.dating.evidence.findings import Evidence, range_of
-from kvcompat.dating.evidence.sources import Source
+from kvcompat.dating.evidence.sources import SourceFile
 from kvcompat.history.releases import NEVER
-from tests.dating.tools import date, span, write
+from tests.support.projects import date, span, write
 
 LISTS = (4, 36), (4, 55)
 CASES = [
@@ -43,7 +43,7 @@ def test_in_a_file(code, wanted):
 
 @pytest.mark.parametrize(("code", "wanted"), CASES)
 def test_without_a_file(code, wanted):
-    evidence = Evidence([Source("<string>", uses=read_code([compile(code, "<string>", "exec")]))])
+    evidence = Evidence([SourceFile("<string>", uses=read_code([compile(code, "<string>", "exec")]))])
     found = range_of(evidence.start, evidence.end)
     assert ("current" if found.last == NEVER else tuple(found)) == wanted
 

@@ -2,7 +2,7 @@ import pytest
 
 from kvcompat import CompatError
 from kvcompat.dating.pins import find_pin
-from tests.dating.tools import write
+from tests.support.projects import write
 
 
 def version(folder):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kvcompat import CompatError, CompatWarning
-from tests.dating.tools import date, register_with, span, write
+from tests.support.projects import date, register_with, span, write
 
 OLD = "def f(cache):\n    return cache.get_usable_length(1)\n"
 NEW = "from transformers.cache_utils import DynamicLayer\n"

@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
-from tests.bridge.models import SETTINGS, close, generate, padded, tiny
-from tests.models.tools import OTHERS, TOKENS, other, watched
+from tests.support.models import SETTINGS, close, generate, padded, tiny
+from tests.support.other_models import OTHERS, TOKENS, other, watched
 
 CASES = [
     (release, family)

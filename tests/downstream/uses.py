@@ -11,8 +11,8 @@ import tokenizers
 import torch
 import transformers
 
-from tests.bridge.models import generate, padded, tiny, tokens
-from tests.models.tools import other, seeded, watched
+from tests.support.models import generate, padded, tiny, tokens
+from tests.support.other_models import other, seeded, watched
 
 LETTERS = ["<pad>", "<s>", "<unk>", *string.printable]
 UNGROUPED = {"num_key_value_heads": 4, "rope_theta": 10000.0}

@@ -6,8 +6,8 @@ import transformers
 
 import kvcompat
 from kvcompat import CompatError
-from tests.bridge.models import LAYERS, RELEASE, close, generate, tiny, tokens
-from tests.generation.talk import joined, last, left_padded, needs_cache_classes, old_code, turn, uncached, watched
+from tests.support.conversations import joined, last, left_padded, needs_cache_classes, turn, uncached, watched
+from tests.support.models import LAYERS, RELEASE, close, generate, old_code, tiny, tokens
 
 
 @pytest.mark.parametrize("goes_on", [False, True])

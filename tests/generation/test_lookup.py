@@ -8,26 +8,22 @@ import transformers
 
 import kvcompat
 from kvcompat import CompatError
-from tests.bridge.models import FAMILIES, RELEASE, close, fed, generate, old_code, tiny, tokens
-from tests.generation import talk
-from tests.generation.talk import counting, joined, last, left_padded, turn, uncached, watched
+from tests.support.conversations import (
+    EVERYTHING,
+    LONG,
+    LOOKUP,
+    Streamer,
+    counting,
+    joined,
+    last,
+    left_padded,
+    turn,
+    uncached,
+    watched,
+)
+from tests.support.models import FAMILIES, RELEASE, close, fed, generate, old_code, tiny, tokens
 
-LOOKUP = {"prompt_lookup_num_tokens": 4}
 RUN = torch.tensor([[*range(10, 30), 10, 11]])
-# Every token occurs in it, so there is always a draft, and a random model rejects nearly all of them.
-EVERYTHING = torch.arange(1, 61)[torch.randperm(60, generator=torch.Generator().manual_seed(0))][None]
-LONG = {"max_position_embeddings": 128}
-
-
-class Streamer:
-    def __init__(self):
-        self.tokens = []
-
-    def put(self, tokens):
-        self.tokens += tokens.flatten().tolist()
-
-    def end(self):
-        self.tokens.append("end")
 
 
 @pytest.fixture
@@ -199,7 +195,7 @@ def test_a_cache_passes_through_the_pipeline():
 
 
 def test_drafting_stops_when_old_attention_starts_to_evict(installed):
-    model = watched(talk.old_code("one_query").convert(tiny(**LONG), "right_softmax", budget=68))
+    model = watched(old_code("one_query").convert(tiny(**LONG), "right_softmax", budget=68))
     wanted = turn(model, EVERYTHING, 16)
     drafted = turn(model, EVERYTHING, 16, **LOOKUP)
     assert last(drafted, 16) == last(wanted, 16)

@@ -8,9 +8,8 @@ import transformers
 
 import kvcompat
 from kvcompat import CompatError
-from tests.bridge.models import FAMILIES, RELEASE, close, generate, padded, tiny, tokens
-from tests.generation.talk import joined, last, old_code, turn, uncached, watched
-from tests.generation.test_lookup import EVERYTHING, LOOKUP, Streamer
+from tests.support.conversations import EVERYTHING, LOOKUP, Streamer, joined, last, turn, uncached, watched
+from tests.support.models import FAMILIES, RELEASE, close, generate, old_code, padded, tiny, tokens
 
 
 def own_model():

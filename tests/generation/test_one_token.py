@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import kvcompat
-from tests.bridge.models import RELEASE, close, tiny, tokens
-from tests.generation.talk import counting, joined, last, old_code, turn, uncached, watched
+from tests.support.conversations import counting, joined, last, turn, uncached, watched
+from tests.support.models import RELEASE, close, old_code, tiny, tokens
 
 
 def hurry(model, flaw):

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import kvcompat
 from kvcompat import CompatError
-from tests.bridge.models import FAMILIES, RELEASE, close, fed, generate, padded, tiny, tokens
-from tests.generation.talk import joined, last, left_padded, needs_cache_classes, turn, uncached, watched
+from tests.support.conversations import joined, last, left_padded, needs_cache_classes, turn, uncached, watched
+from tests.support.models import FAMILIES, RELEASE, close, fed, generate, padded, tiny, tokens
 
 
 def unpadded_tiny(family="llama", **options):

@@ -19,7 +19,7 @@ _LAYER_PARTS = {"self_attn", "self_attention", "attention", "attn", "mlp", "inpu
 _PAIR_METHODS = ("append", "count", "index")
 
 
-class Era(Enum):
+class AttentionConvention(Enum):
     TUPLE = auto()  # gets its own (key, value) and returns the next
     CACHE = auto()  # gets the whole Cache and returns it
     INTERFACE = auto()  # gets the whole Cache and returns two values
@@ -115,7 +115,7 @@ class Forward:
         return OPT if is_opt else LLAMA
 
     @cached_property
-    def era(self) -> Era:
+    def convention(self) -> AttentionConvention:
         uses = [self.module.parent(name) for name in self.scope.reads(self.past)]
         is_cache = any(isinstance(use, ast.Attribute) and use.attr not in _PAIR_METHODS for use in uses)
         is_cache |= any(match.calls(use, "read_layer", "write_layer") for use in uses)
@@ -124,11 +124,17 @@ class Forward:
         results = map(self.module.resolve, self.scope.results)
         tuples = [result for result in results if isinstance(result, ast.Tuple)]
         if any(len(item.elts) > 2 or self.past in map(match.dotted, item.elts) for item in tuples):
-            return Era.CACHE if is_cache else Era.TUPLE
+            return AttentionConvention.CACHE if is_cache else AttentionConvention.TUPLE
         is_recent = self.past == "past_key_values" or "position_embeddings" in self.scope.parameters
         if is_cache and self.past == "layer_past" and any(exit.extras for exit in self.exits or ()):
-            return Era.CACHE
-        return Era.INTERFACE if is_recent or (is_cache and tuples) else Era.CACHE if is_cache else Era.TUPLE
+            return AttentionConvention.CACHE
+        return (
+            AttentionConvention.INTERFACE
+            if is_recent or (is_cache and tuples)
+            else AttentionConvention.CACHE
+            if is_cache
+            else AttentionConvention.TUPLE
+        )
 
     @cached_property
     def exits(self) -> list[Exit] | None:
@@ -142,7 +148,7 @@ class Forward:
         """Whether the forward already looks for the cache under the target's keyword."""
         keyword = "layer_past" if self.past == "layer_past" else self.cache(target)
         words = {*self.scope.parameters, *self.scope.strings}
-        return self.era is Era.INTERFACE and keyword in words
+        return self.convention is AttentionConvention.INTERFACE and keyword in words
 
     def pair(self, target: Release) -> str:
         """The variable that holds a tuple-era layer's own (key, value) after the rewrite."""
@@ -163,7 +169,7 @@ class Forward:
             return f"this hands the cache on to `{ast.unparse(handed_on)}`, which may be a stock forward", by_hand
         if not self.this:
             return "cannot tell which variable is the attention module", by_hand
-        if self.era is not Era.INTERFACE and self.exits is None:
+        if self.convention is not AttentionConvention.INTERFACE and self.exits is None:
             return "what this attention returns is not spelled out in its return statements", by_hand
         return None
 
@@ -190,7 +196,9 @@ def forwards(module: Module) -> list[Forward]:
 
 def legacy_forwards(module: Module) -> list[Forward]:
     """Those from before the attention interface of 4.48 that can be rewritten."""
-    usable = (item for item in forwards(module) if item.era is not Era.INTERFACE and not item.obstacle)
+    usable = (
+        item for item in forwards(module) if item.convention is not AttentionConvention.INTERFACE and not item.obstacle
+    )
     return module.memo(legacy_forwards, lambda: list(usable))
 
 

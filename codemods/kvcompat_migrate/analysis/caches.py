@@ -115,7 +115,7 @@ class Flow:
     def _seed(self) -> None:
         module = self.module
         for forward in attention.all_forwards(module):
-            if forward.era is attention.Era.TUPLE:
+            if forward.convention is attention.AttentionConvention.TUPLE:
                 self._excluded.add((forward.function, forward.past))
             else:
                 self._mark((forward.function, forward.past), Form.BUILT)

@@ -86,7 +86,9 @@ def new_ranks(module: Module) -> dict[ast.Call, int]:
 def rank_for(module: Module, calls: list[RotaryCall]) -> int | None:
     """The one rank of table that serves all of these calls, if that can be told."""
     forwards = [attention.forward_around(module, item.call) for item in calls]
-    if forwards and all(forward and forward.era is not attention.Era.TUPLE for forward in forwards):
+    if forwards and all(
+        forward and forward.convention is not attention.AttentionConvention.TUPLE for forward in forwards
+    ):
         return 2
     ranks = {rank for item in calls if item.length for rank in expected_rank(module, item)}
     known = [rank for rank in ranks if rank]

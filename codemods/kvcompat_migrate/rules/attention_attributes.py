@@ -4,7 +4,7 @@ import ast
 
 from kvcompat.history.families import GPT_NEOX, LLAMA, OPT
 from kvcompat_migrate.analysis import attention, families, slots
-from kvcompat_migrate.analysis.attention import Era, Forward
+from kvcompat_migrate.analysis.attention import AttentionConvention, Forward
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.editor import atom
@@ -73,7 +73,11 @@ def _check_helpers(plan: Plan, forward: Forward) -> None:
 def _unsave_buffers(plan: Plan, forward: Forward) -> None:
     """The stock module no longer saves these, so a strict load of its weights would miss them."""
     for node in forward.attributes():
-        call = plan.module.call_of(node) if node.attr == "register_buffer" and forward.era is Era.TUPLE else None
+        call = (
+            plan.module.call_of(node)
+            if node.attr == "register_buffer" and forward.convention is AttentionConvention.TUPLE
+            else None
+        )
         is_mask = call is not None and match.string(match.argument(call, 0, "name")) in ("bias", "masked_bias")
         if call and is_mask and not match.argument(call, 2, "persistent"):
             plan.change_arguments(call, append=("persistent=False",))

@@ -5,7 +5,7 @@ import re
 
 from kvcompat.history.families import GPT_NEOX
 from kvcompat_migrate.analysis import attention
-from kvcompat_migrate.analysis.attention import Era, Forward
+from kvcompat_migrate.analysis.attention import AttentionConvention, Forward
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
 
@@ -23,13 +23,15 @@ def run(plan: Plan) -> None:
                 "call ALL_ATTENTION_FUNCTIONS['flash_attention_2'] instead, or run the original with `kvcompat run`"
             )
             plan.leave(flash, "flash attention takes a mask of another form", advice)
-        elif forward.family is GPT_NEOX and forward.era is Era.TUPLE:
+        elif forward.family is GPT_NEOX and forward.convention is AttentionConvention.TUPLE:
             # This attention is causal by itself, and only ever got the padding.
             plan.insert_first(forward.function, f"{_MASK} = {plan.name('padding_only')}({_MASK}, {forward.hidden})")
         else:
             arguments = f"{_MASK}, {forward.hidden}, {forward.cache(plan.target)}, {forward.layer_idx}"
             line = f"{_MASK} = {plan.name('additive_mask')}({arguments})"
-            knows_none = forward.era is Era.CACHE and any(match.keyword(call, "is_causal") for call in calls)
+            knows_none = forward.convention is AttentionConvention.CACHE and any(
+                match.keyword(call, "is_causal") for call in calls
+            )
             plan.insert_first(forward.function, line + f" if {_MASK} is not None else None" * knows_none)
         for read in forward.scope.reads("cache_position"):
             if attention.is_mask_row(plan.module, read):

@@ -6,14 +6,14 @@ from kvcompat import history
 from kvcompat.history.families import LLAMA
 from kvcompat.history.releases import spell
 from kvcompat_migrate.analysis import attention, families
-from kvcompat_migrate.analysis.attention import Era, Forward
+from kvcompat_migrate.analysis.attention import AttentionConvention, Forward
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
 
 
 def run(plan: Plan) -> None:
     for forward in attention.forwards(plan.module):
-        if forward.era is Era.INTERFACE:
+        if forward.convention is AttentionConvention.INTERFACE:
             _recent(plan, forward)
             continue
         if forward.owner:
@@ -47,7 +47,7 @@ def _keyword(plan: Plan, forward: Forward) -> None:
         plan.change_parameters(function, append=(f"**{kwargs}",))
     parameter = scope.parameters[forward.past]
     plan.rename(parameter, cache)
-    if forward.era is Era.TUPLE:
+    if forward.convention is AttentionConvention.TUPLE:
         _annotate(plan, parameter)
     else:
         for use in (*scope.reads(forward.past), *scope.writes(forward.past)):
@@ -57,7 +57,7 @@ def _keyword(plan: Plan, forward: Forward) -> None:
     if cache != "layer_past":
         plan.insert_first(function, other_keyword_line(cache, kwargs))
     may_slide = families.may_slide(plan.module) or bool(forward.models - families.NEVER_SLIDE)
-    if forward.era is not Era.INTERFACE and forward.family is LLAMA and may_slide:
+    if forward.convention is not AttentionConvention.INTERFACE and forward.family is LLAMA and may_slide:
         plan.insert_first(function, f"{plan.name('keep_all_tokens')}({cache})")
 
 

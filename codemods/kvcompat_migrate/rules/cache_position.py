@@ -4,7 +4,7 @@ import ast
 
 from kvcompat import history
 from kvcompat_migrate.analysis import attention, members
-from kvcompat_migrate.analysis.attention import Era, Forward
+from kvcompat_migrate.analysis.attention import AttentionConvention, Forward
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
 
@@ -13,7 +13,9 @@ _NAME = "cache_position"
 
 def run(plan: Plan) -> None:
     for forward in attention.forwards(plan.module):
-        if _NAME in forward.scope.parameters and not (forward.obstacle and forward.era is not Era.INTERFACE):
+        if _NAME in forward.scope.parameters and not (
+            forward.obstacle and forward.convention is not AttentionConvention.INTERFACE
+        ):
             with plan.needed_from(history.NO_CACHE_POSITION):
                 _supply(plan, forward)
 
@@ -26,9 +28,11 @@ def _supply(plan: Plan, forward: Forward) -> None:
     is_supplied = any(match.calls(module.value_of(write), "new_positions") for write in scope.writes(_NAME))
     if is_supplied or (scope.writes(_NAME) and any(match.tested_for_none(module.parent(read)) for read in reads)):
         return  # it does not rely on being given them
-    if forward.era is Era.INTERFACE and plan.target < history.NO_CACHE_POSITION:
+    if forward.convention is AttentionConvention.INTERFACE and plan.target < history.NO_CACHE_POSITION:
         return
-    plan.default_to_none(forward.function, _NAME, but="use_cache" if forward.era is not Era.INTERFACE else "")
+    plan.default_to_none(
+        forward.function, _NAME, but="use_cache" if forward.convention is not AttentionConvention.INTERFACE else ""
+    )
     if reads and (forward.obstacle or members.evicts(module)):
         if plan.target >= history.NO_CACHE_POSITION:
             advice = "use position_ids for the tokens seen, or the cache's get_seq_length for those stored"

@@ -13,7 +13,7 @@ from kvcompat_migrate.analysis.append import (
     find_append,
     part_of_past,
 )
-from kvcompat_migrate.analysis.attention import Era, Forward
+from kvcompat_migrate.analysis.attention import AttentionConvention, Forward
 from kvcompat_migrate.plan import Plan, Rule
 from kvcompat_migrate.syntax import match
 
@@ -22,7 +22,7 @@ _BY_HAND = "keep it in a Cache subclass of your own, or run the original with `k
 
 def run(plan: Plan) -> None:
     for forward in attention.legacy_forwards(plan.module):
-        if forward.era is Era.TUPLE:
+        if forward.convention is AttentionConvention.TUPLE:
             _check(plan, forward)
             _rewrite(plan, forward)
         else:

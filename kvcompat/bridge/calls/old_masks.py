@@ -6,7 +6,7 @@ import torch
 
 from kvcompat import history
 from kvcompat.bridge.calls import user_masks
-from kvcompat.bridge.detect.convention import Dialect
+from kvcompat.bridge.detect.convention import Convention
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.run.step import LayerCall, Step
 from kvcompat.host import capabilities
@@ -17,17 +17,17 @@ from kvcompat.ops import masks
 
 def with_pairs(step: Step, call: LayerCall, mask: torch.Tensor | None, hidden: torch.Tensor) -> Any:
     """For attention that takes its own pair."""
-    family, dialect = step.family, call.dialect
+    family, convention = step.family, call.convention
     if mask is not None and mask.dim() == 4:
-        return family.in_form(as_additive(mask, hidden), dialect.release)
-    if family.applies_causality and not dialect.uses_sdpa and dialect.release < history.CAUSAL_MASK_FOR_ALL:
+        return family.in_form(as_additive(mask, hidden), convention.release)
+    if family.applies_causality and not convention.uses_sdpa and convention.release < history.CAUSAL_MASK_FOR_ALL:
         return None if mask is None else masks.expand_mask(mask, step.decoder.dtype, 1)
-    return causal_mask(family, step.decoder, mask, hidden, call.stored, dialect, call.window)
+    return causal_mask(family, step.decoder, mask, hidden, call.stored, convention, call.window)
 
 
 def with_cache(step: Step, call: LayerCall, mask: Any, hidden: torch.Tensor, arguments: dict[str, Any]) -> Any:
     """For attention that takes a Cache."""
-    family, dialect, (batch, queries) = step.family, call.dialect, hidden.shape[:2]
+    family, convention, (batch, queries) = step.family, call.convention, hidden.shape[:2]
     if built := _users_mask(step, call, mask, hidden):
         return built[0]
     capacity = causal_masks.static_width(call.past)
@@ -36,32 +36,38 @@ def with_cache(step: Step, call: LayerCall, mask: Any, hidden: torch.Tensor, arg
     else:
         stored = call.stored if mask is None else mask.shape[1] - queries
         window = call.window and call.window + (step.caller.release in history.WIDER_WINDOW)
-        if not (capacity or dialect.picks_mask_rows or arguments.get("alibi") is not None):
+        if not (capacity or convention.picks_mask_rows or arguments.get("alibi") is not None):
             backend = backend_of(step.decoder.config)
             is_fused = not step.output_attentions and step.head_mask is None
-            if "flash" in backend and "flash" in dialect.backends and (is_fused or not dialect.delegates):
+            if "flash" in backend and "flash" in convention.backends and (is_fused or not convention.delegates):
                 return mask if is_padded(mask) else None
             # With nothing to hide, no mask also fits however many keys the attention ends up with.
-            expects_cut = capabilities.needs_exact_mask and dialect.release < history.EXACT_MASK
-            hands_on = len(dialect.backends) > 1 and queries == 1 and expects_cut
-            skips = (backend == "sdpa" and is_fused and "sdpa" in dialect.backends) or (
-                hands_on and not dialect.delegates
+            expects_cut = capabilities.needs_exact_mask and convention.release < history.EXACT_MASK
+            hands_on = len(convention.backends) > 1 and queries == 1 and expects_cut
+            skips = (backend == "sdpa" and is_fused and "sdpa" in convention.backends) or (
+                hands_on and not convention.delegates
             )
             if skips and masks.sdpa_needs_none(mask, queries, stored, window):
                 return None
-        slots = masks.slots_after(stored, hidden)
-        whole = masks.by_slots(mask, slots, batch, capacity or stored + queries, hidden.dtype, window)
+        columns = masks.columns_after(stored, hidden)
+        whole = masks.by_columns(mask, columns, batch, capacity or stored + queries, hidden.dtype, window)
         whole = family.with_bias(whole, arguments, step.decoder.config)
-    return with_all_rows(whole, arguments["cache_position"]) if dialect.picks_mask_rows else whole
+    return with_all_rows(whole, arguments["cache_position"]) if convention.picks_mask_rows else whole
 
 
 def causal_mask(
-    family: Family, decoder: Any, flat: Any, hidden: torch.Tensor, stored: int, dialect: Dialect, window: int | None
+    family: Family,
+    decoder: Any,
+    flat: Any,
+    hidden: torch.Tensor,
+    stored: int,
+    convention: Convention,
+    window: int | None,
 ) -> Any:
     flat = _unpadded(hidden, stored) if flat is None else flat
     if built := user_masks.early(family, decoder, flat, hidden, stored, window):
         return built[0]
-    return family.causal_mask(flat, hidden, stored, dialect.release, window)
+    return family.causal_mask(flat, hidden, stored, convention.release, window)
 
 
 def _users_mask(step: Step, call: LayerCall, mask: Any, hidden: torch.Tensor) -> tuple[Any] | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvcompat.bridge import state
 from kvcompat.bridge.calls import signatures
-from kvcompat.bridge.detect.ranges import Level, span_of
+from kvcompat.bridge.detect.ranges import Level, range_of
 from kvcompat.bridge.detect.usage import Usage
 from kvcompat.bridge.families import FAMILIES, Family
 from kvcompat.dating.functions import named
@@ -66,9 +66,9 @@ def _by_call(family: Family, parameters: tuple[str, ...], model: Any, args: tupl
         return context.release
     if forward := users_function(model.forward):  # which is passing its own arguments on
         usage, first = Usage(forward, model), family.milestones
-        span = span_of(family, usage, Level.DECODER, delegates=True)
+        allowed = range_of(family, usage, Level.DECODER, delegates=True)
         for name, change in (("output_attentions", first.bare_layer), ("return_dict", first.no_return_dict)):
-            span = span.until(change) if name in usage.parameters else span
-        return span.last
+            allowed = allowed.until(change) if name in usage.parameters else allowed
+        return allowed.last
     has_mask_there = parameters[2] == "cache_position" and getattr(args[2], "ndim", 1) > 1
     return family.plain_release if has_mask_there or len(args) > len(parameters) else RELEASE

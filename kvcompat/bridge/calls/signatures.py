@@ -79,7 +79,7 @@ def keyword(family: Family, release: Release) -> str:
 
 
 def fitting(family: Family, release: Release, past: Any) -> Release:
-    """`release`, unless this cache is of the other era."""
+    """`release`, unless this cache is of the other convention."""
     if past is None or acts_as_cache(past) == takes_cache(family, release):
         return release
     return family.milestones.takes_cache if acts_as_cache(past) else family.plain_release
@@ -104,5 +104,5 @@ def layer_results(family: Family, release: Release, hidden: Any, weights: Sequen
 
 
 def weights_among(results: Sequence[Any]) -> torch.Tensor | None:
-    """For the Cache era, whose results differ in order and number but hold no other tensor after the first."""
+    """For the Cache convention, whose results differ in order and number but hold no other tensor after the first."""
     return next((item for item in results[1:] if isinstance(item, torch.Tensor)), None)

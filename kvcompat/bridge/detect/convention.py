@@ -1,4 +1,4 @@
-"""The convention that the user's forward speaks, on an attention module, a layer or a stack of layers."""
+"""The convention that the user's forward has, on an attention module, a layer or a decoder."""
 
 import warnings
 from enum import IntEnum, auto
@@ -16,7 +16,7 @@ from kvcompat.errors import CompatError, CompatWarning
 from kvcompat.history.releases import OLDEST, Release
 from kvcompat.host import rope
 from kvcompat.host.cache import CACHE_KEYWORDS, find_keyword
-from kvcompat.host.modules import own
+from kvcompat.host.modules import member_of
 from kvcompat.host.version import RELEASE
 
 _LATER_PARAMETERS = {"cache_position", "position_embeddings"}
@@ -24,18 +24,18 @@ _NEED_WHOLE_MASK = {"scaled_dot_product_attention", "ALL_ATTENTION_FUNCTIONS"}
 _ANY_BACKEND = frozenset({"sdpa", "flash"})
 
 
-class Kind(IntEnum):
+class Category(IntEnum):
     STOCK = auto()  # transformers' own forward, or a wrapper that only passes calls on to it
-    HOST = auto()  # the user's, written for the installed release
+    HOST = auto()  # the user's, written for the host
     TUPLE = auto()
-    CACHE = auto()  # takes a Cache, but not as the installed release passes it
+    CACHE = auto()  # takes a Cache, but not as the host passes it
 
 
-OLD_KINDS = Kind.TUPLE, Kind.CACHE
+OLD_CATEGORIES = Category.TUPLE, Category.CACHE
 
 
-class Dialect(NamedTuple):
-    kind: Kind
+class Convention(NamedTuple):
+    category: Category
     source: str = "stock attention"
     release: Release = RELEASE
     #: The parameters that it names, and whether it takes other keywords too.
@@ -65,37 +65,37 @@ class Dialect(NamedTuple):
         return found
 
 
-STOCK = Dialect(Kind.STOCK)
+STOCK = Convention(Category.STOCK)
 
-_known: WeakKeyDictionary[Any, tuple[Any, Dialect]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Any, tuple[Any, Convention]] = WeakKeyDictionary()
 
 
 def forget() -> None:
     _known.clear()
 
 
-def kind_in(family: Family, release: Release) -> Kind:
-    return Kind.CACHE if signatures.takes_cache(family, release) else Kind.TUPLE
+def category_in(family: Family, release: Release) -> Category:
+    return Category.CACHE if signatures.takes_cache(family, release) else Category.TUPLE
 
 
 def tuple_release(family: Family, date: Date) -> Release | None:
-    """The date's one release, if that lies in the family's tuple era."""
-    return date.release if date.predates(family.milestones.takes_cache) else None
+    """The date's one release, if that lies in the family's tuple convention."""
+    return date.release if date.is_before(family.milestones.takes_cache) else None
 
 
 def stock_release(family: Family, date: Date) -> Release:
-    """Whose tuple-era forward stock attention runs, where no old function says."""
+    """Whose tuple forward stock attention runs, where no old function says."""
     return tuple_release(family, date) or min(family.plain_release, date.last)
 
 
-def dialect_of(
+def convention_of(
     family: Family,
     module: Any,
     forward: FunctionType,
     date: Date,
     is_bridged: bool,
     level: Level = Level.ATTENTION,
-) -> Dialect:
+) -> Convention:
     question = ref(forward), type(module), date, is_bridged
     known = _known.get(module)
     if known is None or known[0] != question:
@@ -104,47 +104,47 @@ def dialect_of(
             found = _attention(family, usage, date, is_bridged)
         else:
             found = _outer(family, usage, date, level)
-        if found.kind in OLD_KINDS:
+        if found.category in OLD_CATEGORIES:
             usage.refresh()
         known = _known[module] = question, found
     return known[1]
 
 
-def _described(family: Family, usage: Usage, kind: Kind, release: Release, **facts: Any) -> Dialect:
+def _described(family: Family, usage: Usage, category: Category, release: Release, **facts: Any) -> Convention:
     usual = signatures.keyword(family, release)
     named = usage.parameters.intersection(CACHE_KEYWORDS) or usage.cache_keywords
     keyword = usual if usual in named else find_keyword(named)
     signature = usage.parameters, usage.takes_any_keyword, bool(usage.names & _NEED_WHOLE_MASK)
     function = usage.functions[0]
     place = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
-    return Dialect(kind, function.__qualname__, release, *signature, keyword, place=place, **facts)
+    return Convention(category, function.__qualname__, release, *signature, keyword, place=place, **facts)
 
 
-def _attention(family: Family, usage: Usage, date: Date, is_bridged: bool) -> Dialect:
+def _attention(family: Family, usage: Usage, date: Date, is_bridged: bool) -> Convention:
     delegates = usage.delegates_to(family.attention_class)
-    kind = _attention_kind(family, usage, date, delegates)
-    if kind is None:
+    category = _attention_category(family, usage, date, delegates)
+    if category is None:
         if is_bridged or (usage.cache_keywords and not _names_host_keyword(family, usage)):
             raise CompatError(
                 f"Cannot tell from its code which transformers {usage.functions[0].__qualname__} was written for. "
                 'Name that release, as in kvcompat.patch(model, written_for="4.33").'
             )
-        kind = Kind.HOST  # nobody asked for this model to be bridged
-    if kind is Kind.TUPLE:
+        category = Category.HOST  # nobody asked for this model to be bridged
+    if category is Category.TUPLE:
         return _described(
-            family, usage, kind, tuple_release(family, date) or min(family.guess_release(usage), date.last)
+            family, usage, category, tuple_release(family, date) or min(family.guess_release(usage), date.last)
         )
-    span = ranges.span_of(family, usage, Level.ATTENTION, delegates)
-    release = span.pick(date) if kind is Kind.CACHE else RELEASE
-    is_current = span.first <= RELEASE <= release and _takes_hosts_call(family, usage)
-    if kind is Kind.CACHE and (family.host_speaks_tuples or is_current):
-        kind = Kind.HOST
+    allowed = ranges.range_of(family, usage, Level.ATTENTION, delegates)
+    release = allowed.pick(date) if category is Category.CACHE else RELEASE
+    is_current = allowed.first <= RELEASE <= release and _takes_hosts_call(family, usage)
+    if category is Category.CACHE and (family.host_takes_tuples or is_current):
+        category = Category.HOST
     return _described(
         family,
         usage,
-        kind,
+        category,
         min(release, RELEASE),
-        earliest=span.first,
+        earliest=allowed.first,
         delegates=delegates,
         backends=_backends(usage, delegates),
         slices_mask=usage.slices_mask,
@@ -163,46 +163,46 @@ def _backends(usage: Usage, delegates: bool) -> frozenset[str]:
     return frozenset(backend for backend, is_used in uses.items() if is_used)
 
 
-def _attention_kind(family: Family, usage: Usage, date: Date, delegates: bool) -> Kind | None:
-    """None if the code does not say. CACHE may yet turn out to be the installed release's way."""
+def _attention_category(family: Family, usage: Usage, date: Date, delegates: bool) -> Category | None:
+    """None if the code does not say. CACHE may yet turn out to be the host's way."""
     if usage.is_migrated:
-        return Kind.HOST
+        return Category.HOST
     said_tuple, said_cache = (
-        date.predates(family.milestones.takes_cache),
-        not date.may_predate(family.milestones.takes_cache),
+        date.is_before(family.milestones.takes_cache),
+        not date.may_be_before(family.milestones.takes_cache),
     )
     named = usage.parameters | usage.read_keywords
     later_signature = bool(named & _LATER_PARAMETERS)
 
     if not usage.cache_keywords:
         if said_tuple and not later_signature:
-            return Kind.TUPLE
+            return Category.TUPLE
         expects_three = usage.unpacks_three and family.host_takes_two_results
         is_dated = "cache_position" in named or 3 in usage.returned_sizes
         if (said_cache and (date.is_old or 3 in usage.returned_sizes)) or (later_signature and is_dated):
-            return Kind.CACHE
+            return Category.CACHE
         if later_signature and not delegates:
-            return Kind.HOST
+            return Category.HOST
         if delegates and not expects_three:
-            return Kind.STOCK
-        return Kind.HOST if said_cache else None
+            return Category.STOCK
+        return Category.HOST if said_cache else None
     if family.past_keyword not in usage.cache_keywords:
-        return Kind.CACHE
+        return Category.CACHE
 
     if usage.uses_cache_methods and usage.reads_pair and not (said_tuple or said_cache):
-        return Kind.CACHE if later_signature else None
+        return Category.CACHE if later_signature else None
     if usage.uses_cache_methods and not (usage.reads_pair and said_tuple):
-        return Kind.CACHE
+        return Category.CACHE
     if usage.reads_pair:
-        return Kind.TUPLE
+        return Category.TUPLE
     if later_signature or len(usage.cache_keywords) > 1 or said_cache:
-        return Kind.CACHE
+        return Category.CACHE
     if said_tuple or "cat" in usage.names or (delegates and usage.parameters & {"use_cache", "output_attentions"}):
-        return Kind.TUPLE
+        return Category.TUPLE
     if delegates:
-        return Kind.STOCK if _names_host_keyword(family, usage) else Kind.CACHE
+        return Category.STOCK if _names_host_keyword(family, usage) else Category.CACHE
     is_always_told = family.milestones.cache_position == family.milestones.takes_cache
-    return Kind.TUPLE if is_always_told and "use_cache" in usage.parameters else None
+    return Category.TUPLE if is_always_told and "use_cache" in usage.parameters else None
 
 
 def _names_host_keyword(family: Family, usage: Usage) -> bool:
@@ -217,22 +217,22 @@ def _takes_hosts_call(family: Family, usage: Usage) -> bool:
     return finds_cache and not lacks and (usage.takes_any_keyword or usual <= usage.parameters)
 
 
-def _outer(family: Family, usage: Usage, date: Date, level: Level) -> Dialect:
+def _outer(family: Family, usage: Usage, date: Date, level: Level) -> Convention:
     """A layer's or a decoder's forward. One that does not name the cache is dated by its module alone."""
     is_layer = level is Level.LAYER
     delegates = usage.delegates_to(family.layer_class if is_layer else family.decoder_class)
-    span = ranges.span_of(family, usage, level, delegates)
-    release = span.pick(date)
+    allowed = ranges.range_of(family, usage, level, delegates)
+    release = allowed.pick(date)
     if not signatures.takes_cache(family, release):
         release = tuple_release(family, date) or min(release, family.guess_release(usage))
     lacks = is_layer and {"alibi"} & usage.required - family.layer_keywords
     passed = family.layer_keywords if is_layer else family.decoder_keywords
     is_fixed = not usage.takes_any_keyword and not passed - {"self", "hidden_states", "kwargs"} <= usage.parameters
     if usage.is_migrated or (release >= RELEASE and not (lacks or is_fixed)):
-        kind = Kind.HOST if usage.cache_keywords else Kind.STOCK
+        category = Category.HOST if usage.cache_keywords else Category.STOCK
     else:
-        kind = kind_in(family, min(release, RELEASE))
-    found = _described(family, usage, kind, min(release, RELEASE), earliest=span.first, delegates=delegates)
+        category = category_in(family, min(release, RELEASE))
+    found = _described(family, usage, category, min(release, RELEASE), earliest=allowed.first, delegates=delegates)
     return (
         found if is_layer else found._replace(keyword=find_keyword(usage.cache_keywords), reads_pair=usage.reads_pair)
     )
@@ -240,7 +240,7 @@ def _outer(family: Family, usage: Usage, date: Date, level: Level) -> Dialect:
 
 def warn_of_other_base(module: Any, config: Any) -> bool:
     """Some old attention builds its rotary without reading the config. That is kept, since it decides the tokens."""
-    base = getattr(own(module, "rotary_emb"), "base", None)
+    base = getattr(member_of(module, "rotary_emb"), "base", None)
     if not isinstance(base, int | float) or base == rope.rope_theta(config):
         return False
     warnings.warn(

@@ -14,7 +14,7 @@ from kvcompat.dating.register import date_of_function
 from kvcompat.history.releases import Release, before
 from kvcompat.host import capabilities
 from kvcompat.host.cache import DynamicCache
-from kvcompat.host.modules import KEPT, own
+from kvcompat.host.modules import KEPT, member_of
 from kvcompat.host.rope import takes_seq_len
 from kvcompat.legacy.rotary import RotaryEmbedding, is_retuned, own_frequencies
 from kvcompat.ops.rotary import is_altered
@@ -29,14 +29,14 @@ class Part(NamedTuple):
 
 
 def _early(family: Family, name: str, date: Date) -> Part:
-    """A piece of the tuple era, which the first releases with a Cache used too."""
-    is_early = date.predates(family.milestones.cache_position) and date.first >= family.milestones.takes_cache
+    """A piece of the tuple convention, which the first releases with a Cache used too."""
+    is_early = date.is_before(family.milestones.cache_position) and date.first >= family.milestones.takes_cache
     return Part(name, date.last if is_early else stock_release(family, date))
 
 
 def in_attention(family: Family, module: Any, date: Date) -> Part | None:
     members = vars(module)
-    if members.get("layer_idx", 0) is None and not family.host_speaks_tuples:
+    if members.get("layer_idx", 0) is None and not family.host_takes_tuples:
         return Part("no layer_idx", stock_release(family, date))
     if family.applies_causality and users_method(module, "_attn"):
         return _early(family, "its own _attn", date)
@@ -54,7 +54,7 @@ def in_attention(family: Family, module: Any, date: Date) -> Part | None:
 def _by_rows(family: Family, name: str, date: Date) -> Part | None:
     """For the releases in which attention asked its own rotary module, by position."""
     first = family.milestones
-    if first.rotates_rows == first.angles or not date.may_predate(first.angles):
+    if first.rotates_rows == first.angles or not date.may_be_before(first.angles):
         return None
     return Part(name, date.clamp(before(first.angles)))
 
@@ -72,7 +72,7 @@ def _rotary(family: Family, name: str, rotary: Any, date: Date) -> Part | None:
             return _early(family, described, date)
         return _by_rows(family, described, date) if is_ignored else None
     # A stock class. One that was built from numbers is ignored by layers that get their angles from the model.
-    if own(rotary, "config") is None and (is_ignored or is_altered(rotary)):
+    if member_of(rotary, "config") is None and (is_ignored or is_altered(rotary)):
         return _early(family, described, date)
     return _by_rows(family, "its own rotary frequencies", date) if is_ignored and is_retuned(rotary) else None
 
@@ -83,7 +83,7 @@ def in_model(family: Family, decoder: Any, date: Date) -> Part | None:
         return _early(family, f"its own {name}", date)
     if (
         user_masks.LATER_METHOD not in family.decoder_names
-        and not family.host_speaks_tuples
+        and not family.host_takes_tuples
         and users_method(decoder, user_masks.LATER_METHOD)
     ):
         first = family.milestones

@@ -31,107 +31,110 @@ class Level(Enum):
     DECODER = auto()
 
 
-class Span(NamedTuple):
+class ReleaseRange(NamedTuple):
     first: Release = OLDEST
     last: Release = NEVER
 
-    def since(self, change: Release) -> "Span":
-        return Span(max(self.first, change), max(self.last, change))
+    def since(self, change: Release) -> "ReleaseRange":
+        return ReleaseRange(max(self.first, change), max(self.last, change))
 
-    def until(self, change: Release) -> "Span":
+    def until(self, change: Release) -> "ReleaseRange":
         """Without the releases that came with `change`, unless there would be none left."""
-        return Span(self.first, max(self.first, min(self.last, before(change))))
+        return ReleaseRange(self.first, max(self.first, min(self.last, before(change))))
 
     def pick(self, date: Date) -> Release:
         """The last release that both allow. If there is none, what the code itself shows counts."""
         return self.last if date.last < self.first else min(date.last, self.last)
 
 
-def by_names(family: Family, keywords: set[str], names: set[str], span: Span = Span()) -> Span:  # noqa: B008
+_ANY = ReleaseRange()
+
+
+def by_names(family: Family, keywords: set[str], names: set[str], allowed: ReleaseRange = _ANY) -> ReleaseRange:
     """`keywords` are those under which layers and attention get the cache."""
     if "cache" in keywords:
-        return Span(history.PLAIN_KEYWORD)
+        return ReleaseRange(history.PLAIN_KEYWORD)
     if "past_key_values" in keywords:
-        span = span.since(history.PLURAL_KEYWORD).until(history.PLAIN_KEYWORD)
+        allowed = allowed.since(history.PLURAL_KEYWORD).until(history.PLAIN_KEYWORD)
     elif "past_key_value" in keywords:
-        span = (span.since(family.milestones.takes_cache) if family.renamed_cache_with_class else span).until(
+        allowed = (allowed.since(family.milestones.takes_cache) if family.renamed_cache_with_class else allowed).until(
             history.PLURAL_KEYWORD
         )
     elif "layer_past" in keywords and family.renamed_cache_with_class:
-        span = span.until(family.milestones.takes_cache)
+        allowed = allowed.until(family.milestones.takes_cache)
     if "cache_position" in names:
-        span = span.since(family.milestones.cache_position).until(history.NO_CACHE_POSITION)
-    return span.until(history.NO_HEAD_MASK) if names & {"head_mask", "layer_head_mask"} else span
+        allowed = allowed.since(family.milestones.cache_position).until(history.NO_CACHE_POSITION)
+    return allowed.until(history.NO_HEAD_MASK) if names & {"head_mask", "layer_head_mask"} else allowed
 
 
-def span_of(family: Family, usage: Usage, level: Level, delegates: bool) -> Span:
+def range_of(family: Family, usage: Usage, level: Level, delegates: bool) -> ReleaseRange:
     first, parameters = family.milestones, usage.parameters
     if level is Level.DECODER:
-        span = _decoder(family, usage, delegates)
+        allowed = _decoder(family, usage, delegates)
     else:
-        start = Span(first.takes_cache) if level is Level.ATTENTION else Span()
-        span = by_names(family, usage.cache_keywords, {*parameters, *usage.read_keywords}, start)
-        span = (_attention if level is Level.ATTENTION else _layer)(family, usage, delegates, span)
+        start = ReleaseRange(first.takes_cache) if level is Level.ATTENTION else ReleaseRange()
+        allowed = by_names(family, usage.cache_keywords, {*parameters, *usage.read_keywords}, start)
+        allowed = (_attention if level is Level.ATTENTION else _layer)(family, usage, delegates, allowed)
     if (usage.takes_any_keyword and delegates) or not usage.cache_keywords or (delegates and level is Level.DECODER):
-        return span  # what it does not name, it may still pass on
+        return allowed  # what it does not name, it may still pass on
     if "position_embeddings" not in usage.own_names:
-        span = span.until(first.angles)
-        if "cache_position" not in usage.own_names and span.last < history.PLURAL_KEYWORD:
-            span = span.until(first.cache_position)
-    return span
+        allowed = allowed.until(first.angles)
+        if "cache_position" not in usage.own_names and allowed.last < history.PLURAL_KEYWORD:
+            allowed = allowed.until(first.cache_position)
+    return allowed
 
 
-def _attention(family: Family, usage: Usage, delegates: bool, span: Span) -> Span:
+def _attention(family: Family, usage: Usage, delegates: bool, allowed: ReleaseRange) -> ReleaseRange:
     change, sizes = family.milestones.no_present, usage.returned_sizes
     if usage.picks_mask_rows:
-        return Span(history.SQUARE_MASK, history.SQUARE_MASK)
+        return ReleaseRange(history.SQUARE_MASK, history.SQUARE_MASK)
     if usage.returns_cache or (not family.present_comes_second and (3 in sizes or usage.unpacks_three)):
-        return span.until(change)
+        return allowed.until(change)
     if 2 in sizes:
-        return span.since(change)
+        return allowed.since(change)
     has_old_signature = {"position_ids", "use_cache"} <= usage.parameters and not family.keeps_old_signature
-    return span.until(change) if has_old_signature else span
+    return allowed.until(change) if has_old_signature else allowed
 
 
-def _layer(family: Family, usage: Usage, delegates: bool, span: Span) -> Span:
+def _layer(family: Family, usage: Usage, delegates: bool, allowed: ReleaseRange) -> ReleaseRange:
     first, sizes = family.milestones, usage.unpacked_sizes
     if "output_attentions" in usage.parameters or usage.keeps_first or usage.returned_sizes:
-        span = span.until(first.bare_layer)
+        allowed = allowed.until(first.bare_layer)
     if usage.reads_pair or "padding_mask" in usage.parameters:
-        return span.until(first.takes_cache)
+        return allowed.until(first.takes_cache)
     if delegates or not usage.cache_keywords:
-        return span
+        return allowed
     if (
         not (usage.names | usage.parameters) & {*_CACHE_WORDS, *_CACHE_MEMBERS, "position_embeddings"}
         and 2 not in sizes
     ):
-        return span.until(first.takes_cache)  # it may have got a Cache as well, but then only passed it on
+        return allowed.until(first.takes_cache)  # it may have got a Cache as well, but then only passed it on
     if 2 in sizes and 3 not in sizes:
-        return span.since(first.no_present)
-    return span.until(first.no_present) if 3 in sizes or family.present_comes_second else span
+        return allowed.since(first.no_present)
+    return allowed.until(first.no_present) if 3 in sizes or family.present_comes_second else allowed
 
 
-def _decoder(family: Family, usage: Usage, delegates: bool) -> Span:
+def _decoder(family: Family, usage: Usage, delegates: bool) -> ReleaseRange:
     first, names = family.milestones, usage.own_names
-    span = by_names(family, set(), usage.read_keywords | usage.parameters)
+    allowed = by_names(family, set(), usage.read_keywords | usage.parameters)
     if "cache" in usage.cache_keywords:
-        return Span(history.PLAIN_KEYWORD)
+        return ReleaseRange(history.PLAIN_KEYWORD)
     if usage.cache_keywords:
-        span = span.until(history.PLAIN_KEYWORD)
+        allowed = allowed.until(history.PLAIN_KEYWORD)
     if delegates:
         is_early = not usage.takes_any_keyword and "cache_position" not in names and "return_dict" in names
-        return span.until(first.cache_position) if is_early else span
+        return allowed.until(first.cache_position) if is_early else allowed
     if "past_key_value" in names:
-        span = span.until(history.PLURAL_KEYWORD)
+        allowed = allowed.until(history.PLURAL_KEYWORD)
     if usage.indexes_layer_results or usage.keeps_first:
-        span = span.until(first.bare_layer)
+        allowed = allowed.until(first.bare_layer)
     elif usage.indexes_layer_results is False and first.bare_layer != NEVER:
-        span = span.since(first.bare_layer)
+        allowed = allowed.since(first.bare_layer)
     if names & _CONVERTERS:
-        span = span.until(family.converters_end)
+        allowed = allowed.until(family.converters_end)
     if names & _CACHE_WORDS or "create_causal_mask" in names:
-        return span.since(first.takes_cache)
-    return span.until(first.takes_cache) if usage.cache_keywords else span
+        return allowed.since(first.takes_cache)
+    return allowed.until(first.takes_cache) if usage.cache_keywords else allowed
 
 
 def of_hooks(family: Family, module: Any, level: Level, patched: Release | None, is_old_model: bool) -> Release | None:
@@ -145,12 +148,12 @@ def of_hooks(family: Family, module: Any, level: Level, patched: Release | None,
             if (function := users_function(hook)) is None:
                 continue
             date, change = date_of_function(function, patched), family.milestones.bare_layer
-            span = _by_keys_read(family, hook, function, date) if key in with_keywords else Span()
-            is_open = (date.is_old or is_old_model) and date.may_predate(change)
+            allowed = _by_keys_read(family, hook, function, date) if key in with_keywords else ReleaseRange()
+            is_open = (date.is_old or is_old_model) and date.may_be_before(change)
             if is_open and level is Level.LAYER and hooks is module._forward_hooks:
                 output = _parameter_at(hook, function, 2 + (key in with_keywords))
-                span = span.until(change) if output and reads_as_tuple(function.__code__, output) else span
-            release = span.pick(date) if date.is_old or date.first <= span.last else NEVER
+                allowed = allowed.until(change) if output and reads_as_tuple(function.__code__, output) else allowed
+            release = allowed.pick(date) if date.is_old or date.first <= allowed.last else NEVER
             releases.append(_plausible(family, release, date))
     return min(releases, default=None)
 
@@ -158,7 +161,7 @@ def of_hooks(family: Family, module: Any, level: Level, patched: Release | None,
 _keys_read: WeakKeyDictionary[Any, frozenset[str]] = WeakKeyDictionary()
 
 
-def _by_keys_read(family: Family, hook: Any, function: FunctionType, date: Date) -> Span:
+def _by_keys_read(family: Family, hook: Any, function: FunctionType, date: Date) -> ReleaseRange:
     if function not in _keys_read:
         reached = Usage(function, getattr(hook, "__self__", None)).functions
         _keys_read[function] = frozenset().union(*map(strings_in, reached))
@@ -174,7 +177,7 @@ def _parameter_at(hook: Any, function: FunctionType, place: int) -> str | None:
 
 
 def _plausible(family: Family, release: Release, date: Date) -> Release:
-    """Late in the tuple era, some families' attention had changed in ways that only an exact date can tell of."""
+    """While it still took tuples, some families' attention changed in ways that only an exact date can tell of."""
     is_guess = release != date.release and release < family.milestones.takes_cache
     return min(family.plain_release, max(date.last, release)) if is_guess else release
 
@@ -189,30 +192,32 @@ def of_call(
 ) -> Release:
     """The release that a direct call of a layer or of attention is meant for.
 
-    `given` is its arguments under the installed release's names, and `attention` the dialect of the layer's.
+    `given` is its arguments under the host's names, and `attention` the convention of the layer's.
     """
     first, values = family.milestones, (*args[1:], *kwargs.values())
-    span = by_names(family, set(kwargs), set(kwargs))
+    allowed = by_names(family, set(kwargs), set(kwargs))
     has_angles = isinstance(given.get("position_embeddings"), tuple | list)
     if any(acts_as_cache(value) for value in values):
-        span = span.since(first.takes_cache)
+        allowed = allowed.since(first.takes_cache)
     elif isinstance(given[PAST], tuple | list) or (
         not has_angles and any(isinstance(it, tuple | list) for it in values)
     ):
-        span = span.until(first.takes_cache)
+        allowed = allowed.until(first.takes_cache)
     if family.rotary and not has_angles:
-        span = span.until(first.no_present)
+        allowed = allowed.until(first.no_present)
     mask = given.get("attention_mask")
     if getattr(mask, "ndim", 0) == 4 and given["attention_mask"].shape[2] > given["hidden_states"].shape[1]:
         # 4.38's square, caught by code that knows nothing of the `cache_position` which goes with it.
-        span = (
-            span.until(first.takes_cache) if RELEASE == history.SQUARE_MASK and "cache_position" not in given else span
+        allowed = (
+            allowed.until(first.takes_cache)
+            if RELEASE == history.SQUARE_MASK and "cache_position" not in given
+            else allowed
         )
     if given.get("output_attentions"):
-        span = span.until(first.bare_layer)
-    if span.last < RELEASE and date.release is None:
-        if attention and span.first <= attention.release <= span.last:
+        allowed = allowed.until(first.bare_layer)
+    if allowed.last < RELEASE and date.release is None:
+        if attention and allowed.first <= attention.release <= allowed.last:
             return attention.release
         if given.get("use_cache") and not has_angles:  # with no Cache to fill, it waits for a pair
-            span = span.until(first.takes_cache)
-    return min(_plausible(family, span.pick(date), date), RELEASE)
+            allowed = allowed.until(first.takes_cache)
+    return min(_plausible(family, allowed.pick(date), date), RELEASE)

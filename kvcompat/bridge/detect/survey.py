@@ -9,7 +9,7 @@ from torch import nn
 from kvcompat.bridge import state
 from kvcompat.bridge.calls import signatures
 from kvcompat.bridge.detect import parts, ranges
-from kvcompat.bridge.detect.convention import OLD_KINDS, STOCK, Dialect, Kind, dialect_of, kind_in
+from kvcompat.bridge.detect.convention import OLD_CATEGORIES, STOCK, Category, Convention, category_in, convention_of
 from kvcompat.bridge.detect.ranges import Level
 from kvcompat.bridge.families import Family
 from kvcompat.dating.dates import UNDATED, Date
@@ -27,23 +27,23 @@ _NO_ATTENTION = nn.Identity()
 @dataclass(frozen=True)
 class Survey:
     attentions: list[Any]
-    dialects: list[Dialect]
+    conventions: list[Convention]
     #: The date of the code that calls the model.
     caller: Date
-    #: Whether the model speaks the tuple dialect. Then its stock layers do too, as they did on the old release.
+    #: Whether the model has the tuple convention. Then its stock layers do too, as they did on the old release.
     is_legacy: bool = False
     #: The release whose calls the model's old code gets. None if it has none.
     release: Release | None = None
     #: The first release that this code can have been written for.
     earliest: Release = OLDEST
     #: The layers that are called as that release called them, for their own forward or for their hooks.
-    layers: dict[Any, Dialect] = field(default_factory=dict)
-    #: The user's forward on the stack of layers.
-    decoder: Dialect | None = None
+    layers: dict[Any, Convention] = field(default_factory=dict)
+    #: The user's forward on the decoder.
+    decoder: Convention | None = None
 
     @property
     def is_stock(self) -> bool:
-        return _are_stock(self.dialects)
+        return _are_stock(self.conventions)
 
     @property
     def is_translated(self) -> bool:
@@ -52,15 +52,17 @@ class Survey:
     def as_of(self, release: Release) -> "Survey":
         """The same model, with its stock attention switched to that release's forward."""
         stock = STOCK._replace(release=release)
-        dialects = [
-            stock if it is STOCK else it._replace(release=release) if it.kind is Kind.STOCK else it
-            for it in self.dialects
+        conventions = [
+            stock if it is STOCK else it._replace(release=release) if it.category is Category.STOCK else it
+            for it in self.conventions
         ]
-        return replace(self, dialects=dialects, release=release)
+        return replace(self, conventions=conventions, release=release)
 
 
-def _are_stock(dialects: list[Dialect]) -> bool:
-    return dialects.count(STOCK) == len(dialects) or all(dialect.kind is Kind.STOCK for dialect in dialects)
+def _are_stock(conventions: list[Convention]) -> bool:
+    return conventions.count(STOCK) == len(conventions) or all(
+        convention.category is Category.STOCK for convention in conventions
+    )
 
 
 def survey(
@@ -77,15 +79,15 @@ def survey(
 
     put_back: Date | None = None
 
-    def read(module: Any, forward: FunctionType, level: Level) -> Dialect:
-        return dialect_of(family, module, forward, put_back or date_of_function(forward, patched), is_bridged, level)
+    def read(module: Any, forward: FunctionType, level: Level) -> Convention:
+        return convention_of(family, module, forward, put_back or date_of_function(forward, patched), is_bridged, level)
 
     own = read(decoder, forward, Level.DECODER) if (forward := users_function(decoder.forward)) else None
-    if own and own.kind is Kind.TUPLE and own.reads_pair and not own.delegates:
-        # Some projects put the tuple era's model back on a later release. What it calls then gets tuples too.
+    if own and own.category is Category.TUPLE and own.reads_pair and not own.delegates:
+        # Some projects put the tuple convention's model back on a later release. What it calls then gets tuples too.
         put_back = Date(own.release, own.release, own.release < RELEASE)
     forwards = users_forwards(family, attentions, decoder.config)
-    dialects = [
+    conventions = [
         read(it, forward, Level.ATTENTION) if forward else STOCK
         for it, forward in zip(attentions, forwards, strict=True)
     ]
@@ -93,15 +95,15 @@ def survey(
     outer = {layer: read(layer, forward, Level.LAYER) for layer, forward in pairs if forward}
 
     # The innermost old code has the most to say about its release.
-    spoken = (*dialects, *([own] if own and not own.delegates else []), *outer.values())
-    old = next((found for found in spoken if found is not STOCK and found.kind in OLD_KINDS), None)
+    all_found = (*conventions, *([own] if own and not own.delegates else []), *outer.values())
+    old = next((found for found in all_found if found is not STOCK and found.category in OLD_CATEGORIES), None)
     if not any(forwards):
         _refuse_unused_backends(family, attentions, decoder.config, is_bridged)
     old = _with_parts(
         family,
         decoder,
         attentions,
-        dialects,
+        conventions,
         old,
         put_back or (caller if caller.is_old else UNDATED),
         own is None or own.delegates,
@@ -117,23 +119,23 @@ def survey(
     if (old or is_requested) and getattr(decoder.config, "add_cross_attention", False):
         raise CompatError("A model with add_cross_attention=True cannot be bridged. Run it on its own release.")
     if old is None and (release >= RELEASE or getattr(decoder.config, "add_cross_attention", False)):
-        return Survey(attentions, dialects, caller, decoder=own)
+        return Survey(attentions, conventions, caller, decoder=own)
 
-    _refuse_mixed_eras(dialects)
+    _refuse_mixed_conventions(conventions)
     is_legacy = not signatures.takes_cache(family, release)
 
-    def in_era(found: Dialect) -> Dialect:
-        keeps_own = found.kind is Kind.CACHE and not is_legacy and found.keyword
+    def as_of_release(found: Convention) -> Convention:
+        keeps_own = found.category is Category.CACHE and not is_legacy and found.keyword
         return found if keeps_own else found._replace(release=release)
 
-    called = {layer: in_era(found) for layer, found in outer.items() if found.kind is not Kind.HOST}
+    called = {layer: as_of_release(found) for layer, found in outer.items() if found.category is not Category.HOST}
     for layer in layers if hooked else ():
         if layer not in outer and (hooked.get(layer, RELEASE) < RELEASE or _sees_keywords(layer)):
-            called[layer] = in_era(STOCK)
-    own = in_era(own) if own and own.kind in OLD_KINDS and not own.delegates else own
-    return Survey(attentions, dialects, caller, is_legacy, release, old.earliest if old else OLDEST, called, own).as_of(
-        release
-    )
+            called[layer] = as_of_release(STOCK)
+    own = as_of_release(own) if own and own.category in OLD_CATEGORIES and not own.delegates else own
+    return Survey(
+        attentions, conventions, caller, is_legacy, release, old.earliest if old else OLDEST, called, own
+    ).as_of(release)
 
 
 def attention_of(family: Family, layer: Any) -> Any:
@@ -150,20 +152,20 @@ def _with_parts(
     family: Family,
     decoder: Any,
     attentions: list[Any],
-    dialects: list[Dialect],
-    old: Dialect | None,
+    conventions: list[Convention],
+    old: Convention | None,
     date: Date,
     is_stock_decoder: bool,
-) -> Dialect | None:
-    """Marks, in `dialects`, stock attention that has old pieces. Returns `old`, or else the first of these."""
-    is_stock = old is None and is_stock_decoder and _are_stock(dialects)
+) -> Convention | None:
+    """Marks, in `conventions`, stock attention that has old pieces. Returns `old`, or else the first of these."""
+    is_stock = old is None and is_stock_decoder and _are_stock(conventions)
     in_model = parts.in_model(family, decoder, date) if is_stock else None
-    stock = Kind.STOCK
+    stock = Category.STOCK
     for index, module in enumerate(attentions):
-        if dialects[index].kind is stock and (part := parts.in_attention(family, module, date) or in_model):
+        if conventions[index].category is stock and (part := parts.in_attention(family, module, date) or in_model):
             release = old.release if old else part.release
-            dialects[index] = Dialect(kind_in(family, release), f"stock attention with {part.name}", release)
-            old = old or dialects[index]
+            conventions[index] = Convention(category_in(family, release), f"stock attention with {part.name}", release)
+            old = old or conventions[index]
     return old
 
 
@@ -180,9 +182,9 @@ def users_forwards(family: Family, attentions: list[Any], config: Any = None) ->
     return forwards
 
 
-def _refuse_mixed_eras(dialects: list[Dialect]) -> None:
-    old = next((found for found in dialects if found.kind is Kind.TUPLE), None)
-    new = old and next((found for found in dialects if found.kind in (Kind.HOST, Kind.CACHE)), None)
+def _refuse_mixed_conventions(conventions: list[Convention]) -> None:
+    old = next((found for found in conventions if found.category is Category.TUPLE), None)
+    new = old and next((found for found in conventions if found.category in (Category.HOST, Category.CACHE)), None)
     if old and new:
         raise CompatError(
             f"This model mixes {old.source}, which takes (key, value) tuples, with {new.source}, which takes a Cache. "

@@ -11,7 +11,7 @@ from torch import nn
 
 from kvcompat.dating import bytecode
 from kvcompat.dating.bytecode import (
-    Steps,
+    Instructions,
     alike_for_two,
     bound_to_keys,
     constants,
@@ -25,7 +25,7 @@ from kvcompat.dating.bytecode import (
 from kvcompat.dating.functions import attributes_in, code_objects, globals_in, names_in, parameters_of, strings_in
 from kvcompat.dating.origin import is_library, users_function
 from kvcompat.host.cache import CACHE_KEYWORDS, find_keyword
-from kvcompat.host.modules import own
+from kvcompat.host.modules import member_of
 from kvcompat.patching import journal
 
 # The first are a Cache's wherever they occur. Old code may have its own things named like the second.
@@ -56,7 +56,7 @@ def _references(function: FunctionType, module: Any) -> Iterator[tuple[Any, Call
         elif name in scope:
             yield scope[name], partial(scope.__setitem__, name)
         if name != "forward" and isinstance(module, nn.Module):
-            yield own(module, name), partial(setattr, module, name)
+            yield member_of(module, name), partial(setattr, module, name)
         yield from ((vars(cls).get(name), None) for cls in type(module).__mro__)
 
 
@@ -151,13 +151,13 @@ class Usage:
         return set().union(*map(names_in, self.functions))
 
     @cached_property
-    def _bodies(self) -> list[Steps]:
+    def _bodies(self) -> list[Instructions]:
         return [steps_of(code) for function in self.functions for code in code_objects(function.__code__)]
 
     @cached_property
-    def _cache_uses(self) -> list[tuple[Steps, int]]:
+    def _cache_uses(self) -> list[tuple[Instructions, int]]:
         """Each place where the cache is loaded, from its parameter or from a variable that was given it."""
-        found: list[tuple[Steps, int]] = []
+        found: list[tuple[Instructions, int]] = []
         for function in self.functions:
             parameters = self.cache_keywords.intersection(parameters_of(function))
             for steps in map(steps_of, code_objects(function.__code__)):
@@ -184,7 +184,7 @@ class Usage:
         return any((a.name, b.name, b.value) == ("CALL_FUNCTION_EX", "UNPACK_SEQUENCE", 3) for a, b in pairs)
 
     @cached_property
-    def _own_steps(self) -> Steps:
+    def _own_steps(self) -> Instructions:
         return steps_of(self.entry.__code__)
 
     @cached_property
@@ -224,7 +224,7 @@ class Usage:
         return any(places.intersection(range(end - 2, end)) for end in ends)
 
     @cached_property
-    def _mask_indexes(self) -> list[Steps]:
+    def _mask_indexes(self) -> list[Instructions]:
         return [index for steps in self._bodies for index in indexes(steps, with_aliases(steps, {"attention_mask"}))]
 
     @property

@@ -15,7 +15,7 @@ FAMILIES = [family() for family in _KNOWN if find_spec(f"transformers.models.{fa
 
 
 def family_of(module: Any) -> Family | None:
-    """The family, if this module is the stack of layers in one of its models."""
+    """The family, if this module is the decoder in one of its models."""
     return next((family for family in FAMILIES if isinstance(module, family.decoder_class)), None)
 
 

@@ -31,7 +31,7 @@ class Family(Structure):
     )
     head_order = decoder_order.replace("use_cache", "labels use_cache")
 
-    # How tuple-era attention was called.
+    # How tuple attention was called.
     keywords: tuple[str, ...] = ("attention_mask", "position_ids", "output_attentions", "use_cache")
     hidden_by_keyword = True
     present_comes_second = False  # (output, present, weights), not (output, weights, present)
@@ -41,7 +41,7 @@ class Family(Structure):
     always_had_layer_index = False
     repeats_stored_heads = False  # whether stock attention may store a key head once for each query head
     float_logits = False
-    drops_head_mask = False  # whether the installed head fails to pass it on
+    drops_head_mask = False  # whether the host's head fails to pass it on
     keeps_old_signature = False  # whether attention still names `use_cache` once it has stopped returning a cache
     layer_always_returns_weights = False  # or None in their place
     renamed_cache_with_class = False  # whether `layer_past` became `past_key_value` as it became a Cache
@@ -55,7 +55,7 @@ class Family(Structure):
 
     def __init__(self) -> None:
         super().__init__(self.name)
-        #: What the installed layer expects after attention's output, when there are neither weights nor a cache.
+        #: What the host's layer expects after attention's output, when there are neither weights nor a cache.
         self.blank_results = (None,) if self.host_takes_two_results else (None, None)
         self.past_keyword = attention_cache_keyword(self.name, OLDEST)
 
@@ -63,7 +63,7 @@ class Family(Structure):
         return self.keywords
 
     def renews_attention(self, release: Release) -> bool:
-        """Whether the installed attention computes what that release's did, given the same arguments."""
+        """Whether the host's attention computes what that release's did, given the same arguments."""
         return release >= self.milestones.takes_cache
 
     def counts_stored(self, release: Release) -> bool:
@@ -71,7 +71,7 @@ class Family(Structure):
         return False
 
     def with_bias(self, mask: Any, arguments: dict[str, Any], config: Any) -> Any:
-        """A Cache-era mask, with whatever else the model added to the scores through it."""
+        """A Cache mask, with whatever else the model added to the scores through it."""
         return mask
 
     def in_form(self, mask: torch.Tensor, release: Release) -> torch.Tensor:
@@ -98,7 +98,7 @@ class Family(Structure):
         return {}
 
     def old_methods(self) -> dict[str, Any]:
-        """Methods that the attention class still has, but that tuple-era attention calls differently."""
+        """Methods that the attention class still has, but that tuple attention calls differently."""
         return {}
 
     def names(self) -> dict[str, Any]:
@@ -110,18 +110,18 @@ class Family(Structure):
         return {"rope_theta": "rope_theta"} if self.rotary else {}
 
     def attention_arguments(self, config: Any, index: int | None) -> dict[str, Any]:
-        """What a tuple-era layer built its attention with."""
+        """What a tuple layer built its attention with."""
         return {"config": config}
 
     def adapt_constructor(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """Turn the arguments of an old attention constructor into the installed one's."""
+        """Turn the arguments of an old attention constructor into the host's."""
         return args, kwargs
 
-    def restore(self) -> None:
+    def install(self) -> None:
         """Any other process-wide change."""
 
     def guess_release(self, usage: Usage) -> Release:
-        """Which of the tuple-era releases a function was written for, as far as that makes a difference."""
+        """Which of the releases with tuples a function was written for, as far as that makes a difference."""
         # Layers passed `padding_mask` in 4.34, and `**kwargs` from 4.35. GPT-NeoX's and GPT-2's did neither.
         has_later_signature = usage.takes_any_keyword and not self.applies_causality
         if usage.flat_tables or (usage.flat_tables is None and has_later_signature):
@@ -157,7 +157,7 @@ class Family(Structure):
 
     def default_positions(self, padding: torch.Tensor | None, stored: int, like: torch.Tensor) -> torch.Tensor:
         """Where a bare `forward` put the new tokens: after the stored ones, however many it had seen."""
-        return masks.slots_after(stored, like)[None]
+        return masks.columns_after(stored, like)[None]
 
     def causal_mask(
         self, padding: torch.Tensor, hidden: torch.Tensor, stored: int, release: Release, window: int | None

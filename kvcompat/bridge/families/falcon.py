@@ -12,7 +12,7 @@ from kvcompat.errors import CompatError
 from kvcompat.history.releases import NEVER, OLDEST, Release
 from kvcompat.host import capabilities, rope
 from kvcompat.host.cache import Pair
-from kvcompat.host.modules import backend_of, kept, own
+from kvcompat.host.modules import backend_of, kept, member_of
 from kvcompat.legacy import attention
 from kvcompat.legacy.attributes import Changed, Restored
 from kvcompat.legacy.calls import old_call
@@ -28,7 +28,7 @@ def _rotate_pair(
     if kept(rotary).get("second_argument", rope_of(rotary).base) != rope_of(rotary).base:
         raise CompatError("FalconRotaryEmbedding took its base second up to 4.35, and third after. Pass it as base=.")
     length = past_key_values_length + query.shape[1]
-    if own(rotary, "seq_len_cached") is None:
+    if member_of(rotary, "seq_len_cached") is None:
         cos, sin = tables(rotary, query, length)
     else:  # a class from before 4.36, which has its own name for the length
         if length > rotary.seq_len_cached:

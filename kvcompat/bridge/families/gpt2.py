@@ -90,7 +90,7 @@ class GPT2(Family):
     def other_attributes(self) -> dict[type, dict[str, Any]]:
         return {cls: {"model_parallel": False, "device_map": None} for cls in (self.decoder_class, self.head_class)}
 
-    def restore(self) -> None:
+    def install(self) -> None:
         if capabilities.lacks_head_mask and not users_method(self.modeling, "eager_attention_forward"):
             journal.wrap(self.modeling, "eager_attention_forward", _asking_the_module)
 

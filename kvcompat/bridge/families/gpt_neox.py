@@ -66,7 +66,7 @@ class GPTNeoX(Family):
         }
 
     def old_methods(self) -> dict[str, Any]:
-        return {} if self.host_speaks_tuples else {"_attn_projections_and_rope": self.rotated}
+        return {} if self.host_takes_tuples else {"_attn_projections_and_rope": self.rotated}
 
     def other_attributes(self) -> dict[type, dict[str, Any]]:
         return {self.head_class: {"embed_out": Restored(lambda model: model.lm_head)}}

@@ -67,7 +67,7 @@ class OPT(Family):
         )
         return (config,), {"is_decoder": old["is_decoder"]}
 
-    def restore(self) -> None:
+    def install(self) -> None:
         if "position_ids" in inspect.signature(self.decoder_class.forward).parameters:
             return
 

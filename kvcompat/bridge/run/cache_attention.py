@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge.call import Call, Result
+from kvcompat.bridge.call import DecoderCall, DecoderResult
 from kvcompat.bridge.calls import padding
 from kvcompat.bridge.detect.survey import Survey
 from kvcompat.bridge.run import old_layers
@@ -14,10 +14,10 @@ from kvcompat.errors import CompatError
 from kvcompat.host.cache import Cache, DynamicCache, has_slid_at, read_pairs
 from kvcompat.legacy import causal_masks
 from kvcompat.legacy.cache.lengths import limit
-from kvcompat.ops.masks import positions_from, slots_after
+from kvcompat.ops.masks import columns_after, positions_from
 
 
-def run(call: Call, found: Survey, cache: Any, seen: int) -> Result:
+def run(call: DecoderCall, found: Survey, cache: Any, seen: int) -> DecoderResult:
     """`cache` is None for a call that neither reads nor writes one."""
     assert found.release is not None
     is_early, config = found.release < call.family.milestones.cache_position, call.decoder.config
@@ -26,18 +26,18 @@ def run(call: Call, found: Survey, cache: Any, seen: int) -> Result:
         _keep_within_limit(call, cache)
     first = causal_masks.stored(cache, 0, call.queries, is_early)
     layer_calls, masks = [], {}
-    for index, dialect in enumerate(found.dialects):
+    for index, convention in enumerate(found.conventions):
         stored = causal_masks.stored(cache, index, call.queries, is_early) if is_dynamic else first
-        key = stored, dialect.slices_mask, has_slid_at(cache, index)
+        key = stored, convention.slices_mask, has_slid_at(cache, index)
         if key not in masks:
             masks[key] = _layer_mask(call, cache, *key)
-        layer_calls.append(LayerCall(index, dialect, cache, stored, masks[key], call.family.window(config, index)))
+        layer_calls.append(LayerCall(index, convention, cache, stored, masks[key], call.family.window(config, index)))
 
     first = int(cache.get_seq_length()) if has_slid_at(cache, 0) else first
-    slots = call.slots_by_mask() if call.cache_position is None else call.cache_position
-    if slots is None or call.family.counts_stored(found.release):
-        slots = slots_after(first, call.tokens)
-    result = old_layers.run(call, found, layer_calls, first, slots)
+    columns = call.columns_by_mask() if call.cache_position is None else call.cache_position
+    if columns is None or call.family.counts_stored(found.release):
+        columns = columns_after(first, call.tokens)
+    result = old_layers.run(call, found, layer_calls, first, columns)
     if is_dynamic and call.use_cache:
         after = read_pairs(cache)
         if len(after) < len(layer_calls) or None in after:
@@ -49,7 +49,7 @@ def run(call: Call, found: Survey, cache: Any, seen: int) -> Result:
     return result
 
 
-def _keep_within_limit(call: Call, cache: Any) -> None:
+def _keep_within_limit(call: DecoderCall, cache: Any) -> None:
     """Early `generate` cut the mask to what a cache can hold, and then counted the positions from it."""
     most = limit(cache) if isinstance(cache, Cache) else None
     if not most or call.positions is None or call.queries >= most:
@@ -62,7 +62,7 @@ def _keep_within_limit(call: Call, cache: Any) -> None:
         call.positions = positions_from(call.mask)[:, -call.queries :]
 
 
-def _layer_mask(call: Call, cache: Any, stored: int, is_sliced: bool, has_slid: bool) -> torch.Tensor | None:
+def _layer_mask(call: DecoderCall, cache: Any, stored: int, is_sliced: bool, has_slid: bool) -> torch.Tensor | None:
     mask = call.mask
     if isinstance(mask, dict):  # `generate` builds them for a static cache
         mask = next(iter(mask.values())) if len(mask) == 1 else mask

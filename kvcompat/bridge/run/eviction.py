@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from kvcompat.bridge import links, state
-from kvcompat.bridge.call import Call, HostForward, as_asked
-from kvcompat.bridge.detect.convention import Kind
+from kvcompat.bridge.call import DecoderCall, HostForward, as_asked
+from kvcompat.bridge.detect.convention import Category
 from kvcompat.bridge.detect.survey import Survey
 from kvcompat.bridge.run.step import Step
 from kvcompat.dating.origin import users_method
@@ -30,7 +30,7 @@ from kvcompat.legacy.exports import export
 from kvcompat.patching import assigned, journal
 
 
-def restore() -> None:
+def install() -> None:
     if not HOST_SINK_CACHES:
         export("SinkCache", SinkCache)
         if cache_utils:
@@ -66,15 +66,15 @@ def claim(decoder: Any, cache: Any) -> bool:
 def run(host: HostForward, decoder: Any, arguments: dict[str, Any], found: Survey) -> Any:
     cache = given_cache(arguments)
     claim(decoder, cache)
-    for dialect in found.dialects:
-        if dialect.kind is not Kind.STOCK:
-            suitability.refuse_own_code(cache, dialect.source)
+    for convention in found.conventions:
+        if convention.category is not Category.STOCK:
+            suitability.refuse_users_code(cache, convention.source)
     if users_method(cache, "update"):  # only the model's own attention calls that
         if isinstance(cache, H2OCache):
             raise CompatError(f"{type(cache).__name__} overrides update, which an H2OCache never calls.")
         return host.function(decoder, **without_cache(arguments), **{host.cache_keyword: cache})
 
-    call = Call(host, decoder, arguments)
+    call = DecoderCall(host, decoder, arguments)
     _check(call, cache, found)
     outputs = _Takeover(call, cache, found.attentions, _feed(call, cache, arguments.get("position_ids"))).through_host()
     changes = {host.cache_keyword: cache, "last_hidden_state": without_gradient(outputs["last_hidden_state"])}
@@ -82,7 +82,7 @@ def run(host: HostForward, decoder: Any, arguments: dict[str, Any], found: Surve
     return as_asked(decoder, arguments, outputs)
 
 
-def _check(call: Call, cache: BoundedCache, found: Survey) -> None:
+def _check(call: DecoderCall, cache: BoundedCache, found: Survey) -> None:
     name = type(cache).__name__
     suitability.check_model(cache, call.family, call.decoder, found.attentions)
     cache.check_next(call.batch, len(found.attentions))
@@ -95,7 +95,7 @@ def _check(call: Call, cache: BoundedCache, found: Survey) -> None:
             raise CompatError(f"A {name} cannot be used with {argument}.")
 
 
-def _real_tokens(call: Call, cache: BoundedCache) -> torch.Tensor | None:
+def _real_tokens(call: DecoderCall, cache: BoundedCache) -> torch.Tensor | None:
     """Which new tokens are not padding, or None for all. The cache knows about the earlier ones."""
     mask, new = call.mask, call.queries
     if mask is None:
@@ -114,7 +114,7 @@ def _real_tokens(call: Call, cache: BoundedCache) -> torch.Tensor | None:
     return None if mask[:, -new:].all() else mask[:, -new:]
 
 
-def _feed(call: Call, cache: BoundedCache, given_positions: torch.Tensor | None) -> Feed:
+def _feed(call: DecoderCall, cache: BoundedCache, given_positions: torch.Tensor | None) -> Feed:
     counts, is_real = cache.counts or [0] * call.batch, _real_tokens(call, cache)
     if given_positions is not None and cache.takes_positions:
         positions = given_positions.reshape(-1, given_positions.shape[-1])[:, -call.queries :].cpu().long()
@@ -128,7 +128,7 @@ def _feed(call: Call, cache: BoundedCache, given_positions: torch.Tensor | None)
 
 
 class _Takeover:
-    def __init__(self, call: Call, cache: BoundedCache, attentions: list[Any], feed: Feed) -> None:
+    def __init__(self, call: DecoderCall, cache: BoundedCache, attentions: list[Any], feed: Feed) -> None:
         self.call, self.cache, self.attentions, self.feed = call, cache, attentions, feed
         self.done = 0
         #: What the host gets from its mask builders. A real mask would be as large as a score matrix.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kvcompat.bridge.attention import AttentionLink
-from kvcompat.bridge.call import Call, Result, option
+from kvcompat.bridge.call import DecoderCall, DecoderResult, option
 from kvcompat.bridge.detect.survey import Survey
 from kvcompat.bridge.layer import LayerLink
 from kvcompat.bridge.links import CheckpointLink
@@ -20,8 +20,12 @@ from kvcompat.errors import CompatError
 
 
 def run(
-    call: Call, found: Survey, layer_calls: list[LayerCall], stored: int, cache_position: torch.Tensor | None = None
-) -> Result:
+    call: DecoderCall,
+    found: Survey,
+    layer_calls: list[LayerCall],
+    stored: int,
+    cache_position: torch.Tensor | None = None,
+) -> DecoderResult:
     layers, by_module = call.family.layers(call.decoder), defaultdict(list)
     for layer, attention, layer_call in zip(layers, found.attentions, layer_calls, strict=True):
         by_module[layer if layer in found.layers else attention].append(layer_call)
@@ -55,10 +59,10 @@ def run(
     if inputs is not None:
         outputs["hidden_states"] = (*inputs, outputs["last_hidden_state"])
     weights = tuple(layer_call.weights for layer_call in layer_calls) if call.output_attentions else None
-    return Result(outputs, None, weights)
+    return DecoderResult(outputs, None, weights)
 
 
-def _watch_inputs(call: Call, layers: list[Any], stack: ExitStack) -> list[torch.Tensor] | None:
+def _watch_inputs(call: DecoderCall, layers: list[Any], stack: ExitStack) -> list[torch.Tensor] | None:
     """Later releases collect hidden states from layers of the stock class alone."""
     is_stock = all(isinstance(layer, call.family.layer_class) for layer in layers)
     if is_stock or not option(call.decoder, call.arguments, "output_hidden_states", False):
@@ -69,6 +73,6 @@ def _watch_inputs(call: Call, layers: list[Any], stack: ExitStack) -> list[torch
     return inputs
 
 
-def check_mask(call: Call, mask: Any) -> None:
+def check_mask(call: DecoderCall, mask: Any) -> None:
     if not isinstance(mask, torch.Tensor) or mask.dim() not in (2, 4) or len(mask) not in (1, call.batch):
         raise CompatError(f"Old attention needs an attention_mask of shape [{call.batch}, tokens], or a 4-D one.")

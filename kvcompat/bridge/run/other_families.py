@@ -17,7 +17,7 @@ from kvcompat.bridge.context import is_generating
 from kvcompat.bridge.detect.usage import Usage
 from kvcompat.bridge.run import other_layouts, stock_cache
 from kvcompat.caches.forms import is_pairs, slots_of
-from kvcompat.caches.ownership import Loan, meaning_for
+from kvcompat.caches.ownership import CallersCache, ownership_for
 from kvcompat.caches.pairs import PairCache, Slot, length_of
 from kvcompat.dating.dates import CURRENT, Date
 from kvcompat.dating.functions import named, parameter_names
@@ -67,7 +67,7 @@ def _wrap(family: str, module: str, original: Callable[..., Any]) -> Callable[..
             return original(self, *args, **kwargs)
         arguments, host = without_cache(named(names, args, kwargs)), partial(original, self)
         if is_native or (given is None and not caller.is_old):
-            return stock_cache.run(host, keyword, arguments, given, caller, meaning_for(caller, change), change)
+            return stock_cache.run(host, keyword, arguments, given, caller, ownership_for(caller, change), change)
         return _run(self, family, given, arguments, host, keyword, caller)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -104,12 +104,12 @@ def _takes_cache(forward: Any) -> bool:
 
 
 def _returns_pairs(model: Any, family: str, caller: Date) -> bool:
-    is_pairs_era = returns_cache(family) and caller.may_predate(RETURNS_CACHE.get(family, OLDEST))
-    return state.is_bridged(model, caller) and (is_pairs_era or _expects_folded(family, caller))
+    is_from_pairs = returns_cache(family) and caller.may_be_before(RETURNS_CACHE.get(family, OLDEST))
+    return state.is_bridged(model, caller) and (is_from_pairs or _expects_folded(family, caller))
 
 
 def _expects_folded(family: str, caller: Date) -> bool:
-    return capabilities.unfolds_heads and caller.predates(UNFOLDED.get(family, OLDEST))
+    return capabilities.unfolds_heads and caller.is_before(UNFOLDED.get(family, OLDEST))
 
 
 def _run(
@@ -123,8 +123,10 @@ def _run(
     if is_folded:
         given = other_layouts.unfold(slots, model.config.n_head)
     change = RETURNS_CACHE.get(family, OLDEST)
-    loan = Loan(given, meaning_for(caller, change), change, partial(fits, arguments), insists=caller is CURRENT)
-    slots = loan.start.slots
+    callers = CallersCache(
+        given, ownership_for(caller, change), change, partial(fits, arguments), insists=caller is CURRENT
+    )
+    slots = callers.start.slots
 
     use_cache = option(model, arguments, "use_cache", False)
     if not (slots or use_cache):
@@ -140,7 +142,7 @@ def _run(
     if slots or is_kept:
         _check_growth(model, slots, after)
     if use_cache and is_kept:
-        result = other_layouts.fold(after) if is_folded else loan.settle(PairCache(after, 0))
+        result = other_layouts.fold(after) if is_folded else callers.settle(PairCache(after, 0))
     outputs = rebuilt(outputs, **{keyword: result})
     return as_asked(model, arguments, outputs)
 

@@ -9,7 +9,7 @@ import torch
 
 from kvcompat.bridge.calls.shapes import Layout
 from kvcompat.bridge.context import as_host, current_step
-from kvcompat.bridge.detect.convention import Dialect
+from kvcompat.bridge.detect.convention import Convention
 from kvcompat.bridge.families import Family
 from kvcompat.dating.dates import UNDATED, Date
 from kvcompat.history.releases import Release
@@ -22,8 +22,8 @@ class LayerCall:
     """One layer's part in a step."""
 
     index: int
-    dialect: Dialect
-    #: Its own slot in the tuple era, and the whole Cache after it.
+    convention: Convention
+    #: Its own slot in the tuple convention, and the whole Cache after it.
     past: Any
     stored: int = 0
     #: 2-D, fitted to `stored` if that was possible, or the caller's own 4-D mask.
@@ -48,8 +48,8 @@ class Step:
     use_cache: bool
     output_attentions: bool
     cache_position: torch.Tensor | None = None
-    #: The dialect of each layer in `calls`.
-    layers: dict[Any, Dialect] = field(default_factory=dict)
+    #: The convention of each layer in `calls`.
+    layers: dict[Any, Convention] = field(default_factory=dict)
     caller: Date = UNDATED
     prepared: dict[Any, Any] = field(default_factory=dict)
     visits: dict[Any, int] = field(default_factory=lambda: defaultdict(int))

@@ -8,8 +8,8 @@ from typing import Any
 
 from kvcompat import history
 from kvcompat.bridge.call import fits
-from kvcompat.caches.ownership import Loan
-from kvcompat.caches.pairs import Meaning, PairCache
+from kvcompat.caches.ownership import CallersCache
+from kvcompat.caches.pairs import Ownership, PairCache
 from kvcompat.dating.dates import CURRENT, Date
 from kvcompat.history.releases import Release
 from kvcompat.host.cache import Cache, DynamicCache, halves, only_grows, recast, without_cache
@@ -26,20 +26,20 @@ def run(
     arguments: dict[str, Any],
     given: Any,
     caller: Date,
-    meaning: Meaning | None,
+    ownership: Ownership | None,
     change: Release,
 ) -> Any:
     own = None if given is None else halves(given)[0]
-    loan = Loan(own, meaning, change, lambda cache: fits(arguments, cache), insists=caller is CURRENT)
+    callers = CallersCache(own, ownership, change, lambda cache: fits(arguments, cache), insists=caller is CURRENT)
     if own is not None:
-        working = _with_own_half(given, loan.start.for_host())
+        working = _with_own_half(given, callers.start.for_host())
     else:  # the one that the model would make drops what leaves a sliding window
-        keeps_all = caller.is_old and caller.may_predate(history.PREFILLED_LAYERS) and arguments.get("use_cache")
+        keeps_all = caller.is_old and caller.may_be_before(history.PREFILLED_LAYERS) and arguments.get("use_cache")
         working = DynamicCache() if keeps_all else None
     outputs = forward(**without_cache(arguments), **{keyword: working})
     for place, returned in outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs):
         if isinstance(returned, Cache) and only_grows(halves(returned)[0]):
-            settled = loan.settle(PairCache.adopt(halves(returned)[0]))
+            settled = callers.settle(PairCache.adopt(halves(returned)[0]))
             settled = given if settled is own else _with_own_half(returned, settled)
             if not isinstance(outputs, Mapping):
                 return (*outputs[:place], settled, *outputs[place + 1 :])

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from kvcompat.bridge.call import Call, Result
+from kvcompat.bridge.call import DecoderCall, DecoderResult
 from kvcompat.bridge.detect.survey import Survey
 from kvcompat.caches.entries import shortened
 from kvcompat.caches.pairs import PairCache, Slot, length_of
 from kvcompat.errors import CompatError
 
 
-def run(call: Call, found: Survey, cache: PairCache) -> Result:
+def run(call: DecoderCall, found: Survey, cache: PairCache) -> DecoderResult:
     slots = list(map(shortened, cache.slots)) if found.is_stock else cache.slots
     stored = length_of(slots[0]) if slots else 0
     if found.is_stock:
@@ -23,9 +23,9 @@ def run(call: Call, found: Survey, cache: PairCache) -> Result:
     return run_as_given(call, found, slots, cache.seen, mask)
 
 
-def run_as_given(call: Call, found: Survey, slots: list[Slot], seen: int, mask: Any) -> Result:
+def run_as_given(call: DecoderCall, found: Survey, slots: list[Slot], seen: int, mask: Any) -> DecoderResult:
     needs_cache = call.use_cache or bool(slots)  # some releases ignore a cache unless they are to extend it
-    given = (tuple(slots) or None) if call.family.host_speaks_tuples else PairCache(slots)
+    given = (tuple(slots) or None) if call.family.host_takes_tuples else PairCache(slots)
     outputs = call.run_host(given if needs_cache else None, attention_mask=mask, use_cache=needs_cache)
     returned = outputs.get(call.host.cache_keyword)
     after = [] if returned is None else list(returned)
@@ -34,10 +34,10 @@ def run_as_given(call: Call, found: Survey, slots: list[Slot], seen: int, mask: 
             "A layer's attention did not write to the cache, so later steps would not see these tokens. If it was "
             "written for an earlier transformers, name that release with kvcompat.patch(model, written_for=...)."
         )
-    return Result(outputs, call.grown(after, seen, returned if isinstance(returned, PairCache) else None))
+    return DecoderResult(outputs, call.grown(after, seen, returned if isinstance(returned, PairCache) else None))
 
 
-def _check_shapes(call: Call, slots: list[Slot], stored: int) -> None:
+def _check_shapes(call: DecoderCall, slots: list[Slot], stored: int) -> None:
     for index, slot in enumerate(slots):
         if not call.layout.holds(slot, call.layout.stock_heads):
             raise call.layout.mismatch(slot, index)

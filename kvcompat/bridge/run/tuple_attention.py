@@ -3,9 +3,9 @@
 import torch
 
 from kvcompat.bridge.attention import AttentionLink
-from kvcompat.bridge.call import Call, Result
+from kvcompat.bridge.call import DecoderCall, DecoderResult
 from kvcompat.bridge.calls import padding
-from kvcompat.bridge.detect.convention import Kind
+from kvcompat.bridge.detect.convention import Category
 from kvcompat.bridge.detect.survey import Survey
 from kvcompat.bridge.run import old_layers
 from kvcompat.bridge.run.step import LayerCall
@@ -13,7 +13,7 @@ from kvcompat.caches.pairs import PairCache, Slot, length_of
 from kvcompat.errors import CompatError
 
 
-def run(call: Call, found: Survey, cache: PairCache) -> Result:
+def run(call: DecoderCall, found: Survey, cache: PairCache) -> DecoderResult:
     slots, seen = cache.slots or [None] * len(found.attentions), cache.seen
     links = [AttentionLink.attach(module) for module in found.attentions]
     layer_calls = _layer_calls(call, found, links, slots, seen)
@@ -28,24 +28,24 @@ def run(call: Call, found: Survey, cache: PairCache) -> Result:
 
 
 def _layer_calls(
-    call: Call, found: Survey, links: list[AttentionLink], slots: list[Slot], seen: int
+    call: DecoderCall, found: Survey, links: list[AttentionLink], slots: list[Slot], seen: int
 ) -> list[LayerCall]:
     """Everything that can be checked is checked here, before any attention has changed its state."""
     config, layout, layer_calls, masks = call.decoder.config, call.layout, [], {}
     is_filled = any(slot is not None for slot in slots)
-    for index, (link, dialect, slot) in enumerate(zip(links, found.dialects, slots, strict=True)):
-        is_stock = dialect.kind is Kind.STOCK and not found.layers
+    for index, (link, convention, slot) in enumerate(zip(links, found.conventions, slots, strict=True)):
+        is_stock = convention.category is Category.STOCK and not found.layers
         needs_usual_layout = is_stock or slot is None or link.keeps_usual_layout
         if is_filled and needs_usual_layout and not layout.holds(slot, layout.stock_heads if is_stock else None):
             raise layout.mismatch(slot, index)
         stored = layout.stored(slot)
         if stored not in masks:
             masks[stored] = _layer_mask(call, stored, seen)
-        layer_calls.append(LayerCall(index, dialect, slot, stored, masks[stored], call.family.window(config, index)))
+        layer_calls.append(LayerCall(index, convention, slot, stored, masks[stored], call.family.window(config, index)))
     return layer_calls
 
 
-def _layer_mask(call: Call, stored: int, seen: int) -> torch.Tensor | None:
+def _layer_mask(call: DecoderCall, stored: int, seen: int) -> torch.Tensor | None:
     mask = call.mask
     if mask is None:
         return None

@@ -24,9 +24,9 @@ from kvcompat.host.modules import backend_of
 from kvcompat.host.version import RELEASE
 from kvcompat.legacy import causal_masks
 from kvcompat.legacy.attention import CacheLayer
-from kvcompat.legacy.calls import OldCall, old_call, speak, takeover
+from kvcompat.legacy.calls import OldCall, call_in, old_call, takeover
 from kvcompat.ops import masks
-from kvcompat.ops.masks import slots_after
+from kvcompat.ops.masks import columns_after
 
 _HEAD_MASKS = "head_mask", "layer_head_mask"
 _DROPPED = {*_HEAD_MASKS, "cache_position", "alibi", "padding_mask", "key_value_states", "output_attentions"}
@@ -53,7 +53,7 @@ def wrap(family: Family, cls: type, original: Callable[..., Any]) -> Callable[..
         given = signatures.by_name(("hidden_states", *signatures.attention_order(family, release)), args, kwargs)
         if is_pair or isinstance(given[PAST], tuple | list):
             context = context if is_pair else context._replace(release=family.plain_release)
-            return speak(context, _with_pair, family, module, given)
+            return call_in(context, _with_pair, family, module, given)
         return _with_cache(family, by_host, module, release, given)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +67,7 @@ def wrap(family: Family, cls: type, original: Callable[..., Any]) -> Callable[..
             given = signatures.by_name(tuple(parameters)[1:], args, kwargs)
             if (release := ranges.of_call(family, args, kwargs, given, date_of_frame(caller))) < RELEASE:
                 context = OldCall(release, given["hidden_states"].device, {})
-                return speak(context, old, self, context, args, kwargs)
+                return call_in(context, old, self, context, args, kwargs)
         return original(self, *args, **kwargs)
 
     return forward
@@ -88,7 +88,7 @@ def with_angles(family: Family, module: Any, hidden: torch.Tensor, given: dict[s
 
 
 def _with_pair(family: Family, module: Any, given: dict[str, Any]) -> Any:
-    """For tuple-era releases that had sdpa, whose models left causality to it where they could."""
+    """For releases with tuples that had sdpa, whose models left causality to it where they could."""
     hidden, past = given.pop("hidden_states"), given[PAST]
     if given.get("attention_mask") is None and backend_of(getattr(module, "config", None)) != "eager":
         stored = 0 if past is None else past[0].shape[-2]
@@ -101,12 +101,12 @@ def _with_cache(family: Family, by_host: Any, module: Any, release: Release, giv
     mask: Any = given.get("attention_mask")
     queries = hidden.shape[1]
     stored = stored_in(family, cache, module, release, hidden)
-    slots = slots_after(stored, hidden) if given.get("cache_position") is None else given["cache_position"]
+    columns = columns_after(stored, hidden) if given.get("cache_position") is None else given["cache_position"]
     if given.get("position_ids") is None and family.rotary:
-        given["position_ids"] = slots[None]
+        given["position_ids"] = columns[None]
     is_whole = isinstance(mask, torch.Tensor) and mask.dim() == 4
     if is_whole and mask.shape[2] > queries:  # 4.38's square
-        mask = mask[:, :, slots]
+        mask = mask[:, :, columns]
 
     wants_weights, is_fused = bool(given.get("output_attentions")), backend == "sdpa" or "flash" in backend
     needs_eager = (wants_weights and is_fused) or any(given.get(name) is not None for name in _HEAD_MASKS)
@@ -122,12 +122,12 @@ def _with_cache(family: Family, by_host: Any, module: Any, release: Release, giv
         if is_whole:
             mask = old_masks.as_additive(mask, hidden) if mask.dtype == torch.bool else mask
         elif (is_fused or mask is not None) and not (fused and masks.sdpa_needs_none(mask, queries, stored, window)):
-            mask = masks.by_slots(
-                mask, slots_after(stored, hidden), len(hidden), stored + queries, hidden.dtype, window
+            mask = masks.by_columns(
+                mask, columns_after(stored, hidden), len(hidden), stored + queries, hidden.dtype, window
             )
         elif mask is not None:
             mask = None
-        later = {"cache_position": slots} if release >= family.milestones.cache_position else {}
+        later = {"cache_position": columns} if release >= family.milestones.cache_position else {}
         past = None if cache is None else CacheLayer(cache, module.layer_idx, stored, later)
         given = {**dict.fromkeys(family.keywords), **given, "attention_mask": mask, PAST: past, "fused": fused}
         results = family.forward(module, hidden, **signatures.spelled(given, family.past_keyword))

@@ -9,7 +9,7 @@ from kvcompat.patching import journal
 _DERIVED_BUFFERS = ("bias", "masked_bias", "rotary_emb.inv_freq")
 
 
-def restore(layer_class: type, attention_attribute: str, is_legacy: Callable[[Any], bool]) -> None:
+def install(layer_class: type, attention_attribute: str, is_legacy: Callable[[Any], bool]) -> None:
     """Old converters reload weights strictly, so their modules and the checkpoint must agree on these buffers."""
 
     def reconciling(original: Any) -> Any:

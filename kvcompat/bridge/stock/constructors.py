@@ -14,7 +14,7 @@ from kvcompat.bridge.stock import attention_forward, layer_forward
 from kvcompat.dating.callers import caller_date
 from kvcompat.dating.dates import Date
 from kvcompat.dating.functions import accepted
-from kvcompat.dating.origin import is_own, users_method
+from kvcompat.dating.origin import is_users_class, users_method
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.modules import backend_of
 from kvcompat.legacy import backends
@@ -25,7 +25,7 @@ from kvcompat.patching import journal
 _swapping = threading.RLock()
 
 
-def restore(family: Family) -> None:
+def install(family: Family) -> None:
     attention = family.attention_class
     for name, value in family.attributes().items():
         (journal.set if isinstance(value, Changed) else revive)(attention, name, value)
@@ -42,7 +42,7 @@ def restore(family: Family) -> None:
         journal.wrap(attention, "__init__", lambda original: _attention_constructor(family, original))
     journal.wrap(attention, "__getstate__", _with_successors)
     if not users_method(family.layer_class, "forward"):
-        layer_forward.restore(family)
+        layer_forward.install(family)
     if not users_method(family.layer_class, "__init__"):
         journal.wrap(family.layer_class, "__init__", lambda original: _layer_constructor(family, original))
 
@@ -72,7 +72,7 @@ def _with_successors(original: Any) -> Any:
 
 def _with_layer_index(family: Family, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Old code passes the config alone."""
-    return kwargs if family.host_speaks_tuples or len(args) > 1 else {"layer_idx": None, **kwargs}
+    return kwargs if family.host_takes_tuples or len(args) > 1 else {"layer_idx": None, **kwargs}
 
 
 def _attention_constructor(family: Family, original: Any) -> Any:
@@ -93,10 +93,10 @@ def _attention_constructor(family: Family, original: Any) -> Any:
 
 
 def _substitute(family: Family, config: Any) -> Any:
-    """The class that old code wants layers to be built with, where the installed layer would not do so. Or None."""
+    """The class that old code wants layers to be built with, where the host's layer would not do so. Or None."""
     registry = getattr(family.modeling, backends.registry_name(family.prefix))
     listed = registry.get(backend_of(config)) if isinstance(registry, backends.Registry) else None
-    if listed is not None and is_own(listed):
+    if listed is not None and is_users_class(listed):
         return listed
     found = getattr(family.modeling, family.attention_class.__name__)
     if found is family.attention_class:
@@ -124,7 +124,7 @@ def _layer_constructor(family: Family, original: Any) -> Any:
             finally:
                 setattr(family.modeling, name, named)
         arguments = family.attention_arguments(config, index) if custom is named else {"config": config}
-        if custom is not named and not family.host_speaks_tuples:
+        if custom is not named and not family.host_takes_tuples:
             arguments |= accepted(custom, {"layer_idx": index})
         setattr(self, family.attention_attribute, custom(**arguments))
 

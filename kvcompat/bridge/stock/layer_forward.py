@@ -12,7 +12,7 @@ from kvcompat.bridge.calls import old_masks, signatures
 from kvcompat.bridge.calls.signatures import PAST
 from kvcompat.bridge.context import hosting
 from kvcompat.bridge.detect import ranges
-from kvcompat.bridge.detect.convention import OLD_KINDS, STOCK, Dialect, Kind, dialect_of
+from kvcompat.bridge.detect.convention import OLD_CATEGORIES, STOCK, Category, Convention, convention_of
 from kvcompat.bridge.detect.survey import users_forwards
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.run.step import LayerCall, Step
@@ -29,11 +29,11 @@ from kvcompat.host.compiler import is_compiling, is_tracing
 from kvcompat.host.modules import backend_of
 from kvcompat.host.version import RELEASE, checkpoints_itself
 from kvcompat.legacy.calls import OldCall, old_call
-from kvcompat.ops.masks import slots_after
+from kvcompat.ops.masks import columns_after
 from kvcompat.patching import journal
 
 
-def restore(family: Family) -> None:
+def install(family: Family) -> None:
     cls = family.layer_class
     checkpoints = checkpoints_itself(cls.forward)  # then that wrapper is made anew, around ours
 
@@ -56,24 +56,27 @@ def _forward(family: Family, original: Callable[..., Any]) -> Callable[..., Any]
             return original(self, *args, **kwargs)
         attention, context = getattr(self, family.attention_attribute), old_call.get()
         patched, caller = _written_for(family, attention), None if context else module_caller()
-        dialect, date = _dialect(family, attention, patched), date_of_frame(caller, patched) if caller else UNDATED
+        convention, date = (
+            _convention(family, attention, patched),
+            date_of_frame(caller, patched) if caller else UNDATED,
+        )
         given = signatures.by_name(parameters, args, kwargs)
-        release = context.release if context else ranges.of_call(family, args, kwargs, given, date, dialect)
+        release = context.release if context else ranges.of_call(family, args, kwargs, given, date, convention)
         if release < RELEASE:
             order = signatures.order(family, family.layer_order, release)
             given = signatures.by_name(("hidden_states", *order), args, kwargs)
-        is_old = release < RELEASE or context or dialect.kind in OLD_KINDS
+        is_old = release < RELEASE or context or convention.category in OLD_CATEGORIES
         if is_old and given.get("encoder_hidden_states") is None:
             is_exact = bool(
-                context or (caller and (date.is_old or date.release or family.takes_boolean_mask(dialect.release)))
+                context or (caller and (date.is_old or date.release or family.takes_boolean_mask(convention.release)))
             )
-            results = _relay(family, original, self, given, release, dialect, is_exact)
+            results = _relay(family, original, self, given, release, convention, is_exact)
         else:
             results = original(self, *args, **kwargs)
         if not (caller and isinstance(results, torch.Tensor)):
             return results
         change = family.milestones.bare_layer
-        wants_tuple = takes_tuple(caller) if date.spans(change) else date.predates(change)
+        wants_tuple = takes_tuple(caller) if date.straddles(change) else date.is_before(change)
         return (results,) if wants_tuple else results
 
     return forward
@@ -86,15 +89,15 @@ def _written_for(family: Family, attention: Any) -> Release | None:
     return next((state.written_for(decoder) for decoder in decoders if decoder.config is config), None)
 
 
-def _dialect(family: Family, attention: Any, patched: Release | None) -> Dialect:
+def _convention(family: Family, attention: Any, patched: Release | None) -> Convention:
     link = vars(attention).get(AttentionLink.attribute)
     known = link.outside if isinstance(link, AttentionLink) else None
     (forward,) = users_forwards(family, [attention])
     if forward is None:
         return known if known and not known.parameters else STOCK
     date = date_of_function(forward, patched)
-    found = dialect_of(family, attention, forward, date, is_bridged=date.is_old or known is not None)
-    return known if known and found.kind is Kind.STOCK else found
+    found = convention_of(family, attention, forward, date, is_bridged=date.is_old or known is not None)
+    return known if known and found.category is Category.STOCK else found
 
 
 def _relay(
@@ -103,33 +106,33 @@ def _relay(
     layer: Any,
     given: dict[str, Any],
     release: Release,
-    dialect: Dialect,
+    convention: Convention,
     is_exact: bool,
 ) -> Any:
     """The host runs the layer with no cache, and the attention gets the caller's arguments instead.
 
-    Unless `is_exact`, the mask may be the installed release's, caught on its way into a layer.
+    Unless `is_exact`, the mask may be the host's, caught on its way into a layer.
     """
     attention, hidden, past = getattr(layer, family.attention_attribute), given.pop("hidden_states"), given[PAST]
-    if dialect.kind is Kind.STOCK:
-        dialect = dialect._replace(release=signatures.fitting(family, release, past))
-    takes_cache = signatures.takes_cache(family, dialect.release)
+    if convention.category is Category.STOCK:
+        convention = convention._replace(release=signatures.fitting(family, release, past))
+    takes_cache = signatures.takes_cache(family, convention.release)
     if past is not None and acts_as_cache(past) != takes_cache:
         raise CompatError(
-            f"{dialect.source} takes {'a Cache' if takes_cache else 'its own (key, value) pair'}, but its layer was "
+            f"{convention.source} takes {'a Cache' if takes_cache else 'its own (key, value) pair'}, but its layer was "
             f"given a {type(past).__name__}. Call the model rather than its layers, and call kvcompat.install() "
             "before anything wraps the model's forward."
         )
     use_cache, wants_weights = bool(given.get("use_cache")), bool(given.get("output_attentions"))
-    given = _completed(family, attention, hidden, given, dialect, is_exact)
+    given = _completed(family, attention, hidden, given, convention, is_exact)
     given |= {"use_cache": use_cache, "output_attentions": wants_weights}
-    usual = signatures.attention_keywords(family, dialect.release)
-    if dialect.release >= history.PASSES_KEYWORDS:
+    usual = signatures.attention_keywords(family, convention.release)
+    if convention.release >= history.PASSES_KEYWORDS:
         usual = usual.union(given.keys() - set(family.layer_order.split()))
     outer = old_call.get() or OldCall(release, hidden.device, {})
-    context = outer._replace(release=dialect.release, device=hidden.device)
-    accepted = dialect.accepted(given, usual, signatures.keyword(family, dialect.release))
-    call = LayerCall(0, dialect, past, arguments=(context, accepted))
+    context = outer._replace(release=convention.release, device=hidden.device)
+    accepted = convention.accepted(given, usual, signatures.keyword(family, convention.release))
+    call = LayerCall(0, convention, past, arguments=(context, accepted))
     AttentionLink.attach(attention)
     links.refresh(attention)
     step = Step(family, None, None, {attention: [call]}, None, None, use_cache, wants_weights)
@@ -140,37 +143,39 @@ def _relay(
 
 
 def _completed(
-    family: Family, attention: Any, hidden: torch.Tensor, given: dict[str, Any], dialect: Dialect, is_exact: bool
+    family: Family, attention: Any, hidden: torch.Tensor, given: dict[str, Any], convention: Convention, is_exact: bool
 ) -> dict[str, Any]:
     """With what the attention needs and the caller left out."""
     given = {**dict.fromkeys(family.keywords), **given}
-    takes_cache = signatures.takes_cache(family, dialect.release)
-    stored = stored_in(family, given[PAST], attention, dialect.release, hidden)
-    slots = slots_after(stored, hidden) if given.get("cache_position") is None else given["cache_position"]
+    takes_cache = signatures.takes_cache(family, convention.release)
+    stored = stored_in(family, given[PAST], attention, convention.release, hidden)
+    columns = columns_after(stored, hidden) if given.get("cache_position") is None else given["cache_position"]
     if takes_cache:
-        given["cache_position"] = slots
+        given["cache_position"] = columns
     if given.get("position_ids") is None and family.rotary:
-        given["position_ids"] = slots[None]
-    if dialect.release >= family.milestones.no_present:
+        given["position_ids"] = columns[None]
+    if convention.release >= family.milestones.no_present:
         given = with_angles(family, attention, hidden, given)
-    if is_exact or (takes_cache and dialect.kind is Kind.STOCK):
+    if is_exact or (takes_cache and convention.category is Category.STOCK):
         return given
-    return {**given, "attention_mask": _hosts_mask_in_form(family, attention, hidden, given, dialect, stored)}
+    return {**given, "attention_mask": _hosts_mask_in_form(family, attention, hidden, given, convention, stored)}
 
 
 def _hosts_mask_in_form(
-    family: Family, attention: Any, hidden: torch.Tensor, given: dict[str, Any], dialect: Dialect, stored: int
+    family: Family, attention: Any, hidden: torch.Tensor, given: dict[str, Any], convention: Convention, stored: int
 ) -> Any:
     mask, queries = given["attention_mask"], hidden.shape[1]
     backend = backend_of(getattr(attention, "config", None))
     if mask is not None and mask.dim() == 4:
-        if family.host_speaks_tuples:
+        if family.host_takes_tuples:
             return mask
-        mask = family.in_form(old_masks.as_additive(mask, hidden)[:, :, :queries, : stored + queries], dialect.release)
-    elif dialect.kind is not Kind.TUPLE and "flash" in backend and "flash" in dialect.backends:
+        mask = family.in_form(
+            old_masks.as_additive(mask, hidden)[:, :, :queries, : stored + queries], convention.release
+        )
+    elif convention.category is not Category.TUPLE and "flash" in backend and "flash" in convention.backends:
         return mask
     elif mask is not None or backend != "eager":
-        mask = old_masks.causal_mask(family, None, mask, hidden, stored, dialect, None)
-    if dialect.picks_mask_rows and mask is not None:
+        mask = old_masks.causal_mask(family, None, mask, hidden, stored, convention, None)
+    if convention.picks_mask_rows and mask is not None:
         return old_masks.with_all_rows(mask, given["cache_position"])
     return mask

@@ -29,7 +29,7 @@ class Watcher:
             return None
         spec = _ask_those_after(self, name, path, target)
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader, self)
+            spec.loader = _WatchingLoader(spec.loader, self)
         return spec
 
     def load(self, module: Any, loader: Any) -> None:
@@ -59,7 +59,7 @@ def _holds_up(name: str, wanted: str, packages: tuple[str, ...]) -> bool:
     return name == wanted or any(name == package or name.startswith(package + ".") for package in packages)
 
 
-class _Loader:
+class _WatchingLoader:
     def __init__(self, loader: Any, watcher: Watcher) -> None:
         self._loader, self._watcher = loader, watcher
 

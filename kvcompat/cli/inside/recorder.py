@@ -1,4 +1,4 @@
-"""Writing down each model call, as a line of JSON. `kvcompat.cli.recording.Call` describes the fields.
+"""Writing down each model call, as a line of JSON. `kvcompat.cli.recording.RecordedCall` describes the fields.
 
 Each thread of each process appends to its own file as it goes, so nothing is kept in memory, or lost at a hard exit.
 """

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
 
-from kvcompat.dating.bytecode import Step, callee, is_subscript, loaded, steps_of
+from kvcompat.dating.bytecode import Instruction, callee, is_subscript, loaded, steps_of
 from kvcompat.dating.evidence.uses import PROBES, SETS_FLAGS, Reach, Uses
 from kvcompat.dating.functions import code_objects
 from kvcompat.dating.probes import tried_offsets
@@ -13,13 +13,13 @@ from kvcompat.dating.probes import tried_offsets
 
 def read_code(roots: Iterable[CodeType]) -> Uses:
     roots = list(roots)
-    reader = _Reader([code for root in roots for code in code_objects(root)])
+    reader = _CodeReader([code for root in roots for code in code_objects(root)])
     for root in roots:
         reader.read(root, Reach.IMPORTED)
     return reader.uses
 
 
-def _imports(steps: list[Step]) -> Iterator[tuple[int, str]]:
+def _imports(steps: list[Instruction]) -> Iterator[tuple[int, str]]:
     """The place and the dotted path of each name that is imported."""
     module = ""
     for index, step in enumerate(steps):
@@ -31,7 +31,7 @@ def _imports(steps: list[Step]) -> Iterator[tuple[int, str]]:
             yield index, f"{module}.{step.value}"
 
 
-def _statement_starts(steps: list[Step]) -> list[int]:
+def _statement_starts(steps: list[Instruction]) -> list[int]:
     """For each step, where the expression that it is part of began."""
     starts = [0]
     for index, step in enumerate(steps):
@@ -40,7 +40,7 @@ def _statement_starts(steps: list[Step]) -> list[int]:
     return starts
 
 
-class _Reader:
+class _CodeReader:
     def __init__(self, codes: list[CodeType]) -> None:
         self.uses, self.steps = Uses(), {code: steps_of(code) for code in codes}
         self.sets_flags = any(not SETS_FLAGS.isdisjoint(code.co_names) for code in codes)
@@ -84,7 +84,7 @@ class _Reader:
             elif step.keywords:
                 uses.add_call(callee(steps, index), step.keywords, here)
 
-    def _attribute_read(self, steps: list[Step], index: int, reach: Reach) -> None:
+    def _attribute_read(self, steps: list[Instruction], index: int, reach: Reach) -> None:
         name, (first, second, third, *_) = steps[index].value, [*steps[index + 1 : index + 4], *steps[-1:] * 3]
         self.uses.add_marker(f".{name}", reach)
         if first.name == "LOAD_ATTR":
@@ -109,7 +109,7 @@ class _Reader:
                 reaches[index:end] = [min(it, inner) for it in reaches[index:end]]
         return reaches
 
-    def _within(self, test: list[Step]) -> Reach:
+    def _within(self, test: list[Instruction]) -> Reach:
         """The reach of what depends on a condition, whose last step is the jump."""
         values, kinds = [step.value for step in test], [step.name for step in test]
         if "__name__" in values and "__main__" in values:

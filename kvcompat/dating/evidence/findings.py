@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kvcompat.dating.dates import spell_range
-from kvcompat.dating.evidence.sources import Source
+from kvcompat.dating.evidence.sources import SourceFile
 from kvcompat.dating.evidence.uses import Reach, Use
 from kvcompat.history.releases import ALWAYS, NEVER, OLDEST, Lifetime
 
 
-class Finding(NamedTuple):
+class Clue(NamedTuple):
     use: Use
     file: str
 
@@ -23,11 +23,11 @@ class Finding(NamedTuple):
 class Evidence:
     """Each bound is found on demand, in as few files as will settle it."""
 
-    def __init__(self, sources: Sequence[Source], package: "Evidence | None" = None) -> None:
+    def __init__(self, sources: Sequence[SourceFile], package: "Evidence | None" = None) -> None:
         """With `package`, these are some of its files, and what any other defines is the code's own too."""
         self.sources = sources
         self._defines: dict[str, bool] = package._defines if package else {}
-        self._all: Sequence[Source] = package._all if package else sources
+        self._all: Sequence[SourceFile] = package._all if package else sources
 
     def _is_own(self, use: Use) -> bool:
         name = use.own_name
@@ -35,7 +35,7 @@ class Evidence:
             self._defines[name] = any(source.defines(name) for source in self._all)
         return name is not None and self._defines[name]
 
-    def _extreme(self, rank: Callable[[Lifetime], tuple[int, ...]], counts: Callable[[Use], bool]) -> Finding | None:
+    def _extreme(self, rank: Callable[[Lifetime], tuple[int, ...]], counts: Callable[[Use], bool]) -> Clue | None:
         """The use whose lifetime ranks lowest."""
         best, bar = None, rank(ALWAYS)
         hopes = ((min(map(rank, source.candidates), default=bar), source) for source in self.sources)
@@ -44,16 +44,16 @@ class Evidence:
                 break
             for use in source.uses.found:
                 if rank(use.lifetime) < bar and counts(use) and not self._is_own(use):
-                    best, bar = Finding(use, source.name), rank(use.lifetime)
+                    best, bar = Clue(use, source.name), rank(use.lifetime)
         return best
 
-    def newest(self, least: Reach, imports_only: bool = False) -> Finding | None:
+    def newest(self, least: Reach, imports_only: bool = False) -> Clue | None:
         """The use that came last into transformers, among those that are at least so sure to be run."""
         return self._extreme(
             lambda it: (-it.first[0], -it.first[1]), lambda use: use.reach >= least and use.is_import >= imports_only
         )
 
-    def oldest(self, least: Reach, imports_only: bool = False) -> Finding | None:
+    def oldest(self, least: Reach, imports_only: bool = False) -> Clue | None:
         """The use that left it first."""
         return self._extreme(lambda it: it.last, lambda use: use.reach >= least and use.is_import >= imports_only)
 
@@ -63,7 +63,7 @@ class Evidence:
         return Lifetime(finding.use.lifetime.first if (finding := self.newest(Reach.GUARDED)) else OLDEST)
 
     @cached_property
-    def end(self) -> Finding | None:
+    def end(self) -> Clue | None:
         """What ends its range. In code that knows of a later release, such a use is a fallback, or is never run."""
         known, is_run = self.knows.first, lambda use: use.reach >= Reach.CONDITIONAL
         finding = self._extreme(lambda it: it.last if it.last >= known else NEVER, is_run)
@@ -74,10 +74,10 @@ class Evidence:
         )
 
     @cached_property
-    def start(self) -> Finding | None:
+    def start(self) -> Clue | None:
         return self.newest(Reach.CONDITIONAL)
 
 
-def range_of(start: Finding | None, end: Finding | None) -> Lifetime:
+def range_of(start: Clue | None, end: Clue | None) -> Lifetime:
     last = end.use.lifetime.last if end else NEVER
     return Lifetime(min(start.use.lifetime.first, last) if start else OLDEST, last)

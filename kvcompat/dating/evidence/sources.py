@@ -47,7 +47,7 @@ def _modules() -> set[str]:
     return {name.rsplit(".", depth)[0] for name in names.sections() for depth in range(name.count(".") + 1)}
 
 
-class Source:
+class SourceFile:
     """A file, or a stand-in for code that has none."""
 
     def __init__(self, name: str, data: bytes = b"", uses: Uses | None = None) -> None:
@@ -105,21 +105,21 @@ class Source:
         return name in self.uses.defined
 
 
-_read: dict[Path, tuple[tuple[int, int], Source]] = {}
+_read: dict[Path, tuple[tuple[int, int], SourceFile]] = {}
 
 
-def source_at(path: Path) -> Source:
+def source_at(path: Path) -> SourceFile:
     try:
         status = path.stat()
         stamp = status.st_mtime_ns, status.st_size
         if path not in _read or _read[path][0] != stamp:
-            _read[path] = stamp, Source(str(path), path.read_bytes())
+            _read[path] = stamp, SourceFile(str(path), path.read_bytes())
     except OSError:  # such as a broken link, which nothing can have imported
-        return Source(str(path))
+        return SourceFile(str(path))
     return _read[path][1]
 
 
-def sources_in(package: Path, way_down: Path) -> list[Source]:
+def sources_in(package: Path, way_down: Path) -> list[SourceFile]:
     """Folders without an `__init__.py` may hold data or other projects, and count only on the way down to a module."""
     found = []
     for folder, children, files in os.walk(package):

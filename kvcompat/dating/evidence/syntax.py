@@ -16,7 +16,7 @@ def read_source(source: str | bytes) -> Uses:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return _Reader(ast.parse(source)).uses
+            return _TreeReader(ast.parse(source)).uses
     except (SyntaxError, ValueError, RecursionError):
         return Uses()
 
@@ -29,7 +29,7 @@ def _last_name(node: ast.AST) -> str:
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
 
 
-class _Reader:
+class _TreeReader:
     def __init__(self, tree: ast.Module) -> None:
         self.uses = Uses()
         nodes = list(ast.walk(tree))
@@ -178,8 +178,8 @@ class _Reader:
             is_data = isinstance(test.ops[0], ast.Is | ast.IsNot) and not self._path(test.left)
             return not is_data and self._is_flag(test.left)
         if isinstance(test, ast.Call):
-            is_own = isinstance(test.func, ast.Name) and not hasattr(builtins, test.func.id)
-            return (is_own or bool(self._path(test.func))) and self._is_flag(test.func)
+            is_users_class = isinstance(test.func, ast.Name) and not hasattr(builtins, test.func.id)
+            return (is_users_class or bool(self._path(test.func))) and self._is_flag(test.func)
         path = self._path(test)
         is_imported = bool(path) and not path.startswith(("torch.", "numpy."))
         return is_imported or (self.sets_flags and isinstance(test, ast.Name | ast.Attribute))

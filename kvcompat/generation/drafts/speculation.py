@@ -41,7 +41,7 @@ def host_drafts_rightly(request: Request, conventions: Conventions) -> bool:
     """It takes one row, and looks for stops only after all the tokens of a step. Code that knows it expects that."""
     if request.ids is not None and len(request.ids) > 1:
         return False
-    if _is_exotic(request) or not conventions.caller.may_predate(history.LOOKUP_WITHOUT_EOS):
+    if _is_exotic(request) or not conventions.caller.may_be_before(history.LOOKUP_WITHOUT_EOS):
         return capabilities.looks_up_without_eos or request.setting("prompt_lookup_num_tokens") is None
     is_ordinary = conventions.is_stock and not request.has_other_stops and request.cache is None
     return is_ordinary and request.setting("prompt_lookup_num_tokens") is None and capabilities.assists_with_a_cache

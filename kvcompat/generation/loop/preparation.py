@@ -13,7 +13,7 @@ from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.loop.feeder import Inputs, keep_last, tokens_of
 from kvcompat.host import generation as host
 from kvcompat.host.cache import DynamicCache, find_keyword, given_cache, without_cache
-from kvcompat.host.generation import Era
+from kvcompat.host.generation import GenerateConvention
 from kvcompat.patching import assigned
 
 LOGIT_COUNTS = ("logits_to_keep", "num_logits_to_keep")
@@ -26,11 +26,18 @@ wanted_columns: ContextVar[range | None] = ContextVar("wanted_columns", default=
 class Preparation:
     def __init__(self, conventions: Conventions, hook: Callable[..., Any]) -> None:
         self.conventions, self.hook = conventions, hook
-        self.is_own, self.is_old = conventions.prepare is not None, conventions.prepare_era < host.ERA
+        self.is_users_class, self.is_old = (
+            conventions.prepare is not None,
+            conventions.prepare_convention < host.CONVENTION,
+        )
         self.keyword = "past_key_values" if self.is_old else host.CACHE_KEYWORD
         #: What a stock hook passes on, and an old forward does not take.
         self.unwanted = {*_FOR_THE_HOOK_ONLY, *(set(LOGIT_COUNTS) - conventions.parameters)}
-        if conventions.forward and not self.is_own and not accepted(conventions.model.forward, {"position_ids": None}):
+        if (
+            conventions.forward
+            and not self.is_users_class
+            and not accepted(conventions.model.forward, {"position_ids": None})
+        ):
             self.unwanted.add("position_ids")
         self.reads_cache_position = "cache_position" in conventions.prepare_words
 
@@ -39,12 +46,12 @@ class Preparation:
 
         In an ordinary step, which is one token after the last step's, the model's own hook has the last word.
         """
-        # Stock hooks trim the mask to what a bounded cache can hold, and tuple-era ones index an empty cache.
+        # Stock hooks trim the mask to what a bounded cache can hold, and tuple ones index an empty cache.
         is_hidden = isinstance(cache, BoundedCache) or (type(cache) is DynamicCache and not columns.start)
-        if self.is_own or not is_hidden:
+        if self.is_users_class or not is_hidden:
             inputs = self._call(ids, kwargs, cache, columns)
             has_restarted = cache is not None and given_cache(inputs) is None
-            if not columns.start or has_restarted or (self.is_own and is_ordinary):
+            if not columns.start or has_restarted or (self.is_users_class and is_ordinary):
                 return inputs
             lost_embeddings = kwargs.get("inputs_embeds") is not None and ids.shape[1] < len(columns)
             if tokens_of(inputs).shape[1] >= len(columns) and not lost_embeddings:
@@ -65,9 +72,9 @@ class Preparation:
             kwargs[self.keyword] = tuple(cache) if is_tuple else cache
         if "cache_position" in kwargs or self.reads_cache_position:
             kwargs["cache_position"] = torch.arange(columns.start, columns.stop, device=ids.device)
-        if host.ERA >= Era.NEXT_LENGTH:
+        if host.CONVENTION >= GenerateConvention.NEXT_LENGTH:
             kwargs["next_sequence_length"] = len(columns) if columns.start else None
         with assigned(wanted_columns, columns if self.is_old else None):
-            inputs = self.hook(ids, **(accepted(self.hook, kwargs) if self.is_own else kwargs))
+            inputs = self.hook(ids, **(accepted(self.hook, kwargs) if self.is_users_class else kwargs))
         renamed = {self.conventions.keyword: given_cache(inputs)} if find_keyword(inputs) else {}
         return {name: value for name, value in without_cache(inputs).items() if name not in self.unwanted} | renamed

@@ -8,15 +8,15 @@ import torch
 from kvcompat.bridge.links import unlinked
 from kvcompat.caches.forms import evicted_from, tensors_in
 from kvcompat.caches.pairs import PairCache
-from kvcompat.caches.token_log import recall, remember
-from kvcompat.generation.conventions import own_hook
+from kvcompat.caches.token_log import read_log, write_log
+from kvcompat.generation.conventions import users_hook
 from kvcompat.host.generation import REORDER
 
 
 def select_rows(model: Any, cache: Any, rows: torch.Tensor, of: int) -> Any:
     """`of` is how many rows the cache has."""
-    memory = recall(cache)
-    if isinstance(cache, PairCache) and own_hook(model, REORDER):
+    log = read_log(cache)
+    if isinstance(cache, PairCache) and users_hook(model, REORDER):
         cache.fill(_of_tuples(model, tuple(cache), rows, of), cache.evicted)
     elif hasattr(cache, "reorder_cache"):
         cache.reorder_cache(rows)
@@ -24,8 +24,8 @@ def select_rows(model: Any, cache: Any, rows: torch.Tensor, of: int) -> Any:
         evicted = evicted_from(cache)
         cache = _of_tuples(model, cache, rows, of)
         cache = tuple(PairCache(cache, evicted)) if evicted else cache
-    if memory:
-        remember(cache, memory.with_rows(rows))
+    if log:
+        write_log(cache, log.with_rows(rows))
     return cache
 
 

@@ -11,28 +11,28 @@ from typing import Any
 import torch
 
 from kvcompat.caches.crop import cut
-from kvcompat.caches.pairs import Meaning, PairCache
-from kvcompat.caches.token_log import encode, remember
+from kvcompat.caches.pairs import Ownership, PairCache
+from kvcompat.caches.token_log import encode, write_log
 from kvcompat.dating.functions import accepted
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.drafts.speculation import Speculation
 from kvcompat.generation.loop.feeder import Feeder, Inputs, cache_after, tokens_of
 from kvcompat.generation.loop.rows import select_rows
-from kvcompat.generation.loop.step_inputs import Steps
+from kvcompat.generation.loop.step_inputs import StepInputs
 from kvcompat.generation.request import Request
 from kvcompat.generation.resume.align import Turn
 from kvcompat.generation.resume.conversation import Conversation
 from kvcompat.host import generation as host
 from kvcompat.host.cache import DynamicCache, cache_of, given_cache, without_cache
-from kvcompat.host.generation import Era
+from kvcompat.host.generation import GenerateConvention
 
 Model = Callable[..., Any]
 
 
-class Run:
+class Generation:
     # Both are made by the first step, when the host has worked out its rows.
     talk: Conversation
-    steps: Steps
+    steps: StepInputs
 
     def __init__(
         self, request: Request, conventions: Conventions, cache: Any, turn: Turn | None, speculation: Speculation | None
@@ -42,7 +42,7 @@ class Run:
         is_known_causal = conventions.family is not None and conventions.is_stock
         self.feeder = Feeder(conventions.keyword, request.take("prefill_chunk_size"), is_known_causal)
         #: The columns that the host knows to have been fed, and those that the cache holds, drafts included.
-        self.seen = self.held = turn.memory.seen if turn else 0
+        self.seen = self.held = turn.log.seen if turn else 0
         #: How many columns there are once the step under way has been fed.
         self.total = 0
         self.max_length = 0
@@ -67,20 +67,22 @@ class Run:
             prompt = encode(sequences if embeddings is None else None, embeddings, own.get("attention_mask"))
             offset = None
         else:
-            rows = torch.arange(turn.memory.rows).repeat_interleave(len(sequences) // turn.memory.rows)
-            memory = turn.memory.with_rows(rows)
-            prompt, offset = memory.tokens, memory.offset
-            if self.seen and len(rows) > turn.memory.rows:
-                self.cache = select_rows(self.model, self.cache, rows, turn.memory.rows)
+            rows = torch.arange(turn.log.rows).repeat_interleave(len(sequences) // turn.log.rows)
+            log = turn.log.with_rows(rows)
+            prompt, offset = log.tokens, log.offset
+            if self.seen and len(rows) > turn.log.rows:
+                self.cache = select_rows(self.model, self.cache, rows, turn.log.rows)
         is_as_given, pad = turn is None or turn.is_as_given, max(request.pad or 0, 0)
         self.talk = Conversation(
             prompt.to(sequences.device), sequences.shape[1], is_as_given, offset, pad, request.ends
         )
-        self.steps = Steps(request, conventions, self.talk, hook, kwargs)
+        self.steps = StepInputs(request, conventions, self.talk, hook, kwargs)
 
         if self.cache is None:
             self.cache = given_cache(kwargs)
-        expects_one = conventions.prepare is not None and conventions.prepare_era > Era.PAST_LENGTH
+        expects_one = (
+            conventions.prepare is not None and conventions.prepare_convention > GenerateConvention.PAST_LENGTH
+        )
         # The cache that a model makes by itself would drop what leaves a window, and so could not give drafts back.
         expects_one |= self.speculation is not None and conventions.runs_untranslated
         if self.cache is None and expects_one and not conventions.starts_with_none and kwargs.get("use_cache", True):
@@ -144,7 +146,7 @@ class Run:
     def _advance(self, cache: Any, drafts: int) -> None:
         self.cache, self.seen, self.held, self.is_in_model = cache, self.total, self.total + drafts, False
         if isinstance(cache, PairCache):
-            cache.meaning, cache.line = Meaning.IN_PLACE, None  # nobody else holds it
+            cache.ownership, cache.line = Ownership.IN_PLACE, None  # nobody else holds it
             # The bridge has checked the first step, and would only slow the others.
             if cache.is_hosts and not self.conventions.is_old:
                 self.cache = cache.for_host()
@@ -166,15 +168,15 @@ class Run:
         if conventions.update is None:
             kwargs = hook(outputs, kwargs, **options)
         else:
-            if conventions.update_era < host.ERA and "cache_position" in conventions.update_words:
+            if conventions.update_convention < host.CONVENTION and "cache_position" in conventions.update_words:
                 kwargs["cache_position"] = torch.tensor([self.seen - 1], device=self.sequences.device)
             kwargs = hook(outputs, kwargs, **accepted(hook, options))
             if self.speculation is None and given_cache(kwargs) is not given_cache(outputs):
                 self.cache = given_cache(kwargs)
         self.is_first = False
         if self.steps.has_beams and self.cache is not None:  # reordering then shows which beam is which
-            remember(self.cache, self.talk.memory(self.sequences, self.seen))
+            write_log(self.cache, self.talk.log(self.sequences, self.seen))
         return {**without_cache(kwargs), host.CACHE_KEYWORD: self.cache}
 
 
-current_run: ContextVar[Run | None] = ContextVar("generate", default=None)
+current_run: ContextVar[Generation | None] = ContextVar("generate", default=None)

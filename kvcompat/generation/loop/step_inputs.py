@@ -17,12 +17,12 @@ from kvcompat.generation.request import Request
 from kvcompat.generation.resume.conversation import Conversation, has_ended
 from kvcompat.host import layers as host_layers
 from kvcompat.host.cache import given_cache, without_cache
-from kvcompat.host.generation import Era
+from kvcompat.host.generation import GenerateConvention
 from kvcompat.legacy.cache.lengths import limit
 from kvcompat.ops.masks import positions_from
 
 
-class Steps:
+class StepInputs:
     def __init__(
         self, request: Request, conventions: Conventions, talk: Conversation, hook: Callable[..., Any], kwargs: Inputs
     ) -> None:
@@ -36,7 +36,7 @@ class Steps:
         # Later hosts make the positions, where old hooks made their own.
         is_redone = (conventions.is_old or not talk.is_as_given) and not request.has("position_ids")
         self.drops_positions = is_redone and "position_ids" in kwargs
-        makes_none = conventions.prepare is None or conventions.prepare_era >= Era.NEXT_LENGTH
+        makes_none = conventions.prepare is None or conventions.prepare_convention >= GenerateConvention.NEXT_LENGTH
         needs_old_ones = is_redone and conventions.release is not None and "position_ids" in conventions.parameters
         self.sets_positions = makes_none and (self.drops_positions or needs_old_ones)
         if request.has("position_ids") or not conventions.positions_follow_mask:
@@ -82,7 +82,7 @@ class Steps:
             inputs = self.preparation.inputs(ids, kwargs, cache, columns, not is_first and len(columns) == 1)
         if not self.is_seq2seq:
             self._set_positions(inputs, kwargs.get("attention_mask"))
-        self._set_slots(inputs, columns)
+        self._set_columns(inputs, columns)
         return inputs
 
     def _with_drafts(self, name: str, value: Any, count: int) -> Any:
@@ -128,7 +128,7 @@ class Steps:
         if self.talk.offset is not None and inputs.get("position_ids") is not None:
             inputs["position_ids"] = inputs["position_ids"] + self.talk.offset.to(tokens.device)[:, None]
 
-    def _set_slots(self, inputs: Inputs, columns: range) -> None:
+    def _set_columns(self, inputs: Inputs, columns: range) -> None:
         """`cache_position` counts the tokens seen, but masks are sized by it, so it must not outrun the cache."""
         cache, conventions = given_cache(inputs), self.conventions
         is_bridges = conventions.family is not None and (not is_object(cache) or isinstance(cache, BoundedCache))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kvcompat.caches.crop import cut, has_own_state
+from kvcompat.caches.crop import cut, has_users_state
 from kvcompat.caches.forms import is_object, tensors_in
 from kvcompat.caches.pairs import PairCache
 from kvcompat.dating.origin import users_method
@@ -43,7 +43,7 @@ def is_reversible(cache: Any, seen: int) -> bool:
         return True
     layers = host_layers.layers_of(cache)
     has_evicted = any(type(layer) is host_layers.Layer and not layer.can_keep(1, seen) for layer in layers)
-    return not (has_evicted or has_own_state(cache) or any(type(layer) is host_layers.OtherLayer for layer in layers))
+    return not (has_evicted or has_users_state(cache) or any(type(layer) is host_layers.OtherLayer for layer in layers))
 
 
 def copied(cache: Any) -> Any:

@@ -13,7 +13,7 @@ from kvcompat.patching import journal
 _OLD, _NEW = "_prepare_encoder_decoder_kwargs_for_generation", "_prepare_text_encoder_decoder_kwargs_for_generation"
 
 
-def restore() -> None:
+def install() -> None:
     if hasattr(GenerationMixin, _NEW) and not hasattr(GenerationMixin, _OLD):
         revive(GenerationMixin, _OLD, _with_optional_config(getattr(GenerationMixin, _NEW)))
         journal.wrap(GenerationMixin, _NEW, _deferring)

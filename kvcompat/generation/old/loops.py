@@ -47,7 +47,7 @@ _NO_LIMIT = 1 << 30
 _is_stock = ContextVar("is_stock_loop", default=False)
 
 
-def restore() -> None:
+def install() -> None:
     revive(GenerationMixin, "greedy_search", greedy_search)
     revive(GenerationMixin, "sample", sample)
     for name, old_names in host.LOOPS.items():

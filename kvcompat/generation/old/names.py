@@ -9,7 +9,7 @@ from transformers import LogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 from transformers.generation import logits_process, utils
 
 from kvcompat.caches.crop import crop
-from kvcompat.caches.pairs import Meaning, PairCache
+from kvcompat.caches.pairs import Ownership, PairCache
 from kvcompat.legacy.exports import export
 from kvcompat.patching import journal
 
@@ -43,11 +43,11 @@ def top_k_top_p_filtering(
 def _crop_past_key_values(model: Any, past_key_values: Any, maximum_length: Any = None, max_length: Any = None) -> Any:
     length = int(max_length if maximum_length is None else maximum_length)
     # Tuples were rebuilt, and so is the cache that stands for them.
-    is_value = isinstance(past_key_values, PairCache) and past_key_values.meaning is not Meaning.IN_PLACE
+    is_value = isinstance(past_key_values, PairCache) and past_key_values.ownership is not Ownership.IN_PLACE
     return crop(past_key_values.fork() if is_value else past_key_values, length)
 
 
-def restore() -> None:
+def install() -> None:
     homes = transformers.generation, utils
     names: dict[str, Any] = {"top_k_top_p_filtering": top_k_top_p_filtering}
     for old, new in _OUTPUTS.items():

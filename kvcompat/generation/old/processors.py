@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
 
-from kvcompat.dating.callers import outside_caller
+from kvcompat.dating.callers import users_caller
 from kvcompat.dating.functions import Method
 from kvcompat.dating.register import date_of_frame
 from kvcompat.host import capabilities
@@ -16,7 +16,7 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cut
 _ALSO_READ = ("num_beams", "eos_token_id", "renormalize_logits")
 
 
-def restore() -> None:
+def install() -> None:
     warping = _warping(getattr(GenerationMixin, "_get_logits_warper", None))
     revive(GenerationMixin, "_get_logits_warper", warping, replaces=True)
     journal.wrap(GenerationMixin, "_get_logits_processor", _processing)
@@ -28,7 +28,7 @@ def _warping(original: Method | None) -> Method:
 
     def _get_logits_warper(self: Any, generation_config: Any, device: Any = None) -> LogitsProcessorList:
         if original is not None:
-            config = generation_config if outside_caller() is None else host.completed(self, generation_config)
+            config = generation_config if users_caller() is None else host.completed(self, generation_config)
             return original(self, config, *((device or self.device,) if capabilities.warper_takes_device else ()))
         sampling = GenerationConfig()
         for name in (*_SAMPLING, *_ALSO_READ):
@@ -42,7 +42,7 @@ def _warping(original: Method | None) -> Method:
 
 def _processing(original: Method) -> Method:
     def _get_logits_processor(self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
-        if (frame := outside_caller()) is not None:
+        if (frame := users_caller()) is not None:
             generation_config = host.completed(self, generation_config)
             # The sampling processors have joined this list, and a caller that asks for them too would apply both.
             if "_get_logits_warper" in frame.f_code.co_names and date_of_frame(frame).is_old:
@@ -56,7 +56,7 @@ def _processing(original: Method) -> Method:
 
 def _stopping(original: Method) -> Method:
     def _get_stopping_criteria(self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
-        if outside_caller() is not None and not hasattr(generation_config, "_eos_token_tensor"):
+        if users_caller() is not None and not hasattr(generation_config, "_eos_token_tensor"):
             generation_config = host.completed(self, generation_config)
             generation_config._eos_token_tensor = None  # such a loop looks for the EOS itself
         return original(self, generation_config, *args, **kwargs)

@@ -11,7 +11,7 @@ from kvcompat.bridge import state
 from kvcompat.bridge.families import FAMILIES
 from kvcompat.caches.token_log import tokens_seen
 from kvcompat.dating.bytecode import takes_second_item
-from kvcompat.dating.callers import outside_caller
+from kvcompat.dating.callers import users_caller
 from kvcompat.dating.dates import CURRENT, Date
 from kvcompat.dating.functions import Method, accepted, named
 from kvcompat.dating.origin import users_method
@@ -21,13 +21,13 @@ from kvcompat.generation.loop.preparation import LOGIT_COUNTS, wanted_columns
 from kvcompat.host import capabilities
 from kvcompat.host import generation as host
 from kvcompat.host.cache import given_cache, without_cache
-from kvcompat.host.generation import PREPARE, UPDATE, Era
+from kvcompat.host.generation import PREPARE, UPDATE, GenerateConvention
 from kvcompat.legacy.attributes import revive
 from kvcompat.ops.masks import positions_from
 from kvcompat.patching import journal
 
 
-def restore() -> None:
+def install() -> None:
     for owner in (GenerationMixin, *(family.head_class for family in FAMILIES)):
         if PREPARE in vars(owner) and not users_method(owner, PREPARE):
             journal.wrap(owner, PREPARE, _preparing)
@@ -43,13 +43,13 @@ def restore() -> None:
 
 
 def _caller(model: Any) -> Date:
-    frame = outside_caller()
+    frame = users_caller()
     return CURRENT if frame is None else date_of_frame(frame, state.written_for(model))
 
 
 def _is_old_call(model: Any, input_ids: torch.Tensor, kwargs: dict[str, Any]) -> bool:
     """With the host's keyword, it is old only if it repeats the cached tokens, which the host would feed again."""
-    if not _caller(model).may_predate(history.NEXT_SEQUENCE_LENGTH):
+    if not _caller(model).may_be_before(history.NEXT_SEQUENCE_LENGTH):
         return False
     mask = kwargs.get("attention_mask")
     return "cache" not in kwargs or (
@@ -64,7 +64,9 @@ def _preparing(original: Method) -> Method:
         if capabilities.preparation_needs_mask and kwargs.get("attention_mask") is None and len(args) < 2:
             kwargs["attention_mask"] = torch.ones_like(input_ids)
         columns = wanted_columns.get()
-        is_told = "next_sequence_length" in kwargs or (host.ERA < Era.NEXT_LENGTH and "cache_position" in kwargs)
+        is_told = "next_sequence_length" in kwargs or (
+            host.CONVENTION < GenerateConvention.NEXT_LENGTH and "cache_position" in kwargs
+        )
         if columns is None and (
             is_told or any(type(it) is int for it in args) or not _is_old_call(self, input_ids, kwargs)
         ):
@@ -81,7 +83,7 @@ def _preparing(original: Method) -> Method:
         kwargs = {**without_cache(kwargs), host.CACHE_KEYWORD: cache}
         if capabilities.passes_cache_position:
             kwargs["cache_position"] = torch.arange(columns.start, columns.stop, device=input_ids.device)
-        if host.ERA >= Era.NEXT_LENGTH:
+        if host.CONVENTION >= GenerateConvention.NEXT_LENGTH:
             kwargs["next_sequence_length"] = len(columns) if columns.start else None
             kwargs["is_first_iteration"] = not columns.start
         makes_positions = kwargs.get("position_ids") is None
@@ -108,13 +110,18 @@ def _preparing(original: Method) -> Method:
 
 def _new_columns(model: Any, input_ids: torch.Tensor, cache: Any, mask: Any, kwargs: dict[str, Any]) -> range | None:
     """None where the host's own reading stands."""
-    if host.ERA is Era.PAST_LENGTH and not state.is_bridged(model, _caller(model)):
+    if host.CONVENTION is GenerateConvention.PAST_LENGTH and not state.is_bridged(model, _caller(model)):
         return None
     seen, embeddings = tokens_seen(cache), kwargs.get("inputs_embeds")
     width = input_ids.shape[1] if embeddings is None or seen else embeddings.shape[1]
     if seen and (slots := kwargs.get("cache_position")) is not None:
         return range(int(slots[0]), int(slots[-1]) + 1)
-    if seen and mask is None and host.ERA >= Era.NEXT_LENGTH and not state.is_bridged(model, _caller(model)):
+    if (
+        seen
+        and mask is None
+        and host.CONVENTION >= GenerateConvention.NEXT_LENGTH
+        and not state.is_bridged(model, _caller(model))
+    ):
         return None
     total = width if mask is None else max(width, mask.shape[1])
     return range(seen, max(total, seen + 1))
@@ -126,7 +133,7 @@ def _updating(original: Method) -> Method:
     ) -> Any:
         caller = _caller(self)
         has_old_key = "past_key_values" in model_kwargs or not capabilities.names_it_cache
-        if not (caller.is_old or (has_old_key and caller.may_predate(history.PLAIN_KEYWORD))):
+        if not (caller.is_old or (has_old_key and caller.may_be_before(history.PLAIN_KEYWORD))):
             return original(self, outputs, model_kwargs, *args, **kwargs)
         options = accepted(original, named(("is_encoder_decoder",), args, kwargs))
         if "model_inputs" in accepted(original, {"model_inputs": None}):  # 4.38 and 4.39
@@ -152,7 +159,7 @@ def _extracting(mixin: type) -> Method:
     original = getattr(mixin, "_extract_past_from_model_output", None)
 
     def _extract_past_from_model_output(self: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        frame = outside_caller()
+        frame = users_caller()
         if frame is None and original is not None:
             return original(self, outputs, *args, **kwargs)
         cache = next(
@@ -167,7 +174,7 @@ def _positioning(original: Method | None) -> Method:
     """It took the input, and from 4.52 the input's length and device."""
 
     def _get_initial_cache_position(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if original is not None and outside_caller() is None:
+        if original is not None and users_caller() is None:
             return original(self, *args, **kwargs)
         first, *others, model_kwargs = *args, *kwargs.values()
         length, device = (first, *others) if others else (first.shape[1], first.device)

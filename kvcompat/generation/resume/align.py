@@ -8,7 +8,7 @@ import torch
 from kvcompat.caches.crop import cut
 from kvcompat.caches.forms import is_object, reported_length, stored_length
 from kvcompat.caches.pairs import PairCache, first_keys, is_pair
-from kvcompat.caches.token_log import PAD, UNKNOWN, Memory, recall
+from kvcompat.caches.token_log import PAD, UNKNOWN, TokenLog, read_log
 from kvcompat.errors import CompatError
 from kvcompat.eviction.bounded import BoundedCache
 from kvcompat.generation.conventions import Conventions
@@ -24,7 +24,7 @@ from kvcompat.host.cache import is_plain, read_pairs, write_pairs
 class Turn:
     cache: Any
     #: The whole conversation, in the cache's columns. What it has not seen is to be fed.
-    memory: Memory
+    log: TokenLog
     #: Whether those columns are the input's own.
     is_as_given: bool
     #: Whether the cache is still as the caller gave it.
@@ -32,29 +32,29 @@ class Turn:
 
 
 def begin(request: Request, conventions: Conventions, cache: Any) -> Turn:
-    tokens, mask, recalled = request.tokens(), request.mask, recall(cache)
-    memory = recalled or Memory.blank(_rows_in(cache, request, len(tokens)), reported_length(cache), tokens.device)
-    rows, rows_before = _rows_for(memory, request, len(tokens)), memory.rows
-    memory = memory if rows is None else memory.with_rows(rows)
+    tokens, mask, recalled = request.tokens(), request.mask, read_log(cache)
+    log = recalled or TokenLog.blank(_rows_in(cache, request, len(tokens)), reported_length(cache), tokens.device)
+    rows, rows_before = _rows_for(log, request, len(tokens)), log.rows
+    log = log if rows is None else log.with_rows(rows)
 
     if mask is not None and mask.shape[1] > tokens.shape[1]:
-        history = _under_mask(memory, tokens, mask, cache)
-        memory = Memory((history[:, : memory.seen],), memory.seen, memory.offset)
-    elif (request.cache_input or read(memory, tokens, request.setting("bos_token_id"))) == "history":
+        history = _under_mask(log, tokens, mask, cache)
+        log = TokenLog((history[:, : log.seen],), log.seen, log.offset)
+    elif (request.cache_input or read(log, tokens, request.setting("bos_token_id"))) == "history":
         history = tokens
         if not recalled:
-            memory = Memory((torch.cat((tokens, memory.tokens), dim=1)[:, : memory.seen],), memory.seen)
+            log = TokenLog((torch.cat((tokens, log.tokens), dim=1)[:, : log.seen],), log.seen)
     else:
-        turns = zip(rows_of(memory.tokens), rows_of(tokens), strict=True)
+        turns = zip(rows_of(log.tokens), rows_of(tokens), strict=True)
         history = _left_padded([torch.cat(pair) for pair in turns]).to(tokens.device)
     if (history == PAD).all(1).any():
         raise CompatError("A row of the input has no tokens.")
 
     if not _has_room(request, cache, history, is_as_given=history is tokens):
-        return Turn(None, Memory((history,), 0), history is tokens, is_untouched=False)
+        return Turn(None, TokenLog((history,), 0), history is tokens, is_untouched=False)
     if rows is not None:
         cache = select_rows(request.model, cache, rows, rows_before)
-    turn = _Alignment(request, conventions, cache, memory, history).result()
+    turn = _Alignment(request, conventions, cache, log, history).result()
     turn.is_as_given = history is tokens and turn.is_as_given
     return turn
 
@@ -80,37 +80,34 @@ def _rows_in(cache: Any, request: Request, rows: int) -> int:
     return len(keys) if keys is not None and keys.ndim == 4 and len(keys) == rows * request.copies else rows
 
 
-def _rows_for(memory: Memory, request: Request, rows: int) -> torch.Tensor | None:
+def _rows_for(log: TokenLog, request: Request, rows: int) -> torch.Tensor | None:
     """The cache's row for each of the input's, unless they correspond as they are."""
-    if memory.rows == rows:
+    if log.rows == rows:
         return None
-    if memory.rows == 1:  # one prompt, shared by a batch
+    if log.rows == 1:  # one prompt, shared by a batch
         return torch.zeros(rows, dtype=torch.long)
-    if (
-        memory.rows == rows * request.copies
-        and (memory.tokens.view(rows, -1, memory.tokens.shape[1]).diff(dim=1) == 0).all()
-    ):
+    if log.rows == rows * request.copies and (log.tokens.view(rows, -1, log.tokens.shape[1]).diff(dim=1) == 0).all():
         return torch.arange(rows) * request.copies
-    if not memory.rows:
+    if not log.rows:
         raise CompatError("An earlier generate left this cache in a state that cannot be continued. Use a new one.")
     raise CompatError(
-        f"The cache has {memory.rows} rows, and the input has {rows}. Pass a cache that was made for the same batch."
+        f"The cache has {log.rows} rows, and the input has {rows}. Pass a cache that was made for the same batch."
     )
 
 
-def _under_mask(memory: Memory, tokens: torch.Tensor, mask: torch.Tensor, cache: Any) -> torch.Tensor:
+def _under_mask(log: TokenLog, tokens: torch.Tensor, mask: torch.Tensor, cache: Any) -> torch.Tensor:
     """The mask's extra columns say how many tokens come before the input, and so whether the pending one does."""
-    before, remembered = mask.shape[1] - tokens.shape[1], memory.tokens.to(tokens.device)
+    before, logged = mask.shape[1] - tokens.shape[1], log.tokens.to(tokens.device)
     stored = stored_length(cache)
-    if before == stored < memory.seen:  # it covers what eviction has left
-        return torch.cat((remembered[:, : memory.seen], tokens), dim=1)
-    if before > remembered.shape[1] or mask.shape[1] <= memory.seen:
+    if before == stored < log.seen:  # it covers what eviction has left
+        return torch.cat((logged[:, : log.seen], tokens), dim=1)
+    if before > logged.shape[1] or mask.shape[1] <= log.seen:
         raise CompatError(
-            f"The cache has seen {memory.seen} tokens, and generate was given {tokens.shape[1]} with a mask for "
+            f"The cache has seen {log.seen} tokens, and generate was given {tokens.shape[1]} with a mask for "
             f"{mask.shape[1]}. A mask that is longer than the input must cover the cache and the input, and no more."
         )
     is_padding = mask[:, :before].to(tokens.device) == 0
-    return torch.cat((remembered[:, :before].masked_fill(is_padding, PAD), tokens), dim=1)
+    return torch.cat((logged[:, :before].masked_fill(is_padding, PAD), tokens), dim=1)
 
 
 def _left_padded(rows: list[torch.Tensor]) -> torch.Tensor:
@@ -120,11 +117,11 @@ def _left_padded(rows: list[torch.Tensor]) -> torch.Tensor:
 
 class _Alignment:
     def __init__(
-        self, request: Request, conventions: Conventions, cache: Any, memory: Memory, history: torch.Tensor
+        self, request: Request, conventions: Conventions, cache: Any, log: TokenLog, history: torch.Tensor
     ) -> None:
-        self.request, self.conventions, self.cache, self.memory = request, conventions, cache, memory
-        self.history, self.seen, self.has_moved = history, memory.seen, False
-        self.stored = memory.tokens[:, : memory.seen].to(history.device)
+        self.request, self.conventions, self.cache, self.log = request, conventions, cache, log
+        self.history, self.seen, self.has_moved = history, log.seen, False
+        self.stored = log.tokens[:, : log.seen].to(history.device)
         self.rows = list(zip(rows_of(self.stored), rows_of(history), strict=True))
         #: For each row, the tokens that need not be computed again. Logits are needed of the last one.
         self.shared = [min(leading(agree(old, new)), len(new) - 1) for old, new in self.rows]
@@ -163,7 +160,7 @@ class _Alignment:
             raise CompatError("Tokens that the cache does not hold are not on record. Pass the whole history.")
         return Turn(
             cache,
-            Memory((self.history,), seen, self.memory.cropped(seen).offset),
+            TokenLog((self.history,), seen, self.log.cropped(seen).offset),
             is_as_given=True,
             is_untouched=seen == self.seen and not self.has_moved,
         )
@@ -178,7 +175,7 @@ class _Alignment:
     def _cut(self, length: int) -> Any:
         if not length and not is_object(self.cache):
             return None
-        return cut(self.cache, length, self.seen, knows_layout=recall(self.cache) is not None)
+        return cut(self.cache, length, self.seen, knows_layout=read_log(self.cache) is not None)
 
     def _pairs(self) -> list[Any]:
         if is_object(self.cache):
@@ -188,8 +185,8 @@ class _Alignment:
     def _can_move(self) -> bool:
         shape, pairs = (len(self.history), self.seen), self._pairs()
         is_usual = all(is_pair(pair) and pair[0].ndim == 4 and pair[0].shape[::2] == shape for pair in pairs)
-        is_stock = self.conventions.positions_follow_mask and not self.conventions.has_own_attention
-        counts_padding = self.memory.offset is not None and bool(self.memory.offset.any())
+        is_stock = self.conventions.positions_follow_mask and not self.conventions.has_users_attention
+        counts_padding = self.log.offset is not None and bool(self.log.offset.any())
         return bool(pairs) and is_usual and is_stock and not counts_padding
 
     def _moved(self, width: int) -> Any:

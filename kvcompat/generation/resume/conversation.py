@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kvcompat.caches.token_log import Memory, decode
+from kvcompat.caches.token_log import TokenLog, decode
 
 
 def has_ended(generated: torch.Tensor, ends: list[int]) -> torch.Tensor:
@@ -14,7 +14,7 @@ def has_ended(generated: torch.Tensor, ends: list[int]) -> torch.Tensor:
 
 @dataclass
 class Conversation:
-    #: All that precedes the first generated token, as a `Memory` holds it, with a row for each of the host's.
+    #: All that precedes the first generated token, as a `TokenLog` holds it, with a row for each of the host's.
     prompt: torch.Tensor
     #: How many columns the host's own sequences begin with, and whether they are the prompt's.
     width: int
@@ -39,5 +39,5 @@ class Conversation:
     def is_running(self, sequences: torch.Tensor) -> torch.Tensor:
         return ~has_ended(self.generated(sequences), self.ends).any(dim=1)
 
-    def memory(self, sequences: torch.Tensor, seen: int) -> Memory:
-        return Memory((self.tokens(sequences),), seen, self.offset)
+    def log(self, sequences: torch.Tensor, seen: int) -> TokenLog:
+        return TokenLog((self.tokens(sequences),), seen, self.offset)

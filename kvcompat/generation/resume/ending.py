@@ -6,16 +6,16 @@ import torch
 
 from kvcompat.caches.crop import cut
 from kvcompat.caches.forms import is_object, reported_length
-from kvcompat.caches.token_log import PAD, Memory, recall, remember
+from kvcompat.caches.token_log import PAD, TokenLog, read_log, write_log
 from kvcompat.errors import CompatError
 from kvcompat.generation.loop.rows import select_rows
-from kvcompat.generation.loop.run import Run
+from kvcompat.generation.loop.run import Generation
 from kvcompat.generation.request import Request
 from kvcompat.generation.resume.conversation import has_ended
 from kvcompat.generation.resume.matching import agree, leading
 
 
-def finish(run: Run, sequences: torch.Tensor) -> Any:
+def finish(run: Generation, sequences: torch.Tensor) -> Any:
     """The run's cache, remembering the sequences that are returned."""
     run.take_back_drafts()
     cache, generated = run.cache, run.talk.generated(sequences)
@@ -26,7 +26,7 @@ def finish(run: Run, sequences: torch.Tensor) -> Any:
         return _of_best_beams(run, cache, tokens)
     # Contrastive search feeds the last token too. A host that looks for stops a step late takes that step back.
     is_pending = not run.request.setting("penalty_alpha")
-    remember(cache, Memory((tokens,), min(run.seen, tokens.shape[1] - is_pending), run.talk.offset))
+    write_log(cache, TokenLog((tokens,), min(run.seen, tokens.shape[1] - is_pending), run.talk.offset))
     return cache
 
 
@@ -44,37 +44,37 @@ def _without_filler(generated: torch.Tensor, request: Request) -> torch.Tensor:
     return generated.masked_fill(is_filler, PAD)
 
 
-def _of_best_beams(run: Run, cache: Any, tokens: torch.Tensor) -> Any:
+def _of_best_beams(run: Generation, cache: Any, tokens: torch.Tensor) -> Any:
     """The cache has the beams that were still running. Each result takes the one that it shares most with."""
-    beams, memory = run.request.beams, recall(cache)
-    if memory is None:
+    beams, log = run.request.beams, read_log(cache)
+    if log is None:
         return cache
-    each, running = len(tokens) * beams // memory.rows, memory.tokens
-    rows, common = [], min(memory.seen, tokens.shape[1] - 1)
+    each, running = len(tokens) * beams // log.rows, log.tokens
+    rows, common = [], min(log.seen, tokens.shape[1] - 1)
     for index, result in enumerate(tokens):
         first = index // each * beams
         length, row = max((leading(agree(running[row], result)), row) for row in range(first, first + beams))
         rows.append(row)
-        common = min(common, length) if (result[length : memory.seen] != PAD).any() else common
-    cache = select_rows(run.model, cache, torch.tensor(rows), memory.rows)
+        common = min(common, length) if (result[length : log.seen] != PAD).any() else common
+    cache = select_rows(run.model, cache, torch.tensor(rows), log.rows)
     try:
-        cache = cut(cache, common, memory.seen) if common < memory.seen else cache
+        cache = cut(cache, common, log.seen) if common < log.seen else cache
     except CompatError:
         _spoil(cache)
     else:
         offset = None if run.talk.offset is None else run.talk.offset[rows]
-        remember(cache, Memory((tokens,), common, offset))
+        write_log(cache, TokenLog((tokens,), common, offset))
     return cache
 
 
-def abandon(run: Run, remembered: Memory | None, error: BaseException) -> None:
+def abandon(run: Generation, logged: TokenLog | None, error: BaseException) -> None:
     """After a failure, put the caller's own cache object back as far as it can be."""
     cache, turn = run.request.cache, run.turn
     if not is_object(cache):
         return
-    start, memory = (turn.memory.seen, turn.memory.cropped(turn.memory.seen)) if turn else (0, None)
-    if turn and turn.is_untouched and remembered and remembered.rows == turn.memory.rows:
-        memory = remembered  # with its pending token
+    start, log = (turn.log.seen, turn.log.cropped(turn.log.seen)) if turn else (0, None)
+    if turn and turn.is_untouched and logged and logged.rows == turn.log.rows:
+        log = logged  # with its pending token
     try:
         if run.sequences is not None:
             _rewind(run, cache, start, isinstance(error, CompatError))
@@ -82,12 +82,12 @@ def abandon(run: Run, remembered: Memory | None, error: BaseException) -> None:
         if run.is_in_model or run.request.copies > 1:
             _spoil(cache)
         else:
-            remember(cache, run.talk.memory(run.sequences, run.seen))
+            write_log(cache, run.talk.log(run.sequences, run.seen))
     else:
-        remember(cache, memory)
+        write_log(cache, log)
 
 
-def _rewind(run: Run, cache: Any, start: int, is_refusal: bool) -> None:
+def _rewind(run: Generation, cache: Any, start: int, is_refusal: bool) -> None:
     # A refusal comes before anything changes, and the feeder undoes its own attempts.
     if run.held > start or not (is_refusal or run.feeder.has_restored):
         cut(cache, start, run.held)
@@ -97,4 +97,4 @@ def _rewind(run: Run, cache: Any, start: int, is_refusal: bool) -> None:
 
 def _spoil(cache: Any) -> None:
     """With no rows on record, no input fits it."""
-    remember(cache, Memory.blank(0, reported_length(cache), torch.device("cpu")))
+    write_log(cache, TokenLog.blank(0, reported_length(cache), torch.device("cpu")))

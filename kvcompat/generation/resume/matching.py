@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from kvcompat.caches.token_log import PAD, UNKNOWN, Memory
+from kvcompat.caches.token_log import PAD, UNKNOWN, TokenLog
 from kvcompat.errors import CompatError
 
 Reading = Literal["history", "new"]
@@ -29,11 +29,11 @@ def leading(flags: torch.Tensor) -> int:
     return int(flags.cumprod(0).sum())
 
 
-def read(memory: Memory, tokens: torch.Tensor, bos: int | None) -> Reading:
-    remembered = memory.tokens
-    if (remembered == UNKNOWN).any() or (tokens == UNKNOWN).any():
-        return _by_length(memory, tokens)
-    readings = {_read_row(*rows, bos) for rows in zip(rows_of(remembered), rows_of(tokens), strict=True)}
+def read(log: TokenLog, tokens: torch.Tensor, bos: int | None) -> Reading:
+    logged = log.tokens
+    if (logged == UNKNOWN).any() or (tokens == UNKNOWN).any():
+        return _by_length(log, tokens)
+    readings = {_read_row(*rows, bos) for rows in zip(rows_of(logged), rows_of(tokens), strict=True)}
     if None in readings:
         raise CompatError(
             "The input does not continue the tokens that the cache was made from, and is too like them, or too long, "
@@ -44,26 +44,26 @@ def read(memory: Memory, tokens: torch.Tensor, bos: int | None) -> Reading:
     return "history" if "history" in readings else "new"
 
 
-def _by_length(memory: Memory, tokens: torch.Tensor) -> Reading:
+def _by_length(log: TokenLog, tokens: torch.Tensor) -> Reading:
     """As the old releases had it, where that is not a plain guess."""
-    if tokens.shape[1] > memory.seen:
+    if tokens.shape[1] > log.seen:
         return "history"
-    if tokens.shape[1] < memory.seen and len(tokens) == 1:
+    if tokens.shape[1] < log.seen and len(tokens) == 1:
         return "new"
     raise CompatError(
-        f"The cache has seen {memory.seen} tokens, which are not on record, and the input has {tokens.shape[1]}. "
+        f"The cache has seen {log.seen} tokens, which are not on record, and the input has {tokens.shape[1]}. "
         f"{_WAY_OUT} For a padded batch, pass the new tokens with a mask that covers the cache too."
     )
 
 
-def _read_row(remembered: torch.Tensor, row: torch.Tensor, bos: int | None) -> Reading | None:
-    common = leading(agree(remembered, row))
-    if common == min(len(remembered), len(row)) or 0 < common == len(remembered) - 1 or 1 < common == len(row) - 1:
+def _read_row(logged: torch.Tensor, row: torch.Tensor, bos: int | None) -> Reading | None:
+    common = leading(agree(logged, row))
+    if common == min(len(logged), len(row)) or 0 < common == len(logged) - 1 or 1 < common == len(row) - 1:
         return "history"
-    if _reappear(remembered[common:].tolist(), row[common:].tolist()):
+    if _reappear(logged[common:].tolist(), row[common:].tolist()):
         return "history"
     shares_nothing = common == 0 or (common == 1 and row[0] == bos)
-    return "new" if shares_nothing and len(row) <= len(remembered) else None
+    return "new" if shares_nothing and len(row) <= len(logged) else None
 
 
 def _reappear(later: list[int], rest: list[int]) -> bool:

@@ -1,4 +1,4 @@
-"""Each call of a bridged model: note its tokens in the cache, or hand it to the `generate` that prepared it."""
+"""Each call of a bridged model: log its tokens in the cache, or hand it to the `generate` that prepared it."""
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -13,14 +13,14 @@ from kvcompat.bridge.calls import positional
 from kvcompat.bridge.families import decoders
 from kvcompat.caches.forms import is_object, reported_length
 from kvcompat.caches.pairs import WRITTEN_FOR, PairCache
-from kvcompat.caches.token_log import PAD, UNKNOWN, Memory, encode, recall, remember
+from kvcompat.caches.token_log import PAD, UNKNOWN, TokenLog, encode, read_log, write_log
 from kvcompat.generation.loop.feeder import cache_after
 from kvcompat.generation.loop.run import current_run
 from kvcompat.host.cache import acts_as_cache, given_cache
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.generation import has_no_key_value_cache
 
-# A model is made of models, and the outermost one speaks for the rest.
+# A model is made of models, and the outermost one logs for the rest.
 is_paused = ContextVar("is_paused", default=False)
 
 
@@ -65,51 +65,51 @@ def _recorded(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwarg
 
     given, inputs = given_cache(arguments), embeddings if ids is None else ids
     rows, count = inputs.shape[:2]
-    memory, latest = _known(given, inputs, mask), None
+    log, latest = _known(given, inputs, mask), None
     if isinstance(given, PairCache) and given.line is not None and given.is_stale:
         latest = _known(given.line.latest, inputs, mask)  # only the call can tell which of the two is meant
-    elif memory.seen and getattr(mask, "shape", None) == (rows, count) and "attention_mask" in kwargs:
+    elif log.seen and getattr(mask, "shape", None) == (rows, count) and "attention_mask" in kwargs:
         kwargs = {
             **kwargs,
-            "attention_mask": _whole_mask(mask, memory, reported_length(given) if is_object(given) else None),
+            "attention_mask": _whole_mask(mask, log, reported_length(given) if is_object(given) else None),
         }
     # The caller of a static cache may write over earlier tokens.
-    slots = arguments.get("cache_position")
-    is_appended = slots is None or int(slots[0]) in (memory.seen, reported_length(given))
+    columns = arguments.get("cache_position")
+    is_appended = columns is None or int(columns[0]) in (log.seen, reported_length(given))
 
     outputs = call(*args, **kwargs)
 
     returned = given_cache(outputs) if isinstance(outputs, Mapping) else _cache_among(outputs)
     if latest is not None and reported_length(returned) == latest.seen + count:
-        memory, is_appended = latest, True
+        log, is_appended = latest, True
     note_date(model, returned)
-    if returned is None or memory.rows != rows:
+    if returned is None or log.rows != rows:
         return outputs
     if has_mask := getattr(mask, "ndim", 0) == 2:
-        mask = mask[:, : memory.seen + count] if is_object(given) else mask  # a static cache's is as wide as itself
-    memory = memory.extended(encode(ids, embeddings, mask))
-    if has_mask and (rows > 1 or memory.seen == count):
-        memory = replace(memory, offset=_offset(model, memory, arguments.get("position_ids")))
-    remember(returned, memory if is_appended else None)
+        mask = mask[:, : log.seen + count] if is_object(given) else mask  # a static cache's is as wide as itself
+    log = log.extended(encode(ids, embeddings, mask))
+    if has_mask and (rows > 1 or log.seen == count):
+        log = replace(log, offset=_offset(model, log, arguments.get("position_ids")))
+    write_log(returned, log if is_appended else None)
     if returned is not given and isinstance(outputs, Mapping) and cache_after(given, outputs) is given:
-        remember(given, memory if is_appended else None)
+        write_log(given, log if is_appended else None)
     return outputs
 
 
-def _known(cache: Any, inputs: torch.Tensor, mask: Any) -> Memory:
-    if memory := recall(cache):
-        return memory
+def _known(cache: Any, inputs: torch.Tensor, mask: Any) -> TokenLog:
+    if log := read_log(cache):
+        return log
     seen, count = reported_length(cache), inputs.shape[1]
     if not seen or getattr(mask, "ndim", 0) != 2 or mask.shape[1] <= count:
-        return Memory.blank(len(inputs), seen, inputs.device)
+        return TokenLog.blank(len(inputs), seen, inputs.device)
     before = mask[:, :seen] if is_object(cache) else mask[:, :-count]  # tuples may have their tokens on any axis
-    return Memory((torch.where(before == 0, PAD, UNKNOWN),), before.shape[1])
+    return TokenLog((torch.where(before == 0, PAD, UNKNOWN),), before.shape[1])
 
 
-def _whole_mask(mask: torch.Tensor, memory: Memory, stored: int | None) -> torch.Tensor:
+def _whole_mask(mask: torch.Tensor, log: TokenLog, stored: int | None) -> torch.Tensor:
     """From one that covers only the new tokens."""
-    before = memory.tokens[:, : memory.seen] != PAD
-    if stored is not None and stored < memory.seen:
+    before = log.tokens[:, : log.seen] != PAD
+    if stored is not None and stored < log.seen:
         return torch.nn.functional.pad(mask, (stored, 0), value=1) if before.all() else mask
     return torch.cat((before.to(mask), mask), dim=1)
 
@@ -120,11 +120,11 @@ def _cache_among(outputs: Any) -> Any:
     return next((item for item in items if acts_as_cache(item)), None)
 
 
-def _offset(model: Any, memory: Memory, positions: Any) -> torch.Tensor | None:
-    padding = (memory.tokens == PAD).sum(dim=1)
+def _offset(model: Any, log: TokenLog, positions: Any) -> torch.Tensor | None:
+    padding = (log.tokens == PAD).sum(dim=1)
     if not padding.any():
         return None
     if getattr(positions, "ndim", 0) == 2:
-        ahead = positions[:, -1].to(padding) + 1 - (memory.seen - padding)
+        ahead = positions[:, -1].to(padding) + 1 - (log.seen - padding)
         return torch.minimum(ahead.clamp(min=0), padding)
     return None if any(family.positions_follow_mask for family, _ in decoders(model)) else padding

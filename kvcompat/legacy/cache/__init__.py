@@ -1,15 +1,15 @@
 """The `Cache` classes, as code written for an earlier release knows them."""
 
 from kvcompat.host.cache import HAS_CACHE_CLASSES
-from kvcompat.legacy.cache.early import DynamicCache
+from kvcompat.legacy.cache.early import EarlyDynamicCache
 from kvcompat.legacy.exports import export
 
 
-def restore() -> None:
+def install() -> None:
     if not HAS_CACHE_CLASSES:
-        export("DynamicCache", DynamicCache)
+        export("DynamicCache", EarlyDynamicCache)
         return
     from kvcompat.legacy.cache import classes, converters, cropping, indexing, lengths, lists, subclasses
 
     for part in (lists, lengths, indexing, converters, cropping, classes, subclasses):
-        part.restore()
+        part.install()

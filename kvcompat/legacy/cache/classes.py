@@ -132,7 +132,7 @@ def _revive(name: str, base: Any, *args: Any, **kwargs: Any) -> None:
         _export(type(name, (base,), {"__init__": __init__, "__module__": cache_utils.__name__}))
 
 
-def restore() -> None:
+def install() -> None:
     journal.wrap(DynamicCache, "__init__", _dynamic)
     if capabilities.prefills_layers:
         _revive("OffloadedCache", DynamicCache, offloading=True)

@@ -8,7 +8,7 @@ import torch
 from kvcompat.caches.entries import shortened
 from kvcompat.caches.forms import is_bounded
 from kvcompat.caches.pairs import PairCache
-from kvcompat.caches.token_log import recall, remember
+from kvcompat.caches.token_log import read_log, write_log
 from kvcompat.host import capabilities
 from kvcompat.host.cache import (
     HAS_LAYERS,
@@ -41,9 +41,9 @@ def _from_pairs(cls: Any, past_key_values: Any = None, num_hidden_layers: int | 
     if isinstance(given, HOST_SINK_CACHES) or is_bounded(given):  # a copy of its tensors would never evict
         return given
     pairs = given[:] if isinstance(given, PairCache) else entries(given) if isinstance(given, Cache) else given
-    cache, memory = _filled(cls(), () if given is None else pairs), recall(given)
-    if memory and memory.seen == cache.get_seq_length():
-        remember(cache, memory)
+    cache, log = _filled(cls(), () if given is None else pairs), read_log(given)
+    if log and log.seen == cache.get_seq_length():
+        write_log(cache, log)
     return cache
 
 
@@ -78,7 +78,7 @@ def _by_keyword(original: Callable[..., None]) -> Callable[..., None]:
     return __init__
 
 
-def restore() -> None:
+def install() -> None:
     revive(DynamicCache, "from_legacy_cache", classmethod(_from_pairs), replaces=True)
     revive(DynamicCache, "batch_split", _batch_split)
     if _EncoderDecoderCache is not None:

@@ -64,7 +64,7 @@ def _any_keyword(original: Callable[..., None]) -> Callable[..., None]:
     return crop
 
 
-def restore() -> None:
+def install() -> None:
     if HAS_LAYERS:
         journal.wrap(Cache, "crop", _crop)
         journal.wrap(cache_utils.EncoderDecoderCache, "crop", _any_keyword)

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvcompat.caches.forms import is_bounded
-from kvcompat.caches.pairs import Meaning, PairCache, Slot
+from kvcompat.caches.pairs import Ownership, PairCache, Slot
 
 
-class DynamicCache(PairCache):
+class EarlyDynamicCache(PairCache):
     """The model updates it in place, and returns tuples as before."""
 
     def __init__(self, slots: Sequence[Slot] = ()) -> None:
         super().__init__(slots)
-        self.meaning = Meaning.IN_PLACE
+        self.ownership = Ownership.IN_PLACE
 
     @classmethod
     def from_legacy_cache(cls, past_key_values: Any = None) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvcompat import history
 from kvcompat.caches.entries import entry_of
-from kvcompat.dating.callers import asking_frame, is_outside
+from kvcompat.dating.callers import asking_frame, is_users_frame
 from kvcompat.host import capabilities
 from kvcompat.host.cache import GROWING_LAYERS, HAS_LAYERS, DynamicCache, allow_loading, cache_utils, halves
 from kvcompat.host.compiler import is_compiling
@@ -32,10 +32,10 @@ def _getitem(self: Any, layer_idx: Any) -> Any:
 
 def _iterator(original: Callable[..., Any]) -> Callable[..., Any]:
     def __iter__(self: Any) -> Iterator[Any]:
-        if is_compiling() or not is_outside(frame := asking_frame()):
+        if is_compiling() or not is_users_frame(frame := asking_frame()):
             return original(self)
         date = date_asking(frame, self)
-        is_old = date.is_old and date.may_predate(history.CACHE_TRIPLES)
+        is_old = date.is_old and date.may_be_before(history.CACHE_TRIPLES)
         return iter([entry_of(long, is_old) for long in original(self) if not is_old or long[0] is not None])
 
     return __iter__
@@ -52,7 +52,7 @@ def _length(original: Callable[..., int]) -> Callable[..., int]:
     return __len__
 
 
-def restore() -> None:
+def install() -> None:
     if not HAS_LAYERS:
         return
     journal.set(DynamicCache, "__len__", _length(DynamicCache.__len__))

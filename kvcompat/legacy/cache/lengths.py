@@ -76,7 +76,7 @@ def _mask_sizes(original: Callable[..., Any]) -> Callable[..., Any]:
     return get_mask_sizes
 
 
-def restore() -> None:
+def install() -> None:
     seen = property(lambda cache: seen_tokens(halves(cache)[0]), set_seen_tokens)
     if HAS_LAYERS:
         revive(Cache, "_seen_tokens", seen, replaces=True)

@@ -144,7 +144,7 @@ class _Side:
             _write(cache, self.side, [])
 
 
-def restore() -> None:
+def install() -> None:
     if HAS_LAYERS:
         journal.set(Cache, "key_cache", _Side("keys"))
         journal.set(Cache, "value_cache", _Side("values"))

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from kvcompat.dating.bytecode import (
-    Steps,
+    Instructions,
     bound_to_keys,
     constants,
     index_after,
@@ -19,9 +19,9 @@ from kvcompat.dating.bytecode import (
     uses_of,
     with_aliases,
 )
-from kvcompat.dating.callers import asking_frame, home, is_outside, passing_along
+from kvcompat.dating.callers import asking_frame, home, is_users_frame, passing_along
 from kvcompat.dating.functions import names_in
-from kvcompat.dating.origin import is_library, is_own, own_classes, users_function
+from kvcompat.dating.origin import is_library, is_users_class, users_classes, users_function
 from kvcompat.errors import CompatError
 from kvcompat.host import capabilities
 from kvcompat.host.cache import HAS_LAYERS, Cache, DynamicCache, read_pairs
@@ -37,7 +37,7 @@ _verdicts: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 
 def _functions(cls: type) -> list[FunctionType]:
-    return [it for base in own_classes(cls) for member in vars(base).values() if (it := users_function(member))]
+    return [it for base in users_classes(cls) for member in vars(base).values() if (it := users_function(member))]
 
 
 def _names(cls: type) -> set[str]:
@@ -47,7 +47,7 @@ def _names(cls: type) -> set[str]:
 def is_old(cls: type) -> bool:
     """Whether this cache class keeps its tensors as classes did before they had layers."""
     if cls not in _verdicts:
-        own, names = own_classes(cls), _names(cls)
+        own, names = users_classes(cls), _names(cls)
         is_direct = next((it for it in cls.__mro__ if it not in own and issubclass(it, Cache)), Cache) is Cache
         _verdicts[cls] = bool(own) and not names & _NEW_MEMBERS and (is_direct or bool(names & _OLD_MEMBERS))
     return _verdicts[cls]
@@ -62,7 +62,7 @@ def takes_tables(cls: type) -> bool:
     return bool(cuts) and all(cuts)
 
 
-def _cuts_of_cosines(steps: Steps) -> Iterator[bool]:
+def _cuts_of_cosines(steps: Instructions) -> Iterator[bool]:
     """For each use of what it finds under "cos": whether that takes a run of rows, or else minds a batch axis."""
     reads = [index + 1 for index, step in enumerate(steps) if step[:2] == ("LOAD_CONST", "cos")]
     for place in (*reads, *uses_of(steps, with_aliases(steps, bound_to_keys(steps, {"cos"})))):
@@ -118,7 +118,7 @@ def _update(original: Callable[..., Any]) -> Callable[..., Any]:
             del kwargs["kwargs"]
         if len(args) == 3 and len(parameters) > 4 and "cache_kwargs" not in kwargs and not is_compiling():
             frame = sys._getframe(1)
-            if not is_outside(frame) and frame.f_code.co_name == "forward":
+            if not is_users_frame(frame) and frame.f_code.co_name == "forward":
                 kwargs["cache_kwargs"] = _cache_kwargs(self, args[0], args[2], frame) if reads_kwargs else {}
         return original(self, *args, **kwargs)
 
@@ -138,7 +138,7 @@ def _takes_positions(original: Callable[..., Any]) -> Callable[..., Any]:
     return get_mask_sizes
 
 
-def _own_crop(original: Callable[..., None]) -> Callable[..., None]:
+def _users_crop(original: Callable[..., None]) -> Callable[..., None]:
     def crop(self: Any, *args: Any, **kwargs: Any) -> None:
         if args != (0,) or not is_library(home(asking_frame())):  # by which the host means to drop nothing
             original(self, *args, **kwargs)
@@ -159,7 +159,7 @@ def _over_layers(name: str, inherited: Callable[..., Any]) -> Callable[..., Any]
 
 
 def _adapt(cls: type) -> None:
-    if not is_own(cls):
+    if not is_users_class(cls):
         return
 
     def parameters(name: str) -> Any:
@@ -171,7 +171,7 @@ def _adapt(cls: type) -> None:
     if capabilities.mask_sizes_take_length and "cache_position" in parameters("get_mask_sizes"):
         journal.wrap(cls, "get_mask_sizes", _takes_positions)
     if capabilities.crops_relatively and parameters("crop").keys() & {"max_length", "maximum_length"}:
-        journal.wrap(cls, "crop", _own_crop)
+        journal.wrap(cls, "crop", _users_crop)
     if not is_old(cls):
         return
     if parameters("__init__"):
@@ -189,7 +189,7 @@ def _register_buffer(self: Any, name: str, tensor: torch.Tensor | None, persiste
     setattr(self, name, tensor)
 
 
-def restore() -> None:
+def install() -> None:
     if capabilities.cache_is_module:
         revive(Cache, "register_buffer", _register_buffer)
     if not HAS_LAYERS:

@@ -17,7 +17,7 @@ from kvcompat.legacy.imports import lookup
 from kvcompat.patching import journal
 
 
-def apply() -> None:
+def install() -> None:
     # On the class, since transformers replaces its root module when some of its parts are first imported.
     journal.wrap(_LazyModule, "__getattr__", _asking_last)
     for name in sections().keys() & sys.modules.keys():

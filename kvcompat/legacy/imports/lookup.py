@@ -1,4 +1,4 @@
-"""What a removed name stands for on the installed release."""
+"""What a removed name stands for on the host."""
 
 import ast
 import importlib

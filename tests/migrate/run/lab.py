@@ -1,6 +1,6 @@
 """Run a fixture on tiny seeded models, and record what it gave.
 
-`python tests/migrate/run/lab.py` re-records the fixtures that were written for the installed release.
+`python tests/migrate/run/lab.py` re-records the fixtures that were written for the host.
 """
 
 import json

@@ -1,15 +1,7 @@
 import pytest
 
-from tests.migrate.text.tools import assert_left_alone, assert_reported, assert_rewritten, attention, run
+from tests.support.rewriting import APPEND, assert_left_alone, assert_reported, assert_rewritten, attention, run
 
-APPEND = """
-k, v = self.k_proj(hidden_states), self.v_proj(hidden_states)
-if past_key_value is not None:
-    k = torch.cat([past_key_value[0], k], dim=2)
-    v = torch.cat([past_key_value[1], v], dim=2)
-past_key_value = (k, v) if use_cache else None
-return attend(k, v), None, past_key_value
-"""
 MODERN = """
 k, v = cache.update(self.k_proj(hidden_states), self.v_proj(hidden_states), self.layer_idx)
 return attend(k, v, attention_mask), None

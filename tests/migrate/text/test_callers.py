@@ -1,6 +1,6 @@
 import pytest
 
-from tests.migrate.text.tools import assert_left_alone, assert_reported, assert_rewritten, run
+from tests.support.rewriting import assert_left_alone, assert_reported, assert_rewritten, run
 
 OUTPUT = "import transformers\npast = model(ids).past_key_values\n"
 BUILT = "from transformers import DynamicCache\ncache = DynamicCache()\n"

@@ -8,7 +8,7 @@ import pytest
 from kvcompat.history.releases import NEWEST
 from kvcompat_migrate import files, report, runner, settings
 from kvcompat_migrate.rules import RULES
-from tests.migrate.text.tools import NEW_CALLER, OLD_CALLER, ROOT
+from tests.support.rewriting import NEW_CALLER, OLD_CALLER, ROOT
 
 LEFT = "import transformers\ncache = transformers.SinkCache(8, 2)\n"
 

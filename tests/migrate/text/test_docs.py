@@ -6,7 +6,7 @@ import re
 import pytest
 
 from kvcompat_migrate.rules import RULES
-from tests.migrate.text.tools import ROOT, run
+from tests.support.rewriting import ROOT, run
 
 EXAMPLES = dict(re.findall(r"^## (\S+)\n.*?```diff\n(.*?)```", (ROOT / "docs/rules.md").read_text(), re.S | re.M))
 

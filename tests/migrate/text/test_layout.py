@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvcompat_migrate.syntax import commas
-from tests.migrate.text.tools import FIXTURES, run
+from tests.support.rewriting import FIXTURES, run
 
 
 @pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.stem)

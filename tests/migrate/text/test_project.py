@@ -1,7 +1,6 @@
 """Rewrites whose partner is in another file."""
 
-from tests.migrate.text.test_attention import APPEND
-from tests.migrate.text.tools import attention
+from tests.support.rewriting import APPEND, attention
 
 FORWARD = "\n".join(f"    {line}" for line in attention(APPEND, header="").splitlines()[2:])
 MODULE = f"""from transformers import LlamaConfig

@@ -1,0 +1,1 @@
+from tests.support.bridging import _clean, heavy, hub, installed, shifted  # noqa: F401
