@@ -10,19 +10,17 @@ from hypothesis import strategies as st
 
 import kvcompat
 from kvcompat.dating.register import register
-from kvcompat.history.releases import parse
+from kvcompat.history.releases import NEWEST
 from tests.support import conventions, scenarios
 from tests.support.disguises import disguised
 from tests.support.models import FIXTURES, RELEASE, old_code
 
+pytestmark = pytest.mark.skipif(RELEASE < NEWEST, reason="the newest release translates every convention")
+
 METHODS = {
     **{name: (it.fixture, it.build) for name, it in scenarios.METHODS.items()},
     "after_stock": ("after_stock", scenarios.VARIANTS["after_stock"].build),
-    **{
-        name: (it.fixture, lambda it=it: it.build("llama"))
-        for name, it in conventions.METHODS.items()
-        if parse(it.release) <= RELEASE
-    },
+    **{name: (it.fixture, lambda it=it: it.build("llama")) for name, it in conventions.METHODS.items()},
 }
 seeds = given(seed=st.integers(0, 2**32))
 quick = settings(
@@ -49,7 +47,7 @@ def result(build, load):
         for module in (scenarios, conventions):
             monkeypatch.setattr(module, "old_code", load)
         model = build()
-        return [scenarios.observe(model, it) for it in (scenarios.left_padded, scenarios.attentions)]
+        return [scenarios.observe(model, it) for it in (scenarios.left_padded, scenarios.beams)]
 
 
 @pytest.mark.parametrize("name", METHODS)

@@ -7,12 +7,10 @@ import pytest
 import torch
 
 import kvcompat
-from kvcompat.history.releases import Period
 from tests.support.models import RELEASE, close, generate, padded, tokens
 from tests.support.other_models import OTHERS, other, watched
 
 FAMILIES = [name for name in OTHERS if importlib.util.find_spec(f"transformers.models.{name}")]
-PASSES_CACHE_TO_CHECKPOINTED_LAYERS = Period((4, 38), (4, 53))
 needs_gemma = pytest.mark.skipif(RELEASE < (4, 48), reason="Gemma took tuples, or did not exist")
 
 
@@ -91,12 +89,9 @@ def test_checkpointing_trains_and_refuses_a_prefix_that_the_host_would_drop():
     with torch.enable_grad():
         model(tokens(4), labels=tokens(4)).loss.backward()
         assert model.model.layers[0].mlp.up_proj.weight.grad.any()
-        if RELEASE not in PASSES_CACHE_TO_CHECKPOINTED_LAYERS:
-            with pytest.raises(kvcompat.CompatError, match="did not use the cache"):
-                model(tokens(4)[:, 3:], past_key_values=prefix)
-            return
-        logits = model(tokens(4)[:, 3:], past_key_values=prefix).logits
-    close(logits, model.eval()(tokens(4)).logits[:, 3:])
+        with pytest.raises(kvcompat.CompatError, match="did not use the cache"):
+            model(tokens(4)[:, 3:], past_key_values=prefix)
+    close(model.eval()(tokens(4)[:, 3:], past_key_values=prefix).logits, model(tokens(4)).logits[:, 3:])
 
 
 @needs_gemma
