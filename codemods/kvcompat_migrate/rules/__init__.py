@@ -1,33 +1,28 @@
 """One rule per file. docs/rules.md shows a before and after for each."""
 
-from kvcompat_migrate.rules import (
+from kvcompat_migrate.rules import generate_hooks, model_forward, removed_names, todo, unsaved_buffers
+from kvcompat_migrate.rules.attention import (
     attention_attributes,
     attention_mask,
     attention_signature,
+    cache_position,
+    layer_calls,
+    layer_idx,
+    mask_builders,
+    tuple_cache,
+)
+from kvcompat_migrate.rules.caches import (
     cache_converters,
     cache_crop,
     cache_lengths,
     cache_lists,
-    cache_position,
     cache_reuse,
     cache_subclass,
-    generate_hooks,
-    layer_calls,
-    layer_idx,
-    mask_builders,
-    model_forward,
-    removed_names,
-    rope_settings,
-    rotary_apply,
-    rotary_calls,
-    rotary_classes,
     sink_cache,
-    todo,
-    tuple_cache,
     tuple_passing,
     tuple_reads,
-    unsaved_buffers,
 )
+from kvcompat_migrate.rules.rotary import rope_settings, rotary_apply, rotary_calls, rotary_classes
 
 # The order matters: lines added at the top of a forward appear in it, rotary-apply reads what the two rules before it
 # decided, and layer-idx must know which classes are left to a person.

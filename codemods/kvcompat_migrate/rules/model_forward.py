@@ -6,7 +6,7 @@ from kvcompat import history
 from kvcompat_migrate.analysis import relevance
 from kvcompat_migrate.analysis.project import Definition
 from kvcompat_migrate.plan import Plan, Rule
-from kvcompat_migrate.rules.attention_signature import other_keyword_line
+from kvcompat_migrate.rules.attention.attention_signature import other_keyword_line
 from kvcompat_migrate.syntax import match
 from kvcompat_migrate.syntax.tree import Scope
 

@@ -6,7 +6,7 @@ from kvcompat_migrate.analysis import caches, relevance
 from kvcompat_migrate.analysis.caches import Flow, Form
 from kvcompat_migrate.analysis.pairs import SEQUENCE_CALLS
 from kvcompat_migrate.plan import Plan, Rule
-from kvcompat_migrate.rules import tuple_reads
+from kvcompat_migrate.rules.caches import tuple_reads
 from kvcompat_migrate.syntax import match
 
 _SEQUENCES = (ast.List, ast.Tuple, ast.ListComp)

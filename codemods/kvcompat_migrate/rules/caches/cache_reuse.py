@@ -7,7 +7,7 @@ from kvcompat_migrate.analysis import caches, containers, relevance
 from kvcompat_migrate.analysis.caches import Flow, Form, Variable
 from kvcompat_migrate.analysis.liveness import later_reads
 from kvcompat_migrate.plan import Plan, Rule
-from kvcompat_migrate.rules import tuple_passing, tuple_reads
+from kvcompat_migrate.rules.caches import tuple_passing, tuple_reads
 from kvcompat_migrate.syntax import match
 
 _HARMLESS_CALLS = ("len", "type", "isinstance", "hasattr")

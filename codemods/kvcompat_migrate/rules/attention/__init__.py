@@ -1,0 +1,1 @@
+"""Rules for attention, its layer and its masks."""

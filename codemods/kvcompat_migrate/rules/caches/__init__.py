@@ -1,0 +1,1 @@
+"""Rules for code that reads, changes or passes a cache."""

@@ -1,0 +1,1 @@
+"""Rules for rotary embeddings and their settings."""
