@@ -23,7 +23,7 @@ def test_each_rule_does_what_its_example_shows(rule):
 
 
 def test_every_rule_file_is_registered():
-    files = {path.stem for path in (ROOT / "codemods/kvcompat_migrate/rules").glob("[a-z]*.py")}
+    files = {path.stem for path in (ROOT / "codemods/kvcompat_migrate/rules").rglob("[a-z]*.py")}
     assert files == {rule.name.replace("-", "_") for rule in RULES}
 
 
