@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -102,11 +103,11 @@ def _skipped_in_takeover(original: Callable[..., Any]) -> Callable[..., Any]:
     return build
 
 
-def _for_old_callers(original: Callable[..., Any]) -> Callable[..., Any]:
+def _for_old_callers(is_in_use: bool, original: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(original)
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if run := _taken_over():
+        if is_in_use and (run := _taken_over()):
             return run.mask
         if not is_compiling() and module_caller():
             try:
@@ -152,7 +153,7 @@ def install(modeling: Any, decoder_class: type, in_use: list[tuple[Any, str]]) -
     if not hasattr(decoder_class, _METHOD):
         revive(decoder_class, _METHOD, update_causal_mask)
     elif not users_method(decoder_class, _METHOD):
-        journal.wrap(decoder_class, _METHOD, _for_old_callers)
+        journal.wrap(decoder_class, _METHOD, partial(_for_old_callers, (decoder_class, _METHOD) in in_use))
     for owner, name in in_use:
         builder = getattr(owner, name)
         if users_function(builder) or journal.is_wrapper(builder):

@@ -103,8 +103,8 @@ def test_attention_that_leaves_its_cache_unwritten(installed):
         return hidden_states, None
 
     model = attach(forward)
-    if RELEASE == (4, 48):  # it is in step with this release, so install() alone leaves the model alone
-        kvcompat.patch(model)
+    if RELEASE == (4, 48):  # it is in step with this release, so a current caller gets what the host gives
+        kvcompat.patch(model, written_for="4.47")
     with pytest.raises(CompatError, match="did not write"):
         model(tokens(3))
 
