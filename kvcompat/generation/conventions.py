@@ -161,6 +161,13 @@ class Conventions:
         return not self._supports_cache_class or self.prepare_words.isdisjoint(_CACHE_WORDS)
 
     @property
+    def needs_cache_without_layers(self) -> bool:
+        """The host's has a length while it is empty. One with no layers yet means the same to code of any date."""
+        is_plain = not (self.model.config.is_encoder_decoder or host.has_recurrent_state(self.model))
+        date = date_of_function(self.prepare, self.patched)
+        return self.forward is not None and is_plain and date.straddles(history.PREFILLED_LAYERS)
+
+    @property
     def _supports_cache_class(self) -> bool:
         """Before every model was given a Cache, only one whose class or stock base said so was."""
         date, cls = date_of_function(self.prepare, self.patched), type(self.model)

@@ -12,6 +12,7 @@ import kvcompat
 from kvcompat import CompatError
 from tests.support.conversations import joined, last, turn, watched
 from tests.support.models import RELEASE, close, generate, recompute, tiny, tokens
+from tests.support.other_models import other
 
 needs_relative_crop = pytest.mark.skipif(RELEASE < (5, 14), reason="crop(0) has its old meaning for everyone")
 CROP = "def left_after_zero(cache):\n    cache.crop(0)\n    return cache.get_seq_length()\n"
@@ -111,3 +112,24 @@ def test_from_legacy_cache_copies(installed):
     transformers.DynamicCache.from_legacy_cache(cache).crop(2)
     ids = joined(tokens(5), tokens(1, 1))
     close(tiny()(ids[:, 5:], past_key_values=cache).logits, tiny()(ids).logits[:, 5:])
+
+
+@pytest.mark.skipif(RELEASE < (5, 0), reason="the range includes the host")
+def test_a_hook_that_may_be_from_either_side_of_a_change_gets_a_cache_that_suits_both(package, installed):
+    code = """
+import transformers
+
+class Asking(transformers.GemmaForCausalLM):
+    def prepare_inputs_for_generation(self, input_ids, past_key_values=None, cache_position=None, **kwargs):
+        self.was_filled.append(bool(past_key_values) and past_key_values.get_seq_length() > 0)
+        return {"input_ids": input_ids[:, cache_position], "past_key_values": past_key_values}
+
+    def forward(self, input_ids, past_key_values=None, attention_mask=None, **kwargs):
+        return super().forward(input_ids, past_key_values=past_key_values)
+"""
+    stock = other("gemma")
+    model = package("asking", code, ">=4.44,<5").Asking(stock.config).eval()
+    model.load_state_dict(stock.state_dict())
+    model.was_filled = []
+    assert generate(model, tokens(5), 3).equal(recompute(stock, tokens(5), 3))
+    assert model.was_filled == [False, True, True]

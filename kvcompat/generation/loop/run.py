@@ -57,7 +57,9 @@ class Generation:
         """Whether the cache that the host would make by default is not wanted."""
         if self.request.setting("cache_implementation") not in (None, "dynamic"):
             return False
-        return self.cache is not None or self.conventions.family is not None or self.conventions.starts_with_none
+        conventions = self.conventions
+        is_particular = conventions.starts_with_none or conventions.needs_cache_without_layers
+        return self.cache is not None or conventions.family is not None or is_particular
 
     def _begin(self, hook: Model, sequences: torch.Tensor, kwargs: Inputs) -> None:
         request, conventions, turn = self.request, self.conventions, self.turn
