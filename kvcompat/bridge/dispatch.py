@@ -91,20 +91,20 @@ def translate(host: HostForward, decoder: Any, arguments: dict[str, Any], found:
 
 
 def _with_cache(call: DecoderCall, found: Survey, given: Any) -> tuple[DecoderResult, Settle]:
-    callers = take_for_update(call, found, given)
-    is_needed = call.use_cache or callers.is_opaque or callers.start.seen
+    callers_cache = take_for_update(call, found, given)
+    is_needed = call.use_cache or callers_cache.is_opaque or callers_cache.start.seen
     return cache_attention.run(
-        call, found, callers.working() if is_needed else None, callers.start.seen
-    ), callers.settle
+        call, found, callers_cache.working() if is_needed else None, callers_cache.start.seen
+    ), callers_cache.settle
 
 
 def _with_pairs(call: DecoderCall, found: Survey, given: Any) -> tuple[DecoderResult, Settle]:
-    callers = take(call, found, given)
-    return _run(call, found, callers.start), callers.settle
+    callers_cache = take(call, found, given)
+    return _run(call, found, callers_cache.start), callers_cache.settle
 
 
 def _run(call: DecoderCall, found: Survey, cache: PairCache) -> DecoderResult:
-    # Up to 4.34 nothing can be put between the model and torch's checkpointing, but those releases takes tuples.
+    # Up to 4.34 nothing can be put between the model and torch's checkpointing, but those releases take tuples.
     is_reachable = capabilities.has_checkpoint_function or not call.checkpoints
     if found.is_legacy:
         if not is_reachable:

@@ -22,14 +22,19 @@ def wrap(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
 
     def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         decoder = family.decoder_of(self)
-        if family.drops_head_mask and kwargs.get("head_mask") is not None and _is_bridged(decoder):
+        if family.drops_head_mask and kwargs.get("head_mask") is not None and state.is_bridged_for_caller(decoder):
             raise CompatError(
                 f"{type(self).__name__} of transformers {VERSION} drops head_mask. Pass it to the inner model."
             )
         args, kwargs = positional.updated(family, family.head_order, parameters, self, decoder, args, kwargs)
         if "num_logits_to_keep" in kwargs and "logits_to_keep" in parameters:
             kwargs["logits_to_keep"] = kwargs.pop("num_logits_to_keep") or 0
-        if keyword and keyword not in kwargs and (cache := given_cache(kwargs)) is not None and _is_bridged(decoder):
+        if (
+            keyword
+            and keyword not in kwargs
+            and (cache := given_cache(kwargs)) is not None
+            and state.is_bridged_for_caller(decoder)
+        ):
             kwargs = {**without_cache(kwargs), keyword: cache}  # the host only tolerates the old name for a while
         outputs = original(self, *args, **kwargs)
         is_float = isinstance(outputs, dict) and getattr(outputs.get("logits"), "dtype", None) is torch.float32
@@ -40,11 +45,6 @@ def wrap(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
         return run(self, *args, **kwargs) if is_compiling() else state.by_keyword(run, self, *args, **kwargs)
 
     return forward
-
-
-@constant_when_compiled
-def _is_bridged(decoder: Any) -> bool:
-    return state.bridged(decoder) is not None or state.is_bridged(decoder, state.date_for(decoder))
 
 
 @constant_when_compiled

@@ -44,9 +44,9 @@ def ownership_of(family: Family, found: Survey) -> Ownership | None:
 def take(call: DecoderCall, found: Survey, given: Any, is_opaque: bool = False) -> CallersCache:
     """The cache that a decoder was given."""
     change, insists = call.family.milestones.returns_cache, found.caller is CURRENT
-    callers = CallersCache(given, ownership_of(call.family, found), change, call.fits, insists, is_opaque)
-    check_depth(len(callers.start), len(found.attentions))
-    return callers
+    callers_cache = CallersCache(given, ownership_of(call.family, found), change, call.fits, insists, is_opaque)
+    check_depth(len(callers_cache.start), len(found.attentions))
+    return callers_cache
 
 
 def take_for_update(call: DecoderCall, found: Survey, given: Any) -> CallersCache:

@@ -8,6 +8,7 @@ from weakref import WeakSet
 from kvcompat.dating.callers import as_current, caller_date, module_caller
 from kvcompat.dating.dates import Date
 from kvcompat.history.releases import Release
+from kvcompat.host.compiler import constant_when_compiled
 from kvcompat.patching import process
 
 _ATTRIBUTE = "_kvcompat"
@@ -68,3 +69,9 @@ def by_keyword(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 def is_bridged(model: Any, date: Date) -> bool:
     """Whether a caller of that date has asked for more than the host gives, or needs it."""
     return date.is_old or date.is_stated or process.patches_all or _ATTRIBUTE in vars(model)
+
+
+@constant_when_compiled
+def is_bridged_for_caller(model: Any) -> bool:
+    """The same for the present caller, whose date is not looked up if the model itself settles it."""
+    return _ATTRIBUTE in vars(model) or is_bridged(model, date_for(model))

@@ -92,7 +92,7 @@ class Dater:
         if finding := failing_import(imported, Lifetime(release, release)):
             return finding
         if self.unit.distribution:  # whose version tests will see the host, and take their later branches
-            finding = None if self.package.end else imported.newest(Reach.GUARDED)
+            finding = None if self.package.end else imported.latest
         else:
             is_sure = self.unit.name in self.known.speakers or self.own.oldest(Reach.CONDITIONAL)
             finding = self.own.newest(Reach.IMPORTED if is_sure else Reach.CALLED)
@@ -142,17 +142,17 @@ class Dater:
         saved = self.unit.file and self.known.checkpoints.get(self.unit.file.parent)
         if not saved:
             return None
-        release = max(saved, self.package.knows.first)
+        release = max(saved, self.package.knows)
         if release[0] != saved[0] or release >= self.known.host or release > range_of(*self._findings()).last:
             return None
         source = f"its checkpoint was saved by {spell(saved)}"
-        later = f"; {self.package.newest(Reach.GUARDED)}" if release > saved else ""
+        later = f"; {self.package.latest}" if release > saved else ""
         return self._made(Lifetime(release, release), source + later)
 
     def _findings(self) -> tuple[Clue | None, Clue | None]:
         """Where a package's files disagree, the module speaks for itself."""
         if self.package.end:  # old code that serves several releases is right with the meanings of the last
-            return self.package.newest(Reach.GUARDED), self.package.end
+            return self.package.latest, self.package.end
         end = self.own.oldest(Reach.IMPORTED, imports_only=True)  # after which it cannot even be imported
         if self.unit.distribution:
             return self.own.start if end else self.package.start, end
@@ -162,7 +162,7 @@ class Dater:
     def _by_evidence(self) -> Date:
         start, end = self._findings()
         if self.unit.distribution and end is None:  # its version tests see the host, and take their later branches
-            later = self.package.newest(Reach.GUARDED)
+            later = self.package.latest
             start = later if later and later.use.lifetime.first <= self.known.host else start
         releases, reasons = range_of(start, end), [*filter(None, (start, end))]
         if (pin := self._pin()) and releases.first < pin.releases.first <= releases.last and not pin.is_exact:

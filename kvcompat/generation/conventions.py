@@ -120,12 +120,14 @@ class Conventions:
         return (
             self.keyword != host.CACHE_KEYWORD
             or ("cache_position" in parameters_of(self.forward) and not capabilities.passes_cache_position)
-            or (capabilities.passes_cache_position and self.prepare is None and not self._takes("cache_position"))
+            or (
+                capabilities.passes_cache_position and self.prepare is None and not self.forward_takes("cache_position")
+            )
             or ("num_logits_to_keep" in parameters_of(self.forward) and not capabilities.passes_num_logits)
             or (capabilities.gives_every_model_a_cache and not self.knows_cache_objects)
         )
 
-    def _takes(self, keyword: str) -> bool:
+    def forward_takes(self, keyword: str) -> bool:
         return bool(accepted(self.model.forward, {keyword: None}))
 
     @property

@@ -89,13 +89,13 @@ def _generate(original: Callable[..., Any], request: Request, conventions: Conve
         raise CompatError("generate was given both a cache and cache_implementation. Leave out one of the two.")
     if is_drafting and not is_hosts:
         speculation.refuse_irreversible(request)
-    callers = ownership.take(request, conventions)
+    callers_cache = ownership.take(request, conventions)
     cache = (
         copied(given)
-        if callers is None
-        else callers.start.for_host()
-        if callers.start.is_hosts
-        else callers.start.working_copy()
+        if callers_cache is None
+        else callers_cache.start.for_host()
+        if callers_cache.start.is_hosts
+        else callers_cache.start.working_copy()
     )
     logged = read_log(cache)
     # A hook for the host may have filled the cache with more than the input, as prompt tuning does.
@@ -112,7 +112,7 @@ def _generate(original: Callable[..., Any], request: Request, conventions: Conve
     else:
         outputs, final = _run(original, request, conventions, cache, begun, logged)
     if final is not None:
-        final = ownership.settled(callers, given, final)
+        final = ownership.settled(callers_cache, given, final)
         recording.note_date(request.model, final)
         if isinstance(outputs, Mapping):
             outputs[host.CACHE_KEYWORD] = final  # type: ignore[index]

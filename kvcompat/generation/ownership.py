@@ -12,7 +12,7 @@ from kvcompat.dating.dates import CURRENT
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.request import Request
 from kvcompat.generation.resume.matching import agree, rows_of
-from kvcompat.history.families import RETURNS_CACHE
+from kvcompat.history.families import first_returning_cache
 from kvcompat.history.releases import OLDEST
 from kvcompat.host.cache import is_plain, only_grows
 
@@ -48,20 +48,20 @@ def take(request: Request, conventions: Conventions) -> CallersCache | None:
         return is_continued(cache) and not is_outgrown
 
     caller = conventions.caller
-    change = family.milestones.returns_cache if family else RETURNS_CACHE.get(request.model.config.model_type, OLDEST)
+    change = family.milestones.returns_cache if family else first_returning_cache(request.model.config.model_type)
     ownership = ownership_of(family, conventions.found) if family else ownership_for(caller, change)
-    callers = CallersCache(given, ownership, change, fits, insists=caller is CURRENT)
-    if family and not callers.start.is_hosts:
-        check_depth(len(callers.start), len(family.layers(decoder)))
-    return callers
+    callers_cache = CallersCache(given, ownership, change, fits, insists=caller is CURRENT)
+    if family and not callers_cache.start.is_hosts:
+        check_depth(len(callers_cache.start), len(family.layers(decoder)))
+    return callers_cache
 
 
-def settled(callers: CallersCache | None, given: Any, final: Any) -> Any:
+def settled(callers_cache: CallersCache | None, given: Any, final: Any) -> Any:
     """What the caller gets back."""
     if is_object(given) and final is not given and is_plain(given):  # a model that takes tuples was handed an object
-        callers = CallersCache(given, None, OLDEST, bool)
+        callers_cache = CallersCache(given, None, OLDEST, bool)
     is_hosts = only_grows(final) and not is_object(given)
-    if callers is None or (is_object(final) and not (is_plain(final) or is_hosts)):
+    if callers_cache is None or (is_object(final) and not (is_plain(final) or is_hosts)):
         return final
     log = read_log(final)
     pairs = (
@@ -71,6 +71,6 @@ def settled(callers: CallersCache | None, given: Any, final: Any) -> Any:
         if is_hosts
         else PairCache(slots_of(final))
     )
-    result = callers.settle(pairs)
+    result = callers_cache.settle(pairs)
     write_log(result, log)
     return result

@@ -159,8 +159,14 @@ _RETURNS_CACHE = {
         "speech_to_text speecht5 time_series_transformer trocr xglm xlm_roberta xlm_roberta_xl xmod"
     ),
 }
-#: The first release in which each family returns a Cache when it was given none.
-RETURNS_CACHE: dict[str, Release] = {name: first for first, names in _RETURNS_CACHE.items() for name in names.split()}
+_FIRST_WITH_CACHE = {name: first for first, names in _RETURNS_CACHE.items() for name in names.split()}
+
+
+def first_returning_cache(family: str) -> Release:
+    """The first release in which a family outside the bridge returns a Cache when it was given none."""
+    return _FIRST_WITH_CACHE.get(family, OLDEST)
+
+
 #: For a family whose cache had its heads folded into the batch, the first release in which it does not.
 UNFOLDED: dict[str, Release] = {"bloom": history.BLOOM_UNFOLDED}
 

@@ -11,8 +11,8 @@ from torch import nn
 from kvcompat.dating.functions import names_in
 from kvcompat.dating.origin import descendants
 from kvcompat.errors import CompatError
-from kvcompat.history.families import BRIDGED, RETURNS_CACHE, Windows
-from kvcompat.history.releases import NEVER, OLDEST
+from kvcompat.history.families import BRIDGED, Windows, first_returning_cache
+from kvcompat.history.releases import NEVER
 from kvcompat.host.rope import takes_seq_len
 from kvcompat.host.version import VERSION, checkpoints_itself, has
 
@@ -104,4 +104,4 @@ def structure_of(module: Any) -> Structure | None:
 
 def returns_cache(family: str) -> bool:
     """Whether a stock family outside the bridge returns a Cache when it is given none."""
-    return has(RETURNS_CACHE.get(family, OLDEST))
+    return has(first_returning_cache(family))

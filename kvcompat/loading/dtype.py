@@ -17,14 +17,17 @@ from kvcompat.patching import assigned
 _is_building = ContextVar("is_building", default=False)
 
 
-def build(make: Callable[..., Any], kwargs: dict[str, Any], changed_in: Release | None) -> Any:
-    """`changed_in` is the release since which `make` keeps the saved dtype, or None if the host's does not."""
+def build(make: Callable[..., Any], kwargs: dict[str, Any], changed_in: Release) -> Any:
+    """`changed_in` is the release since which `make` keeps the saved dtype, or NEVER if the host's does not."""
     is_named = any(kwargs.get(name) is not None for name in ("dtype", "torch_dtype", "quantization_config"))
-    date, change = CURRENT if is_named or _is_building.get() or not changed_in else caller_date(), changed_in or NEVER
-    if date.is_before(change):
+    date = CURRENT if is_named or _is_building.get() or changed_in == NEVER else caller_date()
+    if date.is_before(changed_in):
         kwargs[DTYPE_KEYWORD] = torch.get_default_dtype()
     with assigned(_is_building, True):
         built = make(**kwargs)
-    if date.straddles(change) and (built[0] if isinstance(built, tuple) else built).dtype != torch.get_default_dtype():
-        raise date.doubt(change, "the dtype of a model that is built with none named")
+    if (
+        date.straddles(changed_in)
+        and (built[0] if isinstance(built, tuple) else built).dtype != torch.get_default_dtype()
+    ):
+        raise date.doubt(changed_in, "the dtype of a model that is built with none named")
     return built

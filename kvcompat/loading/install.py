@@ -8,7 +8,7 @@ from transformers.models.auto import modeling_auto
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
 from kvcompat import history
-from kvcompat.history.releases import Release
+from kvcompat.history.releases import NEVER, Release
 from kvcompat.host.version import has
 from kvcompat.legacy import inheritance
 from kvcompat.loading import (
@@ -25,7 +25,7 @@ from kvcompat.loading import (
 )
 from kvcompat.patching import journal
 
-_LOADS_SAVED_DTYPE = history.LOADS_SAVED_DTYPE if has(history.LOADS_SAVED_DTYPE) else None
+_LOADS_SAVED_DTYPE = history.LOADS_SAVED_DTYPE if has(history.LOADS_SAVED_DTYPE) else NEVER
 
 
 def install() -> None:
@@ -61,7 +61,7 @@ def _loader(original: Any) -> Any:
     return from_pretrained
 
 
-def _auto_builder(changed_in: Release | None, original: Any) -> Any:
+def _auto_builder(changed_in: Release, original: Any) -> Any:
     def build(cls: type, *args: Any, **kwargs: Any) -> Any:
         return dtype.build(partial(original, cls, *args), kwargs, changed_in)
 

@@ -41,18 +41,18 @@ def is_for(decoder: Any, cache: Any) -> bool:
     """A subclass of the host's SinkCache that has its own `update` is left to the host, where that runs."""
     if isinstance(cache, BoundedCache):
         return True
-    return isinstance(cache, HOST_SINK_CACHES) and _is_bridged(decoder) and not users_method(cache, "update")
-
-
-def _is_bridged(decoder: Any) -> bool:
-    return state.is_bridged(decoder, state.date_for(decoder))
+    return (
+        isinstance(cache, HOST_SINK_CACHES)
+        and state.is_bridged_for_caller(decoder)
+        and not users_method(cache, "update")
+    )
 
 
 def claim(decoder: Any, cache: Any) -> bool:
     """`is_for`, which also turns the host's own SinkCache into kvcompat's, in place."""
     if not is_for(decoder, cache):
         return False
-    if isinstance(cache, H2OCache) and not _is_bridged(decoder):
+    if isinstance(cache, H2OCache) and not state.is_bridged_for_caller(decoder):
         cache.refuse_unpatched()
     if not isinstance(cache, BoundedCache):
         if cache.get_seq_length():

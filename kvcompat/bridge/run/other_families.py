@@ -23,7 +23,7 @@ from kvcompat.dating.dates import CURRENT, Date
 from kvcompat.dating.functions import named, parameter_names
 from kvcompat.dating.origin import users_function, users_methods
 from kvcompat.errors import CompatError
-from kvcompat.history.families import BRIDGED, RETURNS_CACHE, UNFOLDED
+from kvcompat.history.families import BRIDGED, UNFOLDED, first_returning_cache
 from kvcompat.history.releases import OLDEST
 from kvcompat.host import capabilities
 from kvcompat.host.cache import CACHE_KEYWORDS, Cache, find_keyword, given_cache, without_cache
@@ -62,7 +62,7 @@ def _wrap(family: str, module: str, original: Callable[..., Any]) -> Callable[..
             return original(self, *args, **kwargs)
         if not is_native:
             _refuse_old_attention(self, module)
-        caller, change = state.date_for(self), RETURNS_CACHE.get(family, OLDEST)
+        caller, change = state.date_for(self), first_returning_cache(family)
         if not (is_pairs(given) or is_native or (given is None and _returns_pairs(self, family, caller))):
             return original(self, *args, **kwargs)
         arguments, host = without_cache(named(names, args, kwargs)), partial(original, self)
@@ -104,7 +104,7 @@ def _takes_cache(forward: Any) -> bool:
 
 
 def _returns_pairs(model: Any, family: str, caller: Date) -> bool:
-    is_from_pairs = returns_cache(family) and caller.may_be_before(RETURNS_CACHE.get(family, OLDEST))
+    is_from_pairs = returns_cache(family) and caller.may_be_before(first_returning_cache(family))
     return state.is_bridged(model, caller) and (is_from_pairs or _expects_folded(family, caller))
 
 
@@ -122,11 +122,11 @@ def _run(
     is_folded = family in UNFOLDED and (other_layouts.is_folded(slots) if slots else wants_folded)
     if is_folded:
         given = other_layouts.unfold(slots, model.config.n_head)
-    change = RETURNS_CACHE.get(family, OLDEST)
-    callers = CallersCache(
+    change = first_returning_cache(family)
+    callers_cache = CallersCache(
         given, ownership_for(caller, change), change, partial(fits, arguments), insists=caller is CURRENT
     )
-    slots = callers.start.slots
+    slots = callers_cache.start.slots
 
     use_cache = option(model, arguments, "use_cache", False)
     if not (slots or use_cache):
@@ -142,7 +142,7 @@ def _run(
     if slots or is_kept:
         _check_growth(model, slots, after)
     if use_cache and is_kept:
-        result = other_layouts.fold(after) if is_folded else callers.settle(PairCache(after, 0))
+        result = other_layouts.fold(after) if is_folded else callers_cache.settle(PairCache(after, 0))
     outputs = rebuilt(outputs, **{keyword: result})
     return as_asked(model, arguments, outputs)
 

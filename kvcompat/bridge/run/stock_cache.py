@@ -30,16 +30,18 @@ def run(
     change: Release,
 ) -> Any:
     own = None if given is None else halves(given)[0]
-    callers = CallersCache(own, ownership, change, lambda cache: fits(arguments, cache), insists=caller is CURRENT)
+    callers_cache = CallersCache(
+        own, ownership, change, lambda cache: fits(arguments, cache), insists=caller is CURRENT
+    )
     if own is not None:
-        working = _with_own_half(given, callers.start.for_host())
+        working = _with_own_half(given, callers_cache.start.for_host())
     else:  # the one that the model would make drops what leaves a sliding window
         keeps_all = caller.is_old and caller.may_be_before(history.PREFILLED_LAYERS) and arguments.get("use_cache")
         working = DynamicCache() if keeps_all else None
     outputs = forward(**without_cache(arguments), **{keyword: working})
     for place, returned in outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs):
         if isinstance(returned, Cache) and only_grows(halves(returned)[0]):
-            settled = callers.settle(PairCache.adopt(halves(returned)[0]))
+            settled = callers_cache.settle(PairCache.adopt(halves(returned)[0]))
             settled = given if settled is own else _with_own_half(returned, settled)
             if not isinstance(outputs, Mapping):
                 return (*outputs[:place], settled, *outputs[place + 1 :])

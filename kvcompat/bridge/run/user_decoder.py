@@ -53,9 +53,9 @@ def run(
     order = signatures.order(family, family.decoder_order, convention.release)
     arguments = signatures.spelled(signatures.by_name(order, args, kwargs), "past_key_values")
     call = DecoderCall(host, decoder, arguments)
-    callers = take_for_update(call, found, given_cache(arguments))
-    seen = callers.start.seen
-    given = {**without_cache(arguments), PAST: _in_form(call, convention, callers)}
+    callers_cache = take_for_update(call, found, given_cache(arguments))
+    seen = callers_cache.start.seen
+    given = {**without_cache(arguments), PAST: _in_form(call, convention, callers_cache)}
     if "return_dict" in convention.parameters:
         given["return_dict"] = True
     if call.cache_position is None and (counted := call.columns_by_mask()) is not None:
@@ -68,21 +68,21 @@ def run(
     if not isinstance(outputs, ModelOutput):
         return outputs
     returned = given_cache(outputs)
-    if returned and not callers.is_opaque and (is_pairs(returned) or is_plain(returned)):
+    if returned and not callers_cache.is_opaque and (is_pairs(returned) or is_plain(returned)):
         slots = slots_of(returned)
         check_depth(len(slots), len(found.attentions))
-        outputs[find_keyword(outputs.keys())] = callers.settle(call.grown(slots, seen))
+        outputs[find_keyword(outputs.keys())] = callers_cache.settle(call.grown(slots, seen))
     return as_asked(decoder, arguments, outputs)
 
 
-def _in_form(call: DecoderCall, convention: Convention, callers: CallersCache) -> Any:
+def _in_form(call: DecoderCall, convention: Convention, callers_cache: CallersCache) -> Any:
     """Up to the release that stopped converting them, a forward got tuples where its caller had no Cache in mind."""
     first = call.family.milestones
-    if callers.is_opaque:
+    if callers_cache.is_opaque:
         if not signatures.takes_cache(call.family, convention.release):
-            slots_of(callers.given)  # refuses it
-        return callers.given
-    is_value = callers.ownership is Ownership.VALUE or not isinstance(callers.given, Cache)
+            slots_of(callers_cache.given)  # refuses it
+        return callers_cache.given
+    is_value = callers_cache.ownership is Ownership.VALUE or not isinstance(callers_cache.given, Cache)
     if convention.release < first.takes_cache or (convention.release < first.returns_cache and is_value):
-        return tuple(callers.start.slots) or None
-    return None if callers.given is None else callers.working()
+        return tuple(callers_cache.start.slots) or None
+    return None if callers_cache.given is None else callers_cache.working()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kvcompat.dating.dates import spell_range
 from kvcompat.dating.evidence.sources import SourceFile
 from kvcompat.dating.evidence.uses import Reach, Use
-from kvcompat.history.releases import ALWAYS, NEVER, OLDEST, Lifetime
+from kvcompat.history.releases import ALWAYS, NEVER, OLDEST, Lifetime, Release
 
 
 class Clue(NamedTuple):
@@ -58,14 +58,19 @@ class Evidence:
         return self._extreme(lambda it: it.last, lambda use: use.reach >= least and use.is_import >= imports_only)
 
     @cached_property
-    def knows(self) -> Lifetime:
-        """From the latest release that the code shows any knowledge of, even behind a guard."""
-        return Lifetime(finding.use.lifetime.first if (finding := self.newest(Reach.GUARDED)) else OLDEST)
+    def latest(self) -> Clue | None:
+        """The newest use, even behind a guard."""
+        return self.newest(Reach.GUARDED)
+
+    @property
+    def knows(self) -> Release:
+        """The latest release that the code shows any knowledge of."""
+        return self.latest.use.lifetime.first if self.latest else OLDEST
 
     @cached_property
     def end(self) -> Clue | None:
         """What ends its range. In code that knows of a later release, such a use is a fallback, or is never run."""
-        known, is_run = self.knows.first, lambda use: use.reach >= Reach.CONDITIONAL
+        known, is_run = self.knows, lambda use: use.reach >= Reach.CONDITIONAL
         finding = self._extreme(lambda it: it.last if it.last >= known else NEVER, is_run)
         return (
             None

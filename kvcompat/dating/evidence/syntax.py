@@ -178,8 +178,8 @@ class _TreeReader:
             is_data = isinstance(test.ops[0], ast.Is | ast.IsNot) and not self._path(test.left)
             return not is_data and self._is_flag(test.left)
         if isinstance(test, ast.Call):
-            is_users_class = isinstance(test.func, ast.Name) and not hasattr(builtins, test.func.id)
-            return (is_users_class or bool(self._path(test.func))) and self._is_flag(test.func)
+            is_users_function = isinstance(test.func, ast.Name) and not hasattr(builtins, test.func.id)
+            return (is_users_function or bool(self._path(test.func))) and self._is_flag(test.func)
         path = self._path(test)
         is_imported = bool(path) and not path.startswith(("torch.", "numpy."))
         return is_imported or (self.sets_flags and isinstance(test, ast.Name | ast.Attribute))

@@ -26,18 +26,14 @@ wanted_columns: ContextVar[range | None] = ContextVar("wanted_columns", default=
 class Preparation:
     def __init__(self, conventions: Conventions, hook: Callable[..., Any]) -> None:
         self.conventions, self.hook = conventions, hook
-        self.is_users_class, self.is_old = (
+        self.is_users_hook, self.is_old = (
             conventions.prepare is not None,
             conventions.prepare_convention < host.CONVENTION,
         )
         self.keyword = "past_key_values" if self.is_old else host.CACHE_KEYWORD
         #: What a stock hook passes on, and an old forward does not take.
         self.unwanted = {*_FOR_THE_HOOK_ONLY, *(set(LOGIT_COUNTS) - conventions.parameters)}
-        if (
-            conventions.forward
-            and not self.is_users_class
-            and not accepted(conventions.model.forward, {"position_ids": None})
-        ):
+        if conventions.forward and not self.is_users_hook and not conventions.forward_takes("position_ids"):
             self.unwanted.add("position_ids")
         self.reads_cache_position = "cache_position" in conventions.prepare_words
 
@@ -48,10 +44,10 @@ class Preparation:
         """
         # Stock hooks trim the mask to what a bounded cache can hold, and tuple ones index an empty cache.
         is_hidden = isinstance(cache, BoundedCache) or (type(cache) is DynamicCache and not columns.start)
-        if self.is_users_class or not is_hidden:
+        if self.is_users_hook or not is_hidden:
             inputs = self._call(ids, kwargs, cache, columns)
             has_restarted = cache is not None and given_cache(inputs) is None
-            if not columns.start or has_restarted or (self.is_users_class and is_ordinary):
+            if not columns.start or has_restarted or (self.is_users_hook and is_ordinary):
                 return inputs
             lost_embeddings = kwargs.get("inputs_embeds") is not None and ids.shape[1] < len(columns)
             if tokens_of(inputs).shape[1] >= len(columns) and not lost_embeddings:
@@ -75,6 +71,6 @@ class Preparation:
         if host.CONVENTION >= GenerateConvention.NEXT_LENGTH:
             kwargs["next_sequence_length"] = len(columns) if columns.start else None
         with assigned(wanted_columns, columns if self.is_old else None):
-            inputs = self.hook(ids, **(accepted(self.hook, kwargs) if self.is_users_class else kwargs))
+            inputs = self.hook(ids, **(accepted(self.hook, kwargs) if self.is_users_hook else kwargs))
         renamed = {self.conventions.keyword: given_cache(inputs)} if find_keyword(inputs) else {}
         return {name: value for name, value in without_cache(inputs).items() if name not in self.unwanted} | renamed

@@ -30,7 +30,7 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(self, *args, **kwargs)
         run = current_run.get()
         step = run.next_call if run is not None and run.model is self and not args else None
-        if step is None and (is_paused.get() or not _is_bridged(self)):
+        if step is None and (is_paused.get() or not state.is_bridged_for_caller(self)):
             return original(self, *args, **kwargs)
         token = is_paused.set(True)  # `assigned` would show in the benchmark
         try:
@@ -42,10 +42,6 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
             is_paused.reset(token)
 
     return _call_impl
-
-
-def _is_bridged(model: Any) -> bool:
-    return state.bridged(model) is not None or state.is_bridged(model, state.date_for(model))
 
 
 def note_date(model: Any, cache: Any) -> None:
