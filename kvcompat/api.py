@@ -21,6 +21,7 @@ from kvcompat.generation import install as generation_changes
 from kvcompat.host.version import RELEASE, check_supported
 from kvcompat.legacy import inheritance
 from kvcompat.legacy import install as legacy_changes
+from kvcompat.legacy.flash_attn import install as flash_attn_changes
 from kvcompat.legacy.imports import install as imports_changes
 from kvcompat.loading import install as loading_changes
 from kvcompat.loading.authorship import models_in
@@ -48,11 +49,13 @@ class Installation:
             uninstall()
 
 
-def install(written_for: WrittenFor = None) -> Installation:
+def install(written_for: WrittenFor = None, *, emulate_flash_attn: bool = False) -> Installation:
     """Bring back transformers' old names and signatures. Call it before importing old code.
 
     Each module then gets the meanings of the release that it was written for. `written_for` names that release, as
     "4.33", or those of several packages, as {"llava": "4.37"}. A later call adds to what an earlier one said.
+
+    With `emulate_flash_attn`, `import flash_attn` gives a stand-in in plain torch, until `uninstall`.
     """
     with _lock:
         known = register.circumstances if process.is_installed else Circumstances(RELEASE)
@@ -62,6 +65,8 @@ def install(written_for: WrittenFor = None) -> Installation:
         check_supported()
         installation = Installation()
         _apply(known)
+        if emulate_flash_attn:
+            flash_attn_changes.install()
     return installation
 
 
@@ -71,6 +76,7 @@ def _apply(circumstances: Circumstances) -> None:
             register.reset(circumstances)
         if not process.is_installed:
             try:
+                imports_changes.watch()
                 for changes in (legacy_changes, bridge_changes, generation_changes, loading_changes, imports_changes):
                     changes.install()
             except BaseException:

@@ -42,6 +42,10 @@ class Journal:
 
         self.on_undo(undo)
 
+    def set_item(self, mapping: dict[str, Any], key: str, value: Any) -> None:
+        previous, mapping[key] = mapping.get(key, _ABSENT), value
+        self.on_undo(lambda: mapping.__delitem__(key) if previous is _ABSENT else mapping.__setitem__(key, previous))
+
     def _unlist(self, owner: Any, name: str) -> None:
         """Code that reads all that `dir` lists of an object must not meet names that answer only some callers."""
         if owner not in self._new_names:

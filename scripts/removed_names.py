@@ -16,16 +16,17 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from kvcompat.history.names import PATH
-from kvcompat.history.releases import LAST_MINOR, NEWEST, OLDEST, Release, spell
+from wheels import releases, wheel
 
-FAMILIES = (
-    "auto|bart|bert|blip|blip_2|bloom|clip|codegen|cohere|falcon|gemma|gemma2|gemma3|gpt2|gpt_bigcode|gpt_neo|gpt_neox|"
-    "gptj|llama|llava|llava_next|mbart|mistral|mixtral|mpt|olmo|opt|phi|phi3|qwen2|qwen2_5_vl|qwen2_moe|qwen2_vl|qwen3|"
-    "qwen3_moe|roberta|siglip|stablelm|starcoder2|t5|vit|whisper|xlm_roberta"
-)
+from kvcompat.history import families
+from kvcompat.history.names import PATH
+from kvcompat.history.releases import spell
+
+# Every decoder family, and the other models that old code most often builds on.
+OTHERS = "auto bart bert blip blip_2 clip llava llava_next mbart roberta rwkv siglip t5 vit whisper xlm_roberta"
+FAMILIES = "|".join([*families.sections(), *OTHERS.split()])
 TRACKED = re.compile(
-    rf"transformers/((generation/|utils/|integrations/|onnx/)?\w+"
+    rf"transformers/((generation/|utils/|integrations/|onnx/)?\w+|models/deprecated/_archive_maps"
     rf"|models/({FAMILIES})/(__init__|(modeling|configuration|tokenization)_\w+))\.py"
 )
 UNTRACKED = re.compile(r"dummy_|_pb2|testing_utils|convert_(?!slow)|(models|generation)/.*(?<![a-z])(tf|flax)_")
@@ -52,20 +53,6 @@ class Binding(NamedTuple):
 
 
 Modules = dict[str, dict[str, Binding]]
-
-
-def releases() -> list[Release]:
-    return [(4, minor) for minor in range(OLDEST[1], LAST_MINOR[4] + 1)] + [
-        (5, minor) for minor in range(NEWEST[1] + 1)
-    ]
-
-
-def wheel(release: Release, folder: Path) -> Path:
-    pattern = f"transformers-{spell(release)}.*.whl"
-    if not any(folder.glob(pattern)):
-        download = "download", "--quiet", "--no-deps", "--dest", str(folder), f"transformers=={spell(release)}.*"
-        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
-    return next(folder.glob(pattern))
 
 
 def bindings(body: list[ast.stmt], package: list[str], is_package: bool) -> dict[str, Binding]:

@@ -8,11 +8,14 @@ from kvcompat.bridge.calls import arguments, padding, signatures
 from kvcompat.bridge.context import current_step
 from kvcompat.bridge.detect.convention import Convention
 from kvcompat.bridge.families import Family
+from kvcompat.bridge.families.host_attention import extras_among, flattened
 from kvcompat.bridge.links import Link
 from kvcompat.bridge.run.step import LayerCall, Step
 from kvcompat.dating.callers import module_called_by_host
+from kvcompat.dating.functions import named
 from kvcompat.errors import CompatError
 from kvcompat.host.compiler import is_compiling
+from kvcompat.host.version import RELEASE
 from kvcompat.legacy.calls import OldCall, call_in, old_call, takeover
 
 
@@ -35,13 +38,17 @@ class AttentionLink(Link):
         step = current_step.get()
         hidden = args[0] if args else kwargs["hidden_states"]
         if step is not None and self.module in step.calls:
-            return self._in_step(step, hidden, kwargs)
+            return self._in_step(step, hidden, args[1:], kwargs)
         if self.outside is None or module_called_by_host():
             return self.target(*args, **kwargs)
         return call_in(OldCall(self.outside.release, hidden.device, {}), self.target, *args, **kwargs)
 
-    def _in_step(self, step: Step, hidden: torch.Tensor, from_host: dict[str, Any]) -> Any:
+    def _in_step(self, step: Step, hidden: torch.Tensor, others: tuple[Any, ...], from_host: dict[str, Any]) -> Any:
         family, call = step.family, step.next_call(self.module)
+        names = family.host_parameters("attention")[1 : len(others) + 1] if others else []
+        if names and not {*names} <= {*family.special_parameters}:
+            from_host, others, names = named(names, others, from_host), (), []
+        step.from_host[self.module] = from_host
         convention = call.convention
         takes_cache = convention.release >= family.milestones.takes_cache
         try:
@@ -51,23 +58,42 @@ class AttentionLink(Link):
                 context, kwargs = arguments.prepare(step, call, hidden, from_host)
                 if not takes_cache:
                     kwargs = kwargs | {family.past_keyword: family.to_attention(call.past, convention.release)}
-            if family.hidden_by_keyword and (convention.takes_any_keyword or "hidden_states" in convention.parameters):
+            if others:  # such as Bloom's residual, which has always come by position
+                rest = {name: value for name, value in kwargs.items() if name not in names}
+                results = call_in(context, self.target, hidden, *others, **rest)
+            elif family.hidden_by_keyword and (
+                convention.takes_any_keyword or "hidden_states" in convention.parameters
+            ):
                 results = call_in(context, self.target, hidden_states=hidden, **kwargs)
             else:
                 results = call_in(context, self.target, hidden, **kwargs)
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
-            if call.arguments is None and (blame := self._blame(step, call, hidden.shape[1], error, takes_cache)):
+            if (
+                call.arguments is None
+                and not step.follows_host
+                and (blame := self._blame(step, call, hidden.shape[1], error, takes_cache))
+            ):
                 raise blame from error
             raise
+        extras: tuple[Any, ...] = ()
+        if family.extra_results:
+            results = flattened(results)
+            results, extras = results[: -family.extra_results], extras_among(family, results)
         if takes_cache:
             if not isinstance(results, tuple | list):
                 raise CompatError(f"{convention.source} has to return a tuple that starts with its output.")
             output, call.weights = results[0], signatures.weights_among(results) if step.output_attentions else None
+            call.present = (
+                signatures.cache_among(results) if convention.release < family.milestones.no_present else None
+            )
         else:
             output, call.weights, present = _unpack(family, convention, results, step.output_attentions)
             keep_present(step, call, convention, present)
         # The layer is told that there is neither a cache nor weights to pass on; the step collects both.
-        return output, *family.blank_results
+        blanks = family.blank_results
+        if step.follows_host and "present" in family.facts:  # then the host hands its own cache back
+            blanks = (*blanks[:-1], call.past)
+        return family.nested((output, *blanks, *extras), RELEASE)
 
     def _blame(
         self, step: Step, call: LayerCall, queries: int, error: Exception, takes_cache: bool

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from kvcompat.bridge.families import Family
 from kvcompat.caches.pairs import PairCache, Slot, length_of
 from kvcompat.dating.functions import parameter_names
 from kvcompat.host.cache import cache_keyword, without_cache
+from kvcompat.host.modules import twin
 
 
 class HostForward:
@@ -22,6 +24,18 @@ class HostForward:
         self.family, self.function = family, function
         self.parameters = parameter_names(function)
         self.cache_keyword = cache_keyword(function)
+
+    def under(self, settings: dict[str, Any]) -> "HostForward":
+        """The same, as if the decoder's config had these settings."""
+
+        @wraps(self.function)
+        def forward(decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
+            stand_in = twin(decoder, config=twin(decoder.config, **settings))
+            outputs = self.function(stand_in, *args, **kwargs)
+            vars(decoder).update(vars(stand_in), config=decoder.config)
+            return outputs
+
+        return twin(self, function=forward) if settings else self
 
 
 @dataclass

@@ -12,6 +12,9 @@ current_step: ContextVar[Any] = ContextVar("current_step", default=None)
 #: Whether stock layers are being called by their stock model, unless an old call has begun since.
 hosting = ContextVar("hosting", default=False)
 
+#: The `head_mask` that a head was given, and that the host's would not pass on to its decoder.
+head_mask: ContextVar[Any] = ContextVar("head_mask", default=None)
+
 #: Whether kvcompat is running the steps of a `generate`.
 is_generating = ContextVar("is_generating", default=False)
 

@@ -5,15 +5,16 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from kvcompat.bridge import dispatch, links, state
 from kvcompat.bridge.attention import AttentionLink
 from kvcompat.bridge.call import HostForward
-from kvcompat.bridge.calls import padding, positional
-from kvcompat.bridge.context import as_host
-from kvcompat.bridge.detect import untouched
+from kvcompat.bridge.calls import hooks, padding, positional
+from kvcompat.bridge.context import as_host, head_mask
+from kvcompat.bridge.detect import effects, untouched
 from kvcompat.bridge.detect.convention import OLD_CATEGORIES, STOCK, warn_of_other_base
-from kvcompat.bridge.detect.survey import Survey, survey
+from kvcompat.bridge.detect.survey import NO_ATTENTION, Survey, survey
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.run import user_decoder
 from kvcompat.bridge.state import by_keyword
@@ -23,6 +24,9 @@ from kvcompat.dating.functions import named
 from kvcompat.dating.origin import users_function, users_method
 from kvcompat.host.cache import given_cache
 from kvcompat.host.compiler import constant_when_compiled, is_compiling
+from kvcompat.host.modules import kept
+from kvcompat.legacy import scaling
+from kvcompat.ops.masks import positions_from
 from kvcompat.patching import journal, process
 
 
@@ -31,7 +35,7 @@ def install(family: Family) -> None:
     host = HostForward(family, cls.forward)
     if not users_method(cls, "forward"):
         journal.wrap(cls, "forward", lambda original: _forward(host))
-    journal.wrap(cls, "_call_impl", partial(_call, host))
+    journal.set(cls, "_call_impl", _call(host, vars(cls).get("_call_impl", nn.Module._call_impl)))
 
 
 def _forward(host: HostForward) -> Callable[..., Any]:
@@ -45,13 +49,19 @@ def _forward(host: HostForward) -> Callable[..., Any]:
 
     def run(decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
         caller = state.date_for(decoder)
-        args, kwargs = positional.updated(family, family.decoder_order, host.parameters, decoder, decoder, args, kwargs)
+        args, kwargs = positional.updated(family, "decoder", host.parameters, decoder, decoder, args, kwargs)
         arguments, found = named(host.parameters, args, kwargs), look_at(family, decoder, caller)
         if not found.is_translated and (mask := padding.covering_cache(arguments)) is not None:
             args, kwargs = (), (arguments := {**arguments, "attention_mask": mask})
+        if (heads := head_mask.get()) is not None:
+            arguments["head_mask"] = heads
+        if family.counts_by_mask(caller) and (positions := _by_mask(family, arguments)) is not None:
+            args, kwargs = (), (arguments := {**arguments, "position_ids": positions})
+        arranged = host.under(found.stack_settings) if found.stack_settings else host
         if found.is_translated or dispatch.is_needed_for(family, decoder, arguments, caller):
-            return dispatch.translate(host, decoder, arguments, found)
-        return as_host(original, decoder, *args, **kwargs)
+            translate = partial(dispatch.translate, arranged, decoder, arguments, found)
+            return effects.checked(family, decoder, found.patches, translate) if found.patches else translate()
+        return as_host(arranged.function, decoder, *args, **kwargs)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not process.is_installed:
@@ -63,6 +73,15 @@ def _forward(host: HostForward) -> Callable[..., Any]:
         return original(self, *args, **kwargs)
 
     return forward
+
+
+def _by_mask(family: Family, arguments: dict[str, Any]) -> torch.Tensor | None:
+    """The positions of a call that names none."""
+    mask, ids = arguments.get("attention_mask"), arguments.get("input_ids")
+    if arguments.get("position_ids") is not None or mask is None or mask.dim() != 2:
+        return None
+    queries = arguments["inputs_embeds"].shape[1] if ids is None else ids.shape[-1]
+    return positions_from(mask, family.pad_position)[:, -queries:]
 
 
 def _call(host: HostForward, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -80,6 +99,8 @@ def _call(host: HostForward, original: Callable[..., Any]) -> Callable[..., Any]
         return user_decoder.run(host, call, decoder, found, args, kwargs)
 
     def _call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (self._forward_pre_hooks_with_kwargs or self._forward_hooks_with_kwargs) and not is_compiling():
+            kwargs = hooks.as_expected(self, kwargs)
         if not has_users_forward(self):
             return original(self, *args, **kwargs)
         return (torch.compiler.disable(translate) if is_compiling() else translate)(self, args, kwargs)
@@ -92,7 +113,7 @@ def look_at(family: Family, decoder: Any, caller: Date) -> Survey:
     config, record, is_bridged = decoder.config, state.bridged(decoder), state.is_bridged(decoder, caller)
     plain = None if caller.is_old or (record and record.has_links) else untouched.attentions(family, decoder)
     if plain is not None and untouched.is_cleared(family, config, is_bridged):
-        return Survey(plain, [STOCK] * len(plain), caller)
+        return Survey(plain, [STOCK] * len(plain), caller, stack=family.layers(decoder))
     constructors.bring_up_to_date(family, decoder, caller)
     found = survey(family, decoder, caller)
     if plain is not None and found.is_stock and not found.is_translated and found.decoder is None:
@@ -107,11 +128,15 @@ def look_at(family: Family, decoder: Any, caller: Date) -> Survey:
     for layer in found.layers:
         links.refresh(layer)
     for module, convention in zip(found.attentions, found.conventions, strict=True):
-        if not found.is_translated and AttentionLink.attribute not in vars(module):
+        if module is NO_ATTENTION or not (found.is_translated or AttentionLink.attribute in vars(module)):
             continue
         link, outside = AttentionLink.attach(module), convention if found.is_translated else None
         if link.outside != outside:
             links.refresh(module)
+            if "config" not in vars(module):
+                kept(module)["config"] = config
+            if outside:
+                scaling.refuse_unscaled(module, config, outside.release)
             link.outside = outside
             if not record.has_warned and convention.category in OLD_CATEGORIES and convention.place:
                 record.has_warned = warn_of_other_base(module, decoder.config)

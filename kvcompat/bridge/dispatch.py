@@ -1,20 +1,21 @@
 """Choose how one call of a model's decoder is run: by the host, by the bridge, or by a bounded cache."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from kvcompat import history
 from kvcompat.bridge import links, state
 from kvcompat.bridge.call import DecoderCall, DecoderResult, HostForward, as_asked, option
-from kvcompat.bridge.context import as_host
+from kvcompat.bridge.context import as_host, is_generating
 from kvcompat.bridge.detect.convention import Category, stock_release
 from kvcompat.bridge.detect.survey import Survey
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.ownership import calls_for_pairs, ownership_of, take, take_for_update
-from kvcompat.bridge.run import cache_attention, eviction, stock_cache, stock_pairs, tuple_attention
-from kvcompat.caches.forms import is_pairs
-from kvcompat.caches.pairs import Ownership, PairCache
+from kvcompat.bridge.run import along_host, cache_attention, eviction, stock_cache, stock_pairs, tuple_attention
+from kvcompat.caches.forms import is_pairs, slots_of
+from kvcompat.caches.pairs import Ownership, PairCache, length_of
 from kvcompat.dating.dates import Date
 from kvcompat.dating.origin import users_method
 from kvcompat.dating.register import date_of_class
@@ -22,7 +23,7 @@ from kvcompat.errors import CompatError
 from kvcompat.eviction.bounded import BoundedCache
 from kvcompat.history.releases import Release, before
 from kvcompat.host import capabilities
-from kvcompat.host.cache import HAS_LAYERS, Cache, given_cache, is_plain
+from kvcompat.host.cache import HAS_LAYERS, Cache, given_cache, is_plain, read_pairs, slides, without_cache
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.modules import backend_of
 from kvcompat.host.outputs import rebuilt
@@ -38,9 +39,13 @@ def is_needed_for(family: Family, decoder: Any, arguments: dict[str, Any], calle
     cache = given_cache(arguments)
     if eviction.is_for(decoder, cache) or calls_for_pairs(family, decoder, cache, caller):
         return True
-    if isinstance(cache, Cache) and _release_of_cache(family, decoder, cache):
+    if caller.is_old and is_plain(cache) and _is_uneven(read_pairs(cache)) and family.is_plain(decoder.config):
         return True
-    return _needs_old_attention(decoder, arguments, caller) and (cache is None or is_plain(cache))
+    if isinstance(cache, Cache) and family.is_plain(decoder.config) and _release_of_cache(family, decoder, cache):
+        return True
+    return _needs_old_attention(decoder, arguments, caller) and (
+        cache is None or is_plain(cache) or not family.is_plain(decoder.config)
+    )
 
 
 def is_traceable(cache: Any) -> bool:
@@ -67,19 +72,61 @@ def _is_native(host: HostForward, decoder: Any, arguments: dict[str, Any], found
 
 
 def translate(host: HostForward, decoder: Any, arguments: dict[str, Any], found: Survey) -> Any:
-    given = given_cache(arguments)
+    family, given = host.family, given_cache(arguments)
     if eviction.is_for(decoder, given):
         refuse_budget(decoder, given, next((it.source for it in found.layers.values() if it.keyword), None))
         return eviction.run(host, decoder, arguments, found)
+    if not found.windows:  # the survey was skipped
+        found = replace(found, windows=[family.window(decoder.config, it) for it in range(len(found.stack))])
+    if not family.is_plain(decoder.config) or (_is_beyond_layers(arguments) and not found.is_legacy):
+        if not found.is_translated and _needs_old_attention(decoder, arguments, found.caller):
+            found = found.as_of(found.caller.clamp(max(family.milestones.takes_cache, family.past.first)))
+        return along_host.run(host, decoder, arguments, found)
+    if _is_packed(family, arguments, found.caller):
+        return _with_packed_slots(host, decoder, arguments, found)
+    return _translate_plain(host, decoder, arguments, found)
+
+
+def _is_beyond_layers(arguments: dict[str, Any]) -> bool:
+    """A model around the decoder has built a mask for each kind of layer, or positions with several axes."""
+    mask = arguments.get("attention_mask")
+    return (isinstance(mask, dict) and len(mask) > 1) or getattr(arguments.get("position_ids"), "ndim", 0) > 2
+
+
+def _is_packed(family: Family, arguments: dict[str, Any], caller: Date) -> bool:
+    """`generate` reorders a cache by its first axis, so it is spared an old layout."""
+    if isinstance(given := given_cache(arguments), tuple | list) and given:
+        return family.is_packed(given[0])
+    is_in_loop = is_generating.get() or arguments.get("cache_position") is not None
+    return given is None and caller.is_before(family.unpacked_since) and not is_in_loop
+
+
+def _with_packed_slots(host: HostForward, decoder: Any, arguments: dict[str, Any], found: Survey) -> Any:
+    family, batch = host.family, DecoderCall(host, decoder, arguments).batch
+    slots = tuple(family.unpacked(slot, batch) for slot in given_cache(arguments) or ())
+    changes = {host.cache_keyword: slots or None, "return_dict": True}
+    outputs = _translate_plain(host, decoder, without_cache(arguments) | changes, found)
+    if (returned := given_cache(outputs)) is not None:
+        outputs = rebuilt(outputs, **{host.cache_keyword: tuple(map(family.packed, slots_of(returned)))})
+    return as_asked(decoder, arguments, outputs)
+
+
+def _is_uneven(slots: list[Any]) -> bool:
+    return len({length_of(slot) for slot in slots if slot is not None}) > 1
+
+
+def _translate_plain(host: HostForward, decoder: Any, arguments: dict[str, Any], found: Survey) -> Any:
+    given = given_cache(arguments)
     if _is_native(host, decoder, arguments, found, given):
         if found.caller.is_old:
             arguments["use_cache"] = option(decoder, arguments, "use_cache", True)
-        forward, change = partial(as_host, host.function, decoder), host.family.milestones.returns_cache
+        forward, change = partial(as_host, host.function, decoder), host.family.tuples_end(found.caller)
         ownership = ownership_of(host.family, found)
         return stock_cache.run(forward, host.cache_keyword, arguments, given, found.caller, ownership, change)
     if not found.is_translated and (
         release := _release_of_cache(host.family, decoder, given)
         or _release_of_users_attention(host.family, decoder, found)
+        or _release_for_uneven(host.family, given, found.caller)
     ):
         found = found.as_of(release)
     call = DecoderCall(host, decoder, arguments)
@@ -93,9 +140,11 @@ def translate(host: HostForward, decoder: Any, arguments: dict[str, Any], found:
 def _with_cache(call: DecoderCall, found: Survey, given: Any) -> tuple[DecoderResult, Settle]:
     callers_cache = take_for_update(call, found, given)
     is_needed = call.use_cache or callers_cache.is_opaque or callers_cache.start.seen
-    return cache_attention.run(
-        call, found, callers_cache.working() if is_needed else None, callers_cache.start.seen
-    ), callers_cache.settle
+    result = cache_attention.run(call, found, callers_cache.working() if is_needed else None, callers_cache.start.seen)
+    if result.cache is None or isinstance(result.cache, PairCache):
+        return result, callers_cache.settle
+    is_converted = callers_cache.ownership is Ownership.VALUE  # attention has returned a cache of its own
+    return result, lambda own: callers_cache.settle(PairCache(own.to_legacy_cache())) if is_converted else own
 
 
 def _with_pairs(call: DecoderCall, found: Survey, given: Any) -> tuple[DecoderResult, Settle]:
@@ -110,7 +159,8 @@ def _run(call: DecoderCall, found: Survey, cache: PairCache) -> DecoderResult:
         if not is_reachable:
             return stock_pairs.run_as_given(call, found, cache.slots, cache.seen, call.mask)
         return tuple_attention.run(call, found, cache)
-    if found.is_stock and is_reachable and _needs_old_attention(call.decoder, call.arguments, found.caller):
+    needs_old = _is_uneven(cache.slots) or _needs_old_attention(call.decoder, call.arguments, found.caller)
+    if found.is_stock and is_reachable and needs_old:
         release = stock_release(call.family, found.caller)
         for module in found.attentions:
             links.refresh(module)
@@ -132,6 +182,13 @@ def _release_of_cache(family: Family, decoder: Any, cache: Any) -> Release | Non
     if not (HAS_LAYERS or state.is_bridged(decoder, date) or (is_early and family.host_rotates_rows)):
         return None
     return min(max(before(first.cache_position if is_early else first.no_present), first.takes_cache), RELEASE)
+
+
+def _release_for_uneven(family: Family, cache: Any, caller: Date) -> Release | None:
+    """The host has one mask for all layers. Under that release's attention, each gets its own."""
+    takes_cache = not (family.host_takes_tuples or caller.is_before(family.milestones.takes_cache))
+    is_readable = is_plain(cache) or (isinstance(cache, PairCache) and not slides(cache))
+    return min(caller.last, RELEASE) if takes_cache and is_readable and _is_uneven(read_pairs(cache)) else None
 
 
 def _release_of_users_attention(family: Family, decoder: Any, found: Survey) -> Release | None:

@@ -5,28 +5,24 @@ from typing import Any
 
 import torch
 
-from kvcompat import history
-from kvcompat.bridge import state
+from kvcompat.bridge import context, state
 from kvcompat.bridge.calls import positional
+from kvcompat.bridge.detect import patches
 from kvcompat.bridge.families import Family
 from kvcompat.dating.functions import parameter_names
-from kvcompat.errors import CompatError
+from kvcompat.history.releases import Release
 from kvcompat.host.cache import find_keyword, given_cache, without_cache
 from kvcompat.host.compiler import constant_when_compiled, is_compiling
-from kvcompat.host.version import VERSION
+from kvcompat.patching import assigned
 
 
 def wrap(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
     parameters = parameter_names(original)
-    keyword = find_keyword(parameters)
+    keyword, floats = find_keyword(parameters), family.past.lifetime(lambda facts: "float_logits" in facts)
 
     def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         decoder = family.decoder_of(self)
-        if family.drops_head_mask and kwargs.get("head_mask") is not None and state.is_bridged_for_caller(decoder):
-            raise CompatError(
-                f"{type(self).__name__} of transformers {VERSION} drops head_mask. Pass it to the inner model."
-            )
-        args, kwargs = positional.updated(family, family.head_order, parameters, self, decoder, args, kwargs)
+        args, kwargs = positional.updated(family, "head", parameters, self, decoder, args, kwargs)
         if "num_logits_to_keep" in kwargs and "logits_to_keep" in parameters:
             kwargs["logits_to_keep"] = kwargs.pop("num_logits_to_keep") or 0
         if (
@@ -36,9 +32,15 @@ def wrap(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
             and state.is_bridged_for_caller(decoder)
         ):
             kwargs = {**without_cache(kwargs), keyword: cache}  # the host only tolerates the old name for a while
-        outputs = original(self, *args, **kwargs)
+        if kwargs.get("labels") is not None and not is_compiling():
+            patches.refuse_lost_in_loss(family, self, decoder)
+        if "head_mask" not in parameters and kwargs.get("head_mask") is not None and not is_compiling():
+            with assigned(context.head_mask, kwargs["head_mask"]):
+                outputs = original(self, *args, **kwargs)
+        else:
+            outputs = original(self, *args, **kwargs)
         is_float = isinstance(outputs, dict) and getattr(outputs.get("logits"), "dtype", None) is torch.float32
-        is_cast = family.float_logits and not is_float and _expects_float(decoder)
+        is_cast = floats is not None and not is_float and _expects_float(decoder, floats.last)
         return _with_float_logits(outputs) if is_cast else outputs
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -48,10 +50,9 @@ def wrap(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @constant_when_compiled
-def _expects_float(decoder: Any) -> bool:
+def _expects_float(decoder: Any, last: Release) -> bool:
     caller, record = state.date_for(decoder), state.bridged(decoder)
-    is_open = caller.may_be_before(history.UNCAST_LOGITS) and record is not None and record.is_legacy
-    return caller.is_before(history.UNCAST_LOGITS) or is_open
+    return caller.last <= last or (caller.first <= last and record is not None and record.is_legacy)
 
 
 def _with_float_logits(outputs: Any) -> Any:

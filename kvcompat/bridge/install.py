@@ -5,17 +5,16 @@ from typing import Any
 
 from kvcompat.bridge import decoder, head
 from kvcompat.bridge.detect.survey import users_forwards
-from kvcompat.bridge.families import FAMILIES, Family
+from kvcompat.bridge.families import Family, for_each_family
 from kvcompat.bridge.run import eviction
-from kvcompat.bridge.stock import buffers, constructors
+from kvcompat.bridge.stock import buffers, constructors, rotaries
 from kvcompat.dating.origin import users_method
 from kvcompat.legacy import backends, config, mask_builders, rotary_classes
 from kvcompat.patching import journal
 
 
 def install() -> None:
-    for family in FAMILIES:
-        _install_in(family)
+    for_each_family(_install_in)
     eviction.install()
 
 
@@ -24,16 +23,17 @@ def _install_in(family: Family) -> None:
     for name, value in family.names().items():
         if not users_method(modeling, name):  # a release may have the name and no longer the behaviour
             journal.set(modeling, name, value)
-    mask_builders.install(modeling, family.decoder_class, family.mask_builders)
-    config.install(getattr(modeling, f"{family.prefix}Config"), family.config_attributes())
-    if family.rotary:
-        rotary_classes.install(modeling, family.prefix, family.stock_class("RotaryEmbedding"), family.rotary)
+    mask_builders.install(family)
+    config.install(family.decoder_class.config_class, family.config_attributes())
+    if family.has_rotary or family.rotary:
+        rotary_classes.install(family, family.rotary)
     constructors.install(family)
-    backends.install(modeling, family.prefix, family.attention_class)
-    buffers.install(family.layer_class, family.attention_attribute, partial(_is_users, family))
+    rotaries.install(family)
+    backends.install(family)
+    buffers.install(family, partial(_is_users, family))
     family.install()
     decoder.install(family)
-    if not users_method(family.head_class, "forward"):
+    if family.head_class and not users_method(family.head_class, "forward"):
         journal.wrap(family.head_class, "forward", partial(head.wrap, family))
 
 

@@ -11,7 +11,7 @@ from kvcompat.bridge.context import current_step
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.links import Link
 from kvcompat.bridge.run.step import Step
-from kvcompat.dating.functions import named, parameter_names
+from kvcompat.dating.functions import named
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE, checkpoints_itself
 from kvcompat.legacy.calls import call_in, old_call
@@ -26,8 +26,7 @@ class LayerLink(Link):
         step = None if is_compiling() or old_call.get() is not None else current_step.get()
         if step is None or self.module not in step.layers:
             return self.target(*args, **kwargs)
-        names = parameter_names(step.family.layer_class.forward) if args[1:] else ("hidden_states",)
-        from_host = named(names, args, kwargs)
+        from_host = named(step.family.host_parameters("layer"), args, kwargs)
         return self._in_step(step, args[0] if args else kwargs["hidden_states"], from_host)
 
     def _in_step(self, step: Step, hidden: torch.Tensor, from_host: dict[str, Any]) -> Any:
@@ -36,7 +35,9 @@ class LayerLink(Link):
         context, kwargs = arguments.prepare(step, call, hidden, from_host, convention)
         if not takes_cache and (convention.keyword or convention.takes_any_keyword):
             kwargs = kwargs | {
-                convention.keyword or family.past_keyword: family.to_attention(call.past, convention.release)
+                convention.keyword or signatures.keyword(family, convention.release, "layer"): family.to_attention(
+                    call.past, convention.release
+                )
             }
         layer, run = self.module, partial(self.target, **kwargs)
         if _has_lost_checkpointing(family, layer):
@@ -45,10 +46,14 @@ class LayerLink(Link):
         results = (results,) if isinstance(results, torch.Tensor) else results
         if step.output_attentions:
             call.weights = signatures.weights_among(results)
-        if not takes_cache:
-            place = 2 if step.output_attentions and not family.present_comes_second else 1
+        if takes_cache:
+            call.present = signatures.cache_among(results)
+        else:
+            place = 2 if step.output_attentions and not signatures.layer_puts_present_first(family) else 1
             keep_present(step, call, convention, results[place] if len(results) > place else None)
-        return signatures.layer_results(family, RELEASE, results[0], (), ())
+        for_host = signatures.layer_results(family, RELEASE, results[0], (), [call.past] * step.follows_host)
+        has_routers = from_host.get("output_router_logits") and isinstance(for_host, tuple)
+        return (*for_host, results[-1]) if has_routers else for_host
 
 
 def _has_lost_checkpointing(family: Family, layer: Any) -> bool:

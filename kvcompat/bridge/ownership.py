@@ -6,6 +6,7 @@ from kvcompat import history
 from kvcompat.bridge import state
 from kvcompat.bridge.call import DecoderCall
 from kvcompat.bridge.calls.shapes import check_depth
+from kvcompat.bridge.context import is_generating
 from kvcompat.bridge.detect.survey import Survey
 from kvcompat.bridge.families import Family
 from kvcompat.caches.forms import is_object, is_pairs
@@ -27,13 +28,13 @@ def calls_for_pairs(family: Family, decoder: Any, cache: Any, caller: Date) -> b
         is_wanted = family.host_takes_tuples or (capabilities.copies_given_cache and is_plain(cache))
     else:
         keeps_all = caller.is_old and caller.may_be_before(history.PREFILLED_LAYERS)
-        is_wanted = keeps_all or caller.may_be_before(family.milestones.returns_cache) or family.host_returns_tuples
+        is_wanted = keeps_all or caller.may_be_before(family.tuples_end(caller)) or family.host_returns_tuples
     return is_wanted and not vars(decoder.config).get("add_cross_attention")
 
 
 def ownership_of(family: Family, found: Survey) -> Ownership | None:
     """What the code that calls this model expects to happen to the caches it returns, if that is known."""
-    change = family.milestones.returns_cache
+    change = family.tuples_end(found.caller)
     if ownership := ownership_for(found.caller, change):
         return ownership
     if found.release is None:
@@ -43,9 +44,10 @@ def ownership_of(family: Family, found: Survey) -> Ownership | None:
 
 def take(call: DecoderCall, found: Survey, given: Any, is_opaque: bool = False) -> CallersCache:
     """The cache that a decoder was given."""
-    change, insists = call.family.milestones.returns_cache, found.caller is CURRENT
+    change, insists = call.family.tuples_end(found.caller), found.caller is CURRENT
     callers_cache = CallersCache(given, ownership_of(call.family, found), change, call.fits, insists, is_opaque)
-    check_depth(len(callers_cache.start), len(found.attentions))
+    if found.is_legacy or not found.is_translated:  # attention that takes a Cache finds its own layer in it
+        check_depth(len(callers_cache.start), len(found.attentions))
     return callers_cache
 
 
@@ -53,6 +55,8 @@ def take_for_update(call: DecoderCall, found: Survey, given: Any) -> CallersCach
     """The same, for old code that updates a Cache in place."""
     is_value = ownership_of(call.family, found) is Ownership.VALUE
     knows_sliding = (found.release or OLDEST) >= history.PREFILLED_LAYERS and not is_value
+    if given is None and call.use_cache and found.cache_class and not is_generating.get():
+        given = found.cache_class()
     if given is None and knows_sliding and call.use_cache:
         made = DynamicCache(config=call.decoder.config)
         given = made if slides(made) else None

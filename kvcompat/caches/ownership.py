@@ -63,7 +63,7 @@ class CallersCache:
         """What the caller gets back."""
         given = self.given
         if self.is_opaque or result is None:
-            return given
+            return given if self._fork is None else self._fork
         if self._fork is not None:
             self._fork.take_over(result)
             result = self._fork
@@ -86,7 +86,8 @@ class CallersCache:
                     "This attention stores more than keys and values, which a DynamicCache cannot hold. "
                     "Pass no cache, and use the one that the model returns."
                 )
-            write_pairs(given, [(slot[0], slot[1]) for slot in slots], result.evicted + length_of(slots[0]))
+            pairs, seen = [(slot[0], slot[1]) for slot in slots], result.evicted + length_of(slots[0])
+            write_pairs(given, pairs, seen, keeps_lists=True)
             return given
         result.ownership = self.ownership
         return result.exported()

@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="[NAME=]VERSION",
         help="the release of the program, or of the package NAME (default: its pin, or what its code shows)",
     )
+    add("--emulate-flash-attn", action="store_true", help="give the program a flash_attn in plain torch")
     add("--explain", action="store_true", help="at exit, print what was translated and where")
 
     verifying = command("verify", "compare a program's model calls on its own release and on this one", _EXIT_STATUS)
@@ -97,7 +98,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> int:
     try:
-        return run(Program.named(args.module, args.words), args.written_for, args.explain)
+        return run(Program.named(args.module, args.words), args.written_for, args.explain, args.emulate_flash_attn)
     except (CompatError, OSError) as error:
         say(str(error))
         return 2

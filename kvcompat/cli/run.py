@@ -20,10 +20,11 @@ from kvcompat.errors import CompatError
 from kvcompat.history.releases import NEWEST, Release, parse
 
 
-def run(program: Program, written_for: list[str], explains: bool) -> int:
+def run(program: Program, written_for: list[str], explains: bool, emulates_flash: bool) -> int:
     host = parse(version) if (version := environments.installed("transformers")) else NEWEST
     stated = _stated(written_for, host)
     settings = {Setting.BRIDGE: "1", Setting.WRITTEN_FOR: json.dumps(stated), Setting.EXPLAIN: "1" if explains else ""}
+    settings[Setting.FLASH] = "1" if emulates_flash else ""
     if not any(isinstance(it, str) for it in stated) and _has_pin(program, host):
         settings[Setting.PROJECT] = json.dumps(list(map(str, program.folders)))
     command, environment = program.command(), with_settings(os.environ, settings)

@@ -12,10 +12,20 @@ from kvcompat.ops.rotary import Rope
 
 _CALLED_BY_ATTENTION = ("apply_rotary_pos_emb", "rotate_half", "eager_attention_forward")
 _STOCK_BACKENDS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
+#: Those whose projections and scores the caches are known to redo exactly.
+SERVED = "llama", "mistral", "qwen2", "phi3", "gpt_neox", "opt", "gpt2", "falcon"
+
+
+def check_family(cache: BoundedCache, name: str) -> None:
+    if name not in SERVED:
+        raise CompatError(
+            f"{type(cache).__name__} does not know how a {name} model attends. It works with {', '.join(SERVED)}."
+        )
 
 
 def check_config(cache: BoundedCache, family: Structure, config: Any) -> None:
-    is_rotary = family.has_rotary and not getattr(config, "alibi", False)
+    check_family(cache, family.name)
+    is_rotary = family.rotary_class is not None and not getattr(config, "alibi", False)
     windows = (family.window(config, index) for index in range(config.num_hidden_layers))
     cache.check_model(Rope.from_config(config).kind if is_rotary else None, min(filter(None, windows), default=None))
 

@@ -20,7 +20,7 @@ from kvcompat.eviction import suitability
 from kvcompat.eviction.bounded import BoundedCache
 from kvcompat.eviction.feed import Feed
 from kvcompat.eviction.rotation import Rotary, Rotation, rotary_of
-from kvcompat.host.structure import STRUCTURES, structure_of
+from kvcompat.host.structure import structure_named, structure_of
 from kvcompat.ops.masks import additive, future
 from kvcompat.ops.rotary import Rope
 from kvcompat.patching import process
@@ -30,13 +30,9 @@ _ACCURATE = 2**16
 
 
 def check_config(cache: BoundedCache, config: Any) -> None:
-    family = next((family for family in STRUCTURES if family.name == getattr(config, "model_type", None)), None)
-    if family is None:
-        raise CompatError(
-            f"SinkCache does not know how a model with a {type(config).__name__} rotates its keys. It works with "
-            f"{', '.join(family.prefix for family in STRUCTURES if family.has_rotary)}."
-        )
-    suitability.check_config(cache, family, config)
+    name = getattr(config, "model_type", type(config).__name__)
+    suitability.check_family(cache, name)
+    suitability.check_config(cache, structure_named(name), config)
 
 
 def refuse_backward(_: torch.Tensor) -> None:

@@ -13,7 +13,7 @@ from kvcompat.bridge.families import Family, family_of
 from kvcompat.bridge.links import unlinked
 from kvcompat.dating.dates import Date
 from kvcompat.dating.functions import accepted, attributes_in, globals_in, names_in, parameters_of, strings_in
-from kvcompat.dating.origin import users_function
+from kvcompat.dating.origin import is_users_class, users_function
 from kvcompat.dating.register import date_of_function
 from kvcompat.history.releases import Release
 from kvcompat.host import capabilities
@@ -67,8 +67,13 @@ class Conventions:
     def __init__(self, model: Any, caller: Date) -> None:
         self.model, self.caller, self.patched = model, caller, state.written_for(model)
         base = getattr(model, "base_model", None)
-        self.decoder: Any = base if family_of(base) else getattr(base, "decoder", None)
-        self.family: Family | None = None if model.config.is_encoder_decoder else family_of(self.decoder)
+        candidates: tuple[Any, ...] = base, getattr(base, "decoder", None), getattr(model, "model", None)
+        self.decoder: Any = next(filter(family_of, candidates), None)
+        known = None if model.config.is_encoder_decoder else family_of(self.decoder)
+        #: Set if the bridge can keep the cache of this model.
+        self.family: Family | None = (
+            known if known and known.head_class and known.is_plain(self.decoder.config) else None
+        )
         self.prepare, self.update = users_hook(model, PREPARE), users_hook(model, UPDATE)
         self.prepare_words, self.update_words = words_of(self.prepare), words_of(self.update)
         self.prepare_convention, self.update_convention = (
@@ -77,7 +82,7 @@ class Conventions:
         )
         self.forward = users_function(model.forward)
         self.forward_date = date_of_function(self.forward, self.patched)
-        self.found = survey(self.family, self.decoder, caller) if self.family else Survey([], [], caller)
+        self.found = survey(known, self.decoder, caller) if known else Survey([], [], caller)
         #: Set if the bridge translates the calls inside the model.
         self.release = self.found.release
         self.has_users_attention = not self.found.is_stock or self.found.is_translated or self.found.decoder is not None
@@ -155,7 +160,19 @@ class Conventions:
         )
 
     @property
+    def builds_own_cache(self) -> bool:
+        """Whether the user's decoder makes a cache of its own class, and no DynamicCache."""
+        forward = users_function(getattr(getattr(self.model, "base_model", None), "forward", None))
+        if forward is None or not date_of_function(forward, self.patched).is_old:
+            return False
+        classes = [it for name in globals_in(forward) if isinstance(it := forward.__globals__.get(name), type)]
+        caches = [cls for cls in classes if cls.__name__.endswith("Cache") and cls.__name__ != "Cache"]
+        return bool(caches) and all(map(is_users_class, caches))
+
+    @property
     def starts_with_none(self) -> bool:
+        if self.prepare is None and self.builds_own_cache:
+            return True
         if self.prepare is None or not self.knows_cache_objects:
             return not self.knows_cache_objects
         if self.prepare_convention is not GenerateConvention.CACHE_POSITION:

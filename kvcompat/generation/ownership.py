@@ -48,11 +48,11 @@ def take(request: Request, conventions: Conventions) -> CallersCache | None:
         return is_continued(cache) and not is_outgrown
 
     caller = conventions.caller
-    change = family.milestones.returns_cache if family else first_returning_cache(request.model.config.model_type)
+    change = family.tuples_end(caller) if family else first_returning_cache(request.model.config.model_type)
     ownership = ownership_of(family, conventions.found) if family else ownership_for(caller, change)
     callers_cache = CallersCache(given, ownership, change, fits, insists=caller is CURRENT)
-    if family and not callers_cache.start.is_hosts:
-        check_depth(len(callers_cache.start), len(family.layers(decoder)))
+    if family and not callers_cache.start.is_hosts and (conventions.found.is_legacy or not conventions.release):
+        check_depth(len(callers_cache.start), len(conventions.found.attentions))
     return callers_cache
 
 

@@ -11,7 +11,6 @@ PADDING_MASK = (4, 34)  # layers pass it to attention
 CHECKPOINT_FUNCTION = (4, 35)
 CACHE_POSITION = (4, 38)
 FLASH_FUNCTION = (4, 43)  # `_flash_attention_forward` is no longer a method
-UNCAST_LOGITS = (4, 46)  # they were always float32
 PASSES_KEYWORDS = (4, 47)  # from the model's call down to attention
 TRANSPOSED_ATTENTION = (4, 48)  # the methods that attend return [batch, tokens, heads, size]
 NO_WEIGHTS_UNDER_SDPA = (4, 53)  # `output_attentions` no longer falls back on eager attention
@@ -24,6 +23,7 @@ BACKEND_CLASSES = Period((4, 36), (4, 48))  # a model is built from Sdpa and Fla
 # Masks.
 SQUARE_MASK = (4, 38)  # in this release alone
 CAUSAL_MASK_FOR_ALL = (4, 44)  # eager GPT-NeoX is given it too
+EXACT_FLASH_WINDOW = (4, 56)  # flash attention saw one token more
 EXACT_MASK = (5, 2)  # eager attention no longer cuts it to the keys
 INPUTS_EMBEDS_IN_MASKS = (5, 2)
 MASK_SIZES_TAKE_LENGTH = (5, 4)
@@ -34,6 +34,8 @@ WIDER_WINDOW = Period((4, 41), (4, 42))  # by one token
 # Rotary embeddings.
 FLAT_TABLES = (4, 35)  # 2-D, where they were 4-D
 DYNAMIC_ROPE_RESETS = (4, 43)  # on a short sequence
+ROPE_FUNCTIONS = (4, 43)  # with which came the `LATER_SCALINGS`
+LATER_SCALINGS = "llama3", "yarn", "longrope"
 ROPE_PARAMETERS = (5, 0)
 NO_POSITION_IDS_IN_APPLY = (5, 0)
 
@@ -89,18 +91,22 @@ CONVERTS_OWN_CHECKPOINTS = Period((5, 0), (5, 15))  # by `model_type`, even for 
 HOLDS_HUB_BACK = Period((4, 34), (4, 35))  # huggingface_hub, to below 0.18
 
 # Changes to one family.
+BIGCODE_UNPACKED = (4, 54)  # a slot was one tensor, and its mask boolean
+BIOGPT_IGNORES_PADDING = (5, 4)  # in the positions of a bare forward
 BLOOM_UNFOLDED = (4, 44)  # keys were [batch * heads, dim, tokens], and values [batch * heads, tokens, dim]
 FALCON_POSITIONS = (4, 34)
 FALCON_ADDITIVE_MASK = (4, 35)
 FALCON_UNFOLDED = (4, 36)
-FALCON_NO_ALIBI = (5, 25)  # as an argument of layers and attention
 MISTRAL_FIRST_WINDOW = Period((4, 34), (4, 35))
 NEOX_CASTS_TABLES = Period(FLAT_TABLES, (4, 37))
+ONE_ROPE_BASE = ("olmo3",)  # `rope_theta` was for its sliding layers too
 OPT_POSITIONS = (4, 46)
-OPT_NO_CROSS_ATTENTION = (4, 49)
 
 #: The first release that migrated code and `kvcompat.helpers` run on.
 OLDEST_TARGET = (4, 56)
+
+#: The names that a cache has been passed under, newest first.
+CACHE_KEYWORDS = ("cache", "past_key_values", "past_key_value", "layer_past")
 
 
 def cache_keyword(release: Release) -> str:

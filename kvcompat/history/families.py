@@ -1,183 +1,148 @@
-"""The model families that the bridge or the codemod knows, and the changes that each made in its own time."""
+"""What each decoder family was like in each release, as `families.txt` records it.
 
-from dataclasses import dataclass, field
-from enum import Enum, auto
+    [FAMILY]                 starts a section. FAMILY is its folder in `transformers.models`
+    RELEASE CHANGE...        how RELEASE differs from the one before: `KEY=VALUE`, `KEY` for an empty value, or `-KEY`
+
+`outline/facts.py` explains the keys.
+"""
+
+from collections.abc import Callable
+from functools import cache, cached_property
+from pathlib import Path
 from typing import NamedTuple
 
-from kvcompat import history
-from kvcompat.history.releases import NEVER, OLDEST, Release
+from kvcompat.history.releases import NEVER, OLDEST, Lifetime, Release, before, parse
+
+PATH = Path(__file__).with_name("families.txt")
+
+Facts = dict[str, str]
 
 
 class Milestones(NamedTuple):
-    """The first release in which a model family behaves as each field says. The defaults are Llama's."""
+    """The first release in which a family behaves as each field says."""
 
-    takes_cache: Release = history.CACHE_CLASSES  # attention gets a Cache, not its own pair
-    cache_position: Release = history.CACHE_POSITION  # and the slots of the new tokens
-    rotates_rows: Release = (4, 38)  # its rotary module takes positions, not a length
-    angles: Release = (4, 43)  # it gets position_embeddings
-    no_present: Release = (4, 48)  # it no longer returns the cache, nor does the layer
-    two_results: Release = (4, 48)  # the layer expects two results from it
-    returns_cache: Release = (4, 48)  # the model returns a Cache when it was given none
-    bare_layer: Release = (4, 54)  # the layer returns a tensor, and takes no output_attentions
-    no_return_dict: Release = (4, 51)  # the model's forward no longer names it
-
-
-def _late(cache: Release, rotary: Release, no_present: Release, **others: Release) -> Milestones:
-    """For the families that made the first changes all at once."""
-    changes = dict.fromkeys(("no_present", "two_results", "returns_cache"), no_present) | others
-    return Milestones(cache, cache, rotary, rotary, **changes)
+    takes_cache: Release  # attention gets a Cache, not its own pair
+    cache_position: Release  # and the slots of the new tokens
+    rotates_rows: Release  # its rotary module takes positions, not a length
+    angles: Release  # it gets position_embeddings
+    no_present: Release  # it no longer returns the cache
+    returns_cache: Release  # the model returns a Cache when it was given none
+    bare_layer: Release  # the layer returns a tensor
+    no_return_dict: Release  # the model's forward no longer names it
 
 
-@dataclass(frozen=True)
-class AttentionShape:
-    """What a kind of stock attention module is given today, and what it has lost."""
-
-    #: The parameters, besides the cache, that every release since `OLDEST_TARGET` passes to it.
-    passed: frozenset[str] = frozenset({"hidden_states", "attention_mask", "position_ids"})
-    #: Attributes that left the module, and their names in its config.
-    in_config: dict[str, str] = field(default_factory=dict)
-    #: Attributes that left it with no counterpart.
-    gone: frozenset[str] = frozenset()
-    #: Set where the family never renamed it.
-    cache_keyword: str = ""
+def takes(facts: Facts, role: str, name: str) -> bool:
+    return name in facts.get(f"{role}()", "").split(",")
 
 
-_FLASH_MEMBERS = frozenset({"_flash_attention_forward", "_flash_attn_uses_top_left_mask"})
-LLAMA = AttentionShape(
-    AttentionShape.passed | {"position_embeddings"},
-    in_config={
-        "num_heads": "num_attention_heads",
-        **{name: name for name in ("hidden_size", "num_key_value_heads", "max_position_embeddings", "pretraining_tp")},
-    },
-    gone=_FLASH_MEMBERS | {"_init_rope", "_upad_input"},
-)
-GPT_NEOX = AttentionShape(
-    LLAMA.passed,
-    in_config={name: name for name in ("num_attention_heads", "hidden_size")},
-    gone=frozenset({"_init_rope", "_init_bias", "_attn_projections_and_rope", "bias", "masked_bias", "norm_factor"}),
-    cache_keyword="layer_past",
-)
-OPT = AttentionShape(gone=_FLASH_MEMBERS)
-
-
-class Windows(Enum):
-    """Which layers see only the config's `sliding_window`."""
-
-    NONE = auto()
-    ALL = auto()
-    BY_LAYER = auto()
-
-
-class FamilyHistory(NamedTuple):
-    prefix: str  # of its class names
-    attention: AttentionShape
-    milestones: Milestones = Milestones()
-    windows: Windows = Windows.NONE
-    #: Whether the bridge translates its attention, and whether the codemod rewrites it.
-    is_bridged: bool = True
-    is_rewritten: bool = True
-    #: How the names of its decoder, layer and head classes end.
-    suffixes: tuple[str, str, str] = "Model", "DecoderLayer", "ForCausalLM"
-    #: The decoder's attribute that holds the layers, and the layer's that holds the attention.
-    attributes: tuple[str, str] = "layers", "self_attn"
-
-
-#: By the name of each one's folder in `transformers.models`.
-KNOWN_FAMILIES = {
-    "llama": FamilyHistory("Llama", LLAMA),
-    "mistral": FamilyHistory(
-        "Mistral", LLAMA, Milestones(cache_position=(4, 42), rotates_rows=(4, 42), angles=(4, 48)), Windows.ALL
-    ),
-    "mixtral": FamilyHistory("Mixtral", LLAMA, windows=Windows.ALL, is_bridged=False),
-    # The codemod cannot tell it by name from its successors, which have windows.
-    "gemma": FamilyHistory("Gemma", LLAMA, windows=Windows.BY_LAYER, is_bridged=False),
-    "qwen2": FamilyHistory(
-        "Qwen2", LLAMA, Milestones(cache_position=(4, 42), rotates_rows=(4, 45), angles=(4, 45)), Windows.BY_LAYER
-    ),
-    "phi3": FamilyHistory(
-        "Phi3",
-        LLAMA,
-        Milestones(cache_position=(4, 42), rotates_rows=(4, 41), angles=(4, 48)),
-        Windows.ALL,
-        is_rewritten=False,
-    ),
-    # GPT-NeoX, GPT-2 and Falcon have always taken a second result alone.
-    "gpt_neox": FamilyHistory(
-        "GPTNeoX",
-        GPT_NEOX,
-        _late((4, 45), (4, 45), (4, 49), two_results=OLDEST, bare_layer=(5, 2)),
-        suffixes=("Model", "Layer", "ForCausalLM"),
-        attributes=("layers", "attention"),
-    ),
-    "opt": FamilyHistory(
-        "OPT",
-        OPT,
-        _late((4, 49), NEVER, (4, 54), bare_layer=(5, 4), no_return_dict=(5, 4)),
-        suffixes=("Decoder", "DecoderLayer", "ForCausalLM"),
-    ),
-    "gpt2": FamilyHistory(
-        "GPT2",
-        AttentionShape(),
-        _late(
-            (4, 52), NEVER, (4, 52), two_results=OLDEST, returns_cache=(4, 56), bare_layer=(5, 3), no_return_dict=(5, 3)
-        ),
-        is_rewritten=False,
-        suffixes=("Model", "Block", "LMHeadModel"),
-        attributes=("h", "attn"),
-    ),
-    "falcon": FamilyHistory(
-        "Falcon",
-        AttentionShape(cache_keyword="layer_past"),
-        _late((4, 45), (4, 45), (4, 54), two_results=OLDEST, bare_layer=NEVER, no_return_dict=NEVER),
-        is_rewritten=False,
-        attributes=("h", "self_attention"),
-    ),
+_REACHED: dict[str, Callable[[Facts], bool]] = {
+    "takes_cache": lambda facts: "takes_cache" in facts,
+    "cache_position": lambda facts: takes(facts, "attention", "cache_position"),
+    "rotates_rows": lambda facts: takes(facts, "rotary", "position_ids"),
+    "angles": lambda facts: takes(facts, "attention", "position_embeddings"),
+    "no_present": lambda facts: "present" not in facts,
+    "returns_cache": lambda facts: "returns_cache" in facts,
+    "bare_layer": lambda facts: "bare_layer" in facts,
+    "no_return_dict": lambda facts: not takes(facts, "decoder", "return_dict"),
 }
-BRIDGED = {name: family for name, family in KNOWN_FAMILIES.items() if family.is_bridged}
 
 
-def attention_cache_keyword(family: str, release: Release) -> str:
-    """The name under which a layer gets the cache, and hands it to its attention."""
-    known = KNOWN_FAMILIES[family]
-    if known.attention.cache_keyword or (family == "gpt2" and release < known.milestones.takes_cache):
-        return "layer_past"
-    return "past_key_value" if release < history.PLURAL_KEYWORD else history.cache_keyword(release)
+@cache
+def sections() -> dict[str, list[str]]:
+    texts = (text.splitlines() for text in PATH.read_text(encoding="utf-8").split("\n[")[1:])
+    return {title.rstrip("]"): rows for title, *rows in texts}
 
 
-# The stock families outside the bridge.
+@cache
+def recorded(family: str) -> dict[Release, Facts]:
+    """By each release that changed something, oldest first."""
+    found: dict[Release, Facts] = {}
+    facts: Facts = {}
+    for release, *changes in map(str.split, sections().get(family, ())):
+        facts = found[parse(release)] = dict(facts)
+        for key, _, value in (change.partition("=") for change in changes):
+            if key[0] == "-":
+                del facts[key[1:]]
+            else:
+                facts[key] = value
+    return found
+
+
+class Past:
+    """One family through the releases.
+
+    Code that is older than a family was written for Llama, whose conventions later families copied. So for those
+    releases a family has Llama's, as far as it was born with the ones that Llama came to.
+    """
+
+    def __init__(self, family: str, known: dict[Release, Facts] | None = None) -> None:
+        """`known` is for a release that the table may lack."""
+        self.versions = dict(sorted((recorded(family) | (known or {})).items()))
+        self.first = next(iter(self.versions))
+        self._model = Past("llama") if self.first > OLDEST else None
+        self.milestones = Milestones(**{name: self._milestone(name) for name in Milestones._fields})
+
+    def at(self, release: Release) -> Facts:
+        """The facts of the nearest release that had the family."""
+        return self.versions[max((it for it in self.versions if it <= release), default=self.first)]
+
+    def conventions_at(self, release: Release) -> Facts:
+        return (self._model if self._model and release < self.first else self).at(release)
+
+    @cached_property
+    def conventions(self) -> dict[Release, Facts]:
+        """`conventions_at` each release that changed them."""
+        earlier = {it: facts for it, facts in self._model.versions.items() if it < self.first} if self._model else {}
+        return earlier | self.versions
+
+    def lifetime(self, holds: Callable[[Facts], bool]) -> Lifetime | None:
+        """From the first release of whose conventions this is true, to the last."""
+        periods = zip(self.conventions.items(), (*list(self.conventions)[1:], NEVER), strict=True)
+        found = [(first, before(end)) for (first, facts), end in periods if holds(facts)]
+        return Lifetime(found[0][0], found[-1][1]) if found else None
+
+    def since(self, holds: Callable[[Facts], bool]) -> Release:
+        return next((release for release, facts in self.versions.items() if holds(facts)), NEVER)
+
+    def _milestone(self, name: str) -> Release:
+        reached = self.since(_REACHED[name])
+        if name == "cache_position" and reached == NEVER:  # it took any keyword by then, or it came too late
+            reached = self.since(_REACHED["takes_cache"])
+        return min(reached, getattr(self._model.milestones, name)) if self._model and reached == self.first else reached
+
+
+@cache
+def past_of(family: str) -> Past | None:
+    return Past(family) if family in sections() else None
+
+
+# The families that are not in the table, such as encoder-decoders.
 _RETURNS_CACHE = {
-    (4, 48): "cohere gemma glm granite mixtral olmo olmo2 phi starcoder2",
-    (4, 54): (
-        "bloom codegen dbrx git gpt_neo gpt_neox_japanese gptj granitemoe granitemoeshared idefics jetmoe longt5 moshi "
-        "mt5 olmoe persimmon phimoe pix2struct pop2piano qwen2_moe stablelm switch_transformers t5 udop umt5 whisper"
-    ),
+    (4, 54): ("git longt5 mt5 pix2struct pop2piano switch_transformers t5 udop umt5 whisper"),
     (4, 56): (
-        "autoformer bark bart bert bert_generation big_bird bigbird_pegasus biogpt blenderbot blenderbot_small "
-        "bridgetower camembert clvp cpmant ctrl decision_transformer electra ernie fsmt gpt_bigcode imagegpt informer "
-        "kosmos2 led m2m_100 marian mbart megatron_bert mpt musicgen musicgen_melody mvp nllb_moe pegasus pegasus_x "
-        "plbart prophetnet rembert roberta roberta_prelayernorm roc_bert roformer seamless_m4t seamless_m4t_v2 "
-        "speech_to_text speecht5 time_series_transformer trocr xglm xlm_roberta xlm_roberta_xl xmod"
+        "autoformer bark bart bert bert_generation big_bird bigbird_pegasus blenderbot blenderbot_small bridgetower "
+        "camembert cpmant ctrl electra ernie fsmt informer led m2m_100 marian mbart megatron_bert musicgen mvp "
+        "nllb_moe pegasus pegasus_x plbart rembert roberta roberta_prelayernorm roc_bert roformer seamless_m4t "
+        "seamless_m4t_v2 speech_to_text speecht5 time_series_transformer xlm_roberta xlm_roberta_xl xmod"
     ),
 }
-_FIRST_WITH_CACHE = {name: first for first, names in _RETURNS_CACHE.items() for name in names.split()}
+_RUNS_SDPA = {"bart": (4, 36), "whisper": (4, 36), "bert": (4, 41)}
 
 
+@cache
 def first_returning_cache(family: str) -> Release:
-    """The first release in which a family outside the bridge returns a Cache when it was given none."""
-    return _FIRST_WITH_CACHE.get(family, OLDEST)
+    """The first release in which a model returns a Cache when it was given none. `OLDEST` if it never did otherwise."""
+    listed = next((first for first, names in _RETURNS_CACHE.items() if family in names.split()), None)
+    return listed or _changed_in(family, "returns_cache")
 
 
-#: For a family whose cache had its heads folded into the batch, the first release in which it does not.
-UNFOLDED: dict[str, Release] = {"bloom": history.BLOOM_UNFOLDED}
+def first_running_sdpa(family: str) -> Release:
+    """The first release in which the default backend is not eager. `OLDEST` if the change is not known."""
+    first = _RUNS_SDPA.get(family) or _changed_in(family, "sdpa")
+    return OLDEST if first == NEVER else first
 
-_RUNS_SDPA = {
-    (4, 36): "bart falcon llama whisper",
-    (4, 37): "mistral mixtral",
-    (4, 39): "phi",
-    (4, 41): "bert",
-    (4, 42): "gpt2 gpt_neox",
-    (4, 45): "phi3",
-    (4, 46): "opt",
-}
-#: The first release in which each family's default backend was not eager.
-RUNS_SDPA: dict[str, Release] = {name: first for first, names in _RUNS_SDPA.items() for name in names.split()}
+
+def _changed_in(family: str, flag: str) -> Release:
+    past = past_of(family)
+    first = past.since(lambda facts: flag in facts) if past else OLDEST
+    return first if past and first > past.first else OLDEST

@@ -8,6 +8,7 @@ import torch
 
 from kvcompat import history
 from kvcompat.errors import CompatError
+from kvcompat.history import CACHE_KEYWORDS
 from kvcompat.host.version import VERSION, has
 
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -46,9 +47,6 @@ UNHELD = "_kvcompat_unheld"
 #: The attributes that `write_pairs` sets, on one release or another.
 STORAGE = ("layers", "key_cache", "value_cache", "seen_tokens", "_seen_tokens", UNHELD)
 
-# Newest first.
-CACHE_KEYWORDS = ("cache", "past_key_values", "past_key_value", "layer_past")
-
 
 def find_keyword(names: Container[str]) -> str | None:
     return next((keyword for keyword in CACHE_KEYWORDS if keyword in names), None)
@@ -86,18 +84,28 @@ def read_pairs(cache: Any, count: int | None = None) -> list[Pair | None]:
     return [(keys, values) if getattr(keys, "ndim", 0) > 1 else None for keys, values in stored]
 
 
-def write_pairs(cache: Any, pairs: Sequence[Pair], seen: int | None = None) -> None:
-    """Make a DynamicCache hold exactly these tensors, uncopied. By default it has seen no more than they hold."""
+def write_pairs(cache: Any, pairs: Sequence[Pair], seen: int | None = None, keeps_lists: bool = False) -> None:
+    """Make a DynamicCache hold exactly these tensors, uncopied. By default it has seen no more than they hold.
+
+    If it `keeps_lists`, another cache that shares those holds the tensors too.
+    """
     held = pairs[0][0].shape[-2] if pairs else 0
     seen = held if seen is None else seen
+
+    def put(name: str, items: list[Any]) -> None:
+        if keeps_lists:
+            getattr(cache, name)[:] = items
+        else:
+            setattr(cache, name, items)
+
     if _LAYER is not None:
-        cache.layers = [plain_layer(*pair) for pair in pairs]
+        put("layers", [plain_layer(*pair) for pair in pairs])
         vars(cache)[UNHELD] = seen - held
         if not pairs and hasattr(cache, "append_new_layers"):  # 4.54 and 4.55 size masks by a first, empty layer
             cache.append_new_layers(0)
         return
-    cache.key_cache = [keys for keys, _ in pairs]
-    cache.value_cache = [values for _, values in pairs]
+    put("key_cache", [keys for keys, _ in pairs])
+    put("value_cache", [values for _, values in pairs])
     set_seen_tokens(cache, seen)
 
 

@@ -10,6 +10,7 @@ lacks_head_mask = has(history.NO_HEAD_MASK)
 names_it_cache = has(history.PLAIN_KEYWORD)
 
 # Masks.
+has_exact_flash_window = has(history.EXACT_FLASH_WINDOW)
 needs_exact_mask = has(history.EXACT_MASK)
 mask_sizes_take_length = has(history.MASK_SIZES_TAKE_LENGTH)
 unmasks_wrong_rows = has(history.UNMASKS_WRONG_ROWS)
@@ -53,7 +54,4 @@ checks_backend_in_constructor = has(history.BACKEND_CHECKED_IN_CONSTRUCTOR)
 loads_saved_dtype = has(history.LOADS_SAVED_DTYPE)
 loads_on_meta_device = has(history.LOADS_ON_META_DEVICE)
 ties_any_head = has(history.TIES_ANY_HEAD)
-converts_own_checkpoints = has(history.CONVERTS_OWN_CHECKPOINTS)
-
-# Changes to one family.
-unfolds_heads = has(history.BLOOM_UNFOLDED)
+converts_checkpoints = has(history.CONVERTS_OWN_CHECKPOINTS.first)

@@ -1,20 +1,24 @@
-"""How the host builds each family that the bridge knows: its classes, and what they take and call."""
+"""How the host builds a decoder family: its classes, and what they take and call."""
 
-import importlib
 import inspect
-from functools import cached_property
-from importlib.util import find_spec
+import re
+import sys
+from functools import cache, cached_property
+from importlib import import_module
 from typing import Any
 
 from torch import nn
 
-from kvcompat.dating.functions import names_in
 from kvcompat.dating.origin import descendants
 from kvcompat.errors import CompatError
-from kvcompat.history.families import BRIDGED, Windows, first_returning_cache
-from kvcompat.history.releases import NEVER
+from kvcompat.history import CACHE_KEYWORDS
+from kvcompat.history.families import Facts, Past, first_returning_cache
+from kvcompat.history.outline import facts as outline
+from kvcompat.history.releases import Release
 from kvcompat.host.rope import takes_seq_len
-from kvcompat.host.version import VERSION, checkpoints_itself, has
+from kvcompat.host.version import RELEASE, VERSION, checkpoints_itself, has
+
+_MODELING = re.compile(r"transformers\.models\.(\w+)\.modeling_\1")
 
 # What a decoder builds its mask with, on one release or another: a method, or a name in its module.
 _MASK_BUILDERS = frozenset(
@@ -28,52 +32,93 @@ _MASK_BUILDERS = frozenset(
         "create_sliding_window_causal_mask",
     }
 )
+_USUAL_PARAMETERS = {
+    *CACHE_KEYWORDS,
+    *("hidden_states", "attention_mask", "position_ids", "position_embeddings", "cache_position", "padding_mask"),
+    *("use_cache", "output_attentions", "head_mask", "layer_head_mask"),
+    *("key_value_states", "encoder_hidden_states", "encoder_attention_mask"),
+}
+_SLIDING = "sliding_attention"
+
+
+@cache
+def family_in(module_name: str) -> str | None:
+    """The family that a module of the host's defines, if that has a decoder."""
+    match = _MODELING.fullmatch(module_name)
+    return match[1] if match and _facts_of(module_name) else None
+
+
+@cache
+def _facts_of(module_name: str) -> Facts:
+    """They are read from the source, since old code may have replaced anything in the module."""
+    text = inspect.getsource(import_module(module_name))
+    return outline.read(text) if "inputs_embeds" in text and "use_cache" in text else {}
 
 
 class Structure:
     def __init__(self, name: str) -> None:
-        self.name, self.history = name, BRIDGED[name]
-        self.prefix, self.milestones = self.history.prefix, self.history.milestones
-        self.layers_attribute, self.attention_attribute = self.history.attributes
-        self.has_rotary = self.milestones.rotates_rows != NEVER
-        self.modeling = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
-        self.decoder_class, self.layer_class, self.head_class = map(self.stock_class, self.history.suffixes)
-        self.attention_class = self.stock_class("Attention")
+        self.name, self.modeling = name, import_module(f"transformers.models.{name}.modeling_{name}")
+        facts = self.facts = _facts_of(self.modeling.__name__)
+        self.past = Past(name, {RELEASE: facts})
+        self.milestones = self.past.milestones
+        self.decoder_class, self.layer_class, self.attention_class, self.rotary_class, self.head_class = (
+            self.stock_class(facts.get(role)) for role in outline.ROLES
+        )
+        self.prefix = re.sub("(Text)?(Model|Decoder)$", "", facts["decoder"])
+        self.layers_attribute, self.attention_path = facts["layers"], tuple(facts["path"].split("."))
 
-        self.host_takes_tuples = not has(self.milestones.takes_cache)
-        self.host_returns_tuples = not has(self.milestones.returns_cache)
+        self.host_takes_tuples = "takes_cache" not in facts
+        self.host_returns_tuples = "returns_cache" not in facts
         self.host_rotates_rows = has(self.milestones.rotates_rows)
-        self.host_takes_two_results = has(self.milestones.two_results)
-
-        # Read now, since old code may replace these forwards.
-        layer, decoder = self.layer_class.forward, self.decoder_class.forward
-        self.layer_keywords = frozenset(inspect.signature(layer).parameters)
-        self.decoder_keywords = frozenset(inspect.signature(decoder).parameters)
-        #: Among other names, those under which the host's layer passes its attention anything.
-        self.passed_keywords = frozenset(names_in(inspect.unwrap(layer)))
+        self.layer_keywords, self.decoder_keywords = (
+            frozenset(self.host_parameters(it)) for it in ("layer", "decoder")
+        )
+        #: Those under which the host's layer passes its attention anything.
+        self.passed_keywords = frozenset(facts["passed"].split(","))
+        #: What only this family's attention takes.
+        self.special_parameters = tuple(it for it in self.host_parameters("attention") if it not in _USUAL_PARAMETERS)
         #: What the host's decoder's forward calls.
-        self.decoder_names = frozenset(inspect.unwrap(decoder).__code__.co_names)
-        self.layers_checkpoint_themselves = checkpoints_itself(layer)
+        self.decoder_names = frozenset(inspect.unwrap(self.decoder_class.forward).__code__.co_names)
+        self.layers_checkpoint_themselves = checkpoints_itself(self.layer_class.forward)
 
-    def stock_class(self, suffix: str) -> Any:
+    def stock_class(self, name: str | None) -> Any:
         """transformers' own class, even if old code has put another under its name."""
-        home = self.modeling.__name__, self.prefix + suffix
-        found = getattr(self.modeling, home[1], None)
+        if name is None:
+            return None
+        home, found = (self.modeling.__name__, name), getattr(self.modeling, name, None)
         for cls in (found, *(() if getattr(found, "__module__", None) == home[0] else descendants(nn.Module))):
             if isinstance(cls, type) and (cls.__module__, cls.__qualname__) == home:
                 return cls
-        raise CompatError(f"transformers {VERSION} has no {home[1]}. Upgrade kvcompat, or use an earlier transformers.")
+        raise CompatError(f"transformers {VERSION} has no {name}. Upgrade kvcompat, or use an earlier transformers.")
+
+    def host_parameters(self, role: str) -> list[str]:
+        return self.facts.get(f"{role}()", "").split(",")
+
+    def ever(self, key: str) -> str | None:
+        """The last value that a fact had, in any release."""
+        return next((facts[key] for facts in reversed(self.past.versions.values()) if key in facts), None)
+
+    @cached_property
+    def backend_names(self) -> dict[str, str]:
+        """The names that attention's subclass for each backend has, or had."""
+        return {backend: name for backend in outline.BACKENDS if (name := self.ever(f"class:{backend}"))}
 
     @cached_property
     def mask_keywords(self) -> frozenset[str]:
         """What the host's decoder passes to its mask builder."""
-        home = importlib.import_module("transformers.masking_utils")
-        return frozenset(inspect.signature(home.create_causal_mask).parameters)
+        return frozenset(inspect.signature(import_module("transformers.masking_utils").create_causal_mask).parameters)
+
+    @cached_property
+    def has_rotary(self) -> bool:
+        """Whether it has a rotary module that needs no more than positions, or a length."""
+        return self.host_parameters("rotary")[1:2] in (["position_ids"], ["seq_len"]) and not (
+            {*self.host_parameters("rotary")[2:]} - {"seq_len"}
+        )
 
     @cached_property
     def host_indexes_tables(self) -> bool:
         """Whether the host's attention still asks its own rotary module for tables."""
-        return not self.has_rotary or self.host_takes_tuples or takes_seq_len(self.stock_class("RotaryEmbedding"))
+        return self.rotary_class is None or self.host_takes_tuples or takes_seq_len(self.rotary_class)
 
     @property
     def mask_builders(self) -> list[tuple[Any, str]]:
@@ -86,22 +131,63 @@ class Structure:
     def layers(self, decoder: Any) -> list[Any]:
         return list(getattr(decoder, self.layers_attribute))
 
+    def held_attention(self, layer: Any) -> Any:
+        """What a layer holds where the stock one has its attention, or None."""
+        for name in self.attention_path:
+            layer = None if layer is None else layer._modules.get(name)
+        return layer
+
     def window(self, config: Any, index: int) -> int | None:
-        slides = self.history.windows is Windows.ALL
-        if self.history.windows is Windows.BY_LAYER:
-            kinds = getattr(config, "layer_types", None)
-            slides = kinds[index] == "sliding_attention" if kinds else config.use_sliding_window
-        return config.sliding_window if slides else None
+        kinds = getattr(config, "layer_types", None) if self._reads_kinds else None
+        if kinds:
+            return config.sliding_window if kinds[index % len(kinds)] == _SLIDING else None
+        slides = self._slides and getattr(config, "use_sliding_window", True)
+        return getattr(config, "sliding_window", None) if slides else None
+
+    @cached_property
+    def _slides(self) -> bool:
+        return self.ever("slides") is not None
+
+    @cached_property
+    def _reads_kinds(self) -> bool:
+        return not self.decoder_names.isdisjoint(("layer_types", "attention_type", "layer_type"))
+
+    def slid_in_layers(self, release: Release) -> bool:
+        """Whether each layer added its own window to a mask that had none."""
+        return "layer>.is_sliding" in self.past.at(release)
+
+    def is_plain(self, config: Any) -> bool:
+        """Whether attention alone uses the cache, and a mask says no more than order, padding and a window."""
+        settings = vars(config)
+        return (
+            "unusual" not in self.facts
+            and {*(getattr(config, "layer_types", None) or ())} <= {"full_attention", _SLIDING}
+            and not (settings.get("use_bidirectional_attention") or settings.get("is_encoder_decoder"))
+            and settings.get("is_causal") is not False
+        )
 
 
-STRUCTURES = [Structure(name) for name in BRIDGED if find_spec(f"transformers.models.{name}")]
+@cache
+def structure_named(family: str) -> Structure:
+    return Structure(family)
+
+
+@cache
+def family_of_class(cls: type) -> str | None:
+    """If it is a decoder's."""
+    for base in cls.__mro__:
+        home = base.__module__
+        if home in sys.modules and (name := family_in(home)) and base.__qualname__ == _facts_of(home)["decoder"]:
+            return name
+    return None
 
 
 def structure_of(module: Any) -> Structure | None:
     """If this module is a decoder."""
-    return next((it for it in STRUCTURES if isinstance(module, it.decoder_class)), None)
+    name = family_of_class(module.__class__)
+    return structure_named(name) if name else None
 
 
 def returns_cache(family: str) -> bool:
-    """Whether a stock family outside the bridge returns a Cache when it is given none."""
+    """Whether a stock family returns a Cache when it is given none."""
     return has(first_returning_cache(family))

@@ -5,15 +5,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from kvcompat import history
-from kvcompat.history.releases import Release
 from kvcompat.host.cache import Pair
 from kvcompat.host.modules import kept, member_of
-from kvcompat.legacy.attributes import Changed, Restored
+from kvcompat.legacy.attributes import Restored
 from kvcompat.legacy.calls import old_call
 from kvcompat.legacy.rotary import RotaryEmbedding
+from kvcompat.ops import masks
 from kvcompat.ops.attention import split_heads
 from kvcompat.ops.rotary import Rope, shared
 
@@ -35,10 +34,13 @@ def append(past: Any, keys: torch.Tensor, values: torch.Tensor, **angles: torch.
     return torch.cat((past[0], keys), dim=-2), torch.cat((past[1], values), dim=-2)
 
 
+def stored_in(past: Any) -> int:
+    return 0 if past is None else past.stored if isinstance(past, CacheLayer) else past[0].shape[-2]
+
+
 def table_length(past: Any, positions: torch.Tensor) -> int:
     """How many rows of a rotary table a step needs."""
-    stored = 0 if past is None else past.stored if isinstance(past, CacheLayer) else past[0].shape[-2]
-    return max(positions.shape[-1] + stored, int(positions.max()) + 1)
+    return max(positions.shape[-1] + stored_in(past), int(positions.max()) + 1)
 
 
 def tables_for(module: Any, values: torch.Tensor, past: Any, positions: torch.Tensor) -> Pair:
@@ -64,6 +66,13 @@ def causal_softmax(module: Any, scores: torch.Tensor, mask: torch.Tensor | None)
     return (scores if mask is None else scores + mask).softmax(-1)
 
 
+def with_causality(mask: torch.Tensor | None, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    """An additive mask, of padding alone or of anything more, that hides the future too."""
+    new, total = queries.shape[-2], keys.shape[-2]
+    causal = masks.make_causal_mask((1, new), queries.dtype, queries.device, total - new)
+    return causal if mask is None else torch.minimum(mask[..., :total], causal)
+
+
 def _triangle(size: int, device: torch.device) -> torch.Tensor:
     return shared(("triangle", size, device), lambda: torch.ones(1, 1, size, size, dtype=torch.bool).tril().to(device))
 
@@ -75,21 +84,12 @@ def _causal_buffer(module: Any) -> torch.Tensor:
     return triangle
 
 
-def causal_buffers(masked_bias: float) -> dict[str, Any]:
+def causal_buffers(masked_bias: float, name: str = "bias") -> dict[str, Any]:
     # Other code takes any module with a `bias` for a linear layer, so only old attention sees these.
     return {
-        "bias": Restored(_causal_buffer, in_old_calls_only=True),
+        name: Restored(_causal_buffer, in_old_calls_only=True),
         "masked_bias": Restored(lambda _: torch.tensor(masked_bias), in_old_calls_only=True),
     }
-
-
-def dropout_module(until: Release) -> Changed:
-    """`attention_dropout` was a module before it became a probability."""
-    return Changed(lambda module, rate: nn.Dropout(rate).train(module.training), until=until)
-
-
-def from_config(name: str) -> Restored:
-    return Restored(lambda module: getattr(module.config, name))
 
 
 def layer_rotary(kind: type[RotaryEmbedding] = RotaryEmbedding) -> Restored:
@@ -97,6 +97,8 @@ def layer_rotary(kind: type[RotaryEmbedding] = RotaryEmbedding) -> Restored:
 
     def find(module: Any) -> RotaryEmbedding:
         store = kept(module)
+        if "rotary_emb" in store:  # the model's, which old code has changed
+            return store["rotary_emb"]
         if kind.__name__ not in store:
             store[kind.__name__] = kind.from_config(module.config)
         return store[kind.__name__]

@@ -81,9 +81,9 @@ class Changed:
     """A module's attribute that still exists, but that old attention knows in another form."""
 
     def __init__(
-        self, convert: Callable[[Any, Any], Any], missing: Callable[[Any], Any] | None = None, until: Release = NEVER
+        self, convert: Callable[[Any, Any], Any], missing: Callable[[Any], Any] | None = None, last: Release = NEVER
     ) -> None:
-        self.convert, self.missing, self.until = convert, missing, until
+        self.convert, self.missing, self.last = convert, missing, last
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -97,7 +97,7 @@ class Changed:
                 raise AttributeError(self.name)
             return self.missing(module)
         call = old_call.get() if self.name in vars(module) and not is_compiling() else None
-        return self.convert(module, value) if call and call.release < self.until else value
+        return self.convert(module, value) if call and call.release <= self.last else value
 
     def __set__(self, module: Any, value: Any) -> None:
         vars(module)[self.name] = value

@@ -1,17 +1,16 @@
-"""The attention subclasses for each backend, which existed from 4.34 to 4.47."""
+"""The attention subclasses for each backend."""
 
 import sys
 from typing import Any
 
 from kvcompat import history
 from kvcompat.dating.origin import is_users_class, users_function
-from kvcompat.host import capabilities
 from kvcompat.host.modules import backend_of
-from kvcompat.legacy.attributes import revive
+from kvcompat.host.structure import Structure
+from kvcompat.legacy import flash
 from kvcompat.legacy.calls import date_asking
 from kvcompat.patching import journal
 
-SUFFIXES = {"flash_attention_2": "FlashAttention2", "sdpa": "SdpaAttention"}
 RESTORED = "_kvcompat_restored"
 
 
@@ -60,10 +59,9 @@ class _Backend(type):
         return super().__instancecheck__(module)
 
 
-def active_class(modeling: Any, prefix: str, config: Any) -> Any:
+def active_class(family: Structure, config: Any) -> Any:
     """The restored class for this config's backend, or None."""
-    suffix = SUFFIXES.get(backend_of(config))
-    cls = vars(modeling).get(prefix + suffix) if suffix else None
+    cls = vars(family.modeling).get(family.backend_names.get(backend_of(config), ""))
     return cls if cls is not None and RESTORED in vars(cls) else None
 
 
@@ -76,45 +74,26 @@ def deactivate(module: Any) -> None:
         module.__class__ = type(module).__base__
 
 
-def _flash_attention_forward(
-    self: Any,
-    query_states: Any,
-    key_states: Any,
-    value_states: Any,
-    attention_mask: Any,
-    query_length: int,
-    dropout: float = 0.0,
-    softmax_scale: float | None = None,
-    use_sliding_windows: bool = False,
-) -> Any:
-    """A method up to 4.42, and a function since."""
-    from transformers.modeling_flash_attention_utils import _flash_attention_forward as attend
-
-    states = query_states, key_states, value_states, attention_mask, query_length
-    window = self.config.sliding_window if use_sliding_windows else None
-    return attend(*states, is_causal=True, dropout=dropout, softmax_scale=softmax_scale, sliding_window=window)
+def registry(family: Structure) -> dict[str, Any]:
+    return vars(family.modeling).get(family.ever("registry") or "", {})
 
 
-def registry_name(prefix: str) -> str:
-    return {"GPTNeoX": "GPT_NEOX"}.get(prefix, prefix.upper()) + "_ATTENTION_CLASSES"
-
-
-def subclasses(modeling: Any, prefix: str) -> dict[str, Any]:
-    found = {backend: getattr(modeling, prefix + suffix, None) for backend, suffix in SUFFIXES.items()}
+def subclasses(family: Structure) -> dict[str, Any]:
+    found = {backend: getattr(family.modeling, name, None) for backend, name in family.backend_names.items()}
     return {backend: cls for backend, cls in found.items() if isinstance(cls, type)}
 
 
-def install(modeling: Any, prefix: str, attention_class: type) -> None:
-    for backend, suffix in SUFFIXES.items():
-        members = {"__module__": modeling.__name__, RESTORED: backend}
-        journal.add(modeling, prefix + suffix, _Backend(prefix + suffix, (attention_class,), members))
-    for cls in subclasses(modeling, prefix).values():
+def install(family: Structure) -> None:
+    modeling, base = family.modeling, family.attention_class
+    for backend, name in family.backend_names.items():
+        journal.add(modeling, name, _Backend(name, (base,), {"__module__": modeling.__name__, RESTORED: backend}))
+    for cls in subclasses(family).values():
         if not is_users_class(cls):
-            _answer_to(cls, attention_class.__name__)
-    journal.add(modeling, registry_name(prefix), Registry(eager=attention_class, **subclasses(modeling, prefix)))
-    if capabilities.has_flash_function:
-        revive(attention_class, "_flash_attention_forward", _flash_attention_forward)
-        revive(attention_class, "_flash_attn_uses_top_left_mask", False)
+            _answer_to(cls, base.__name__)
+    if listed := family.ever("registry"):
+        journal.add(modeling, listed, Registry(eager=base, **subclasses(family)))
+    if "flash_attention_2" in family.backend_names:
+        flash.install_in(family)
 
 
 def _answer_to(cls: type, base: str) -> None:

@@ -1,6 +1,7 @@
 """The mask builders that look at a Cache: `_update_causal_mask` and `create_causal_mask`, as old code calls them."""
 
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -11,9 +12,10 @@ import torch
 from kvcompat.dating.callers import module_caller
 from kvcompat.dating.functions import named
 from kvcompat.dating.origin import users_function, users_method
-from kvcompat.host.cache import acts_as_cache, cache_utils, has_slid_at
+from kvcompat.host.cache import Cache, acts_as_cache, cache_utils, find_keyword, given_cache, has_slid_at
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.modules import backend_of
+from kvcompat.host.structure import Structure, structure_of
 from kvcompat.legacy.attributes import revive
 from kvcompat.legacy.cache.lengths import limit
 from kvcompat.legacy.calls import old_call, takeover
@@ -21,7 +23,7 @@ from kvcompat.ops import masks
 from kvcompat.patching import journal
 
 _METHOD = "_update_causal_mask"
-_BUILDERS = "create_causal_mask", "create_sliding_window_causal_mask"
+_BUILDER = re.compile(r"create_\w*(causal_mask|bidirectional\w*_mask|masks_for_generate)")
 _OLD_ORDER = "config", "input_embeds", "attention_mask", "cache_position", "past_key_values", "position_ids"
 _RENAMED = {"input_embeds": "inputs_embeds", "past_key_values": "cache"}
 
@@ -51,7 +53,7 @@ def update_causal_mask(decoder: Any, attention_mask: Any, input_tensor: torch.Te
         return attention_mask if attention_mask is not None and not attention_mask.all() else None
     if attention_mask is not None and attention_mask.dim() == 4:
         return attention_mask
-    dtype, window = input_tensor.dtype, _window(config)
+    dtype, window = input_tensor.dtype, _window(decoder)
     if not rest:  # 4.38's square
         size = max(config.max_position_embeddings, queries, 0 if attention_mask is None else attention_mask.shape[1])
         return masks.by_columns(
@@ -87,7 +89,10 @@ def _first_of_opt(
     return whole, attention_mask
 
 
-def _window(config: Any) -> int | None:
+def _window(decoder: Any) -> int | None:
+    config, family = decoder.config, structure_of(decoder)
+    if family and family.ever("layer>.is_sliding"):  # its layers added their own
+        return None
     return getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
 
 
@@ -121,6 +126,26 @@ def _for_old_callers(is_in_use: bool, original: Callable[..., Any]) -> Callable[
     return method
 
 
+class _Sized:
+    """An old cache that is no `Cache`, as a hybrid's own often was, with the answers that mask builders now ask for."""
+
+    def __init__(self, cache: Any) -> None:
+        self.cache = cache
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.cache, name)
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return self.cache.get_seq_length(layer_idx)
+
+    def get_mask_sizes(self, queries: Any, layer_idx: int) -> tuple[int, int]:
+        if not hasattr(self.cache, "get_mask_sizes"):
+            return self.get_query_offset(layer_idx) + (queries if isinstance(queries, int) else len(queries)), 0
+        if isinstance(queries, int) and "cache_position" in inspect.signature(self.cache.get_mask_sizes).parameters:
+            queries = torch.arange(queries) + self.get_query_offset(layer_idx)
+        return self.cache.get_mask_sizes(queries, layer_idx)
+
+
 def _with_old_keywords(original: Callable[..., Any]) -> Callable[..., Any]:
     known = inspect.signature(original).parameters
 
@@ -131,23 +156,24 @@ def _with_old_keywords(original: Callable[..., Any]) -> Callable[..., Any]:
             args, kwargs = (), named(_OLD_ORDER, args, kwargs)
         if "cache_position" not in known:
             kwargs.pop("cache_position", None)
-        return original(
-            *args, **{name if name in known else _RENAMED.get(name, name): it for name, it in kwargs.items()}
-        )
+        kwargs = {name if name in known else _RENAMED.get(name, name): it for name, it in kwargs.items()}
+        if acts_as_cache(cache := given_cache(kwargs)) and not isinstance(cache, Cache):
+            kwargs[find_keyword(kwargs) or ""] = _Sized(cache)
+        return original(*args, **kwargs)
 
     return create_mask
 
 
 def install_builders() -> None:
     home = sys.modules.get("transformers.masking_utils")
-    for name in _BUILDERS if home else ():
+    for name in filter(_BUILDER.fullmatch, list(vars(home))) if home else ():
         if not users_method(home, name) and "input_embeds" not in inspect.signature(getattr(home, name)).parameters:
             journal.wrap(home, name, _with_old_keywords)
 
 
-def install(modeling: Any, decoder_class: type, in_use: list[tuple[Any, str]]) -> None:
-    """`in_use` has the owner and the name of each builder that the stock decoder calls."""
-    for name in _BUILDERS:
+def install(family: Structure) -> None:
+    modeling, decoder_class, in_use = family.modeling, family.decoder_class, family.mask_builders
+    for name in filter(_BUILDER.fullmatch, list(vars(modeling))):
         if current := journal.successor(vars(modeling).get(name)):
             journal.set(modeling, name, current)
     if not hasattr(decoder_class, _METHOD):

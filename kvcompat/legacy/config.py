@@ -1,7 +1,9 @@
-"""`rope_theta`, `rope_scaling` and their kin, on releases that keep them all in `rope_parameters`."""
+"""Settings that old code reads and writes, and that the host keeps elsewhere or refuses."""
 
 from types import FrameType
 from typing import Any
+
+from transformers import PretrainedConfig
 
 from kvcompat import history
 from kvcompat.dating.callers import accessing_frame
@@ -90,3 +92,18 @@ def install(config_class: Any, moved: dict[str, str]) -> None:
     for name, key in moved.items():
         journal.set(config_class, name, _Moved(name, key))
     journal.set(config_class, "rope_scaling", _RopeScaling(config_class.rope_scaling))
+
+
+def install_weights_switch() -> None:
+    """Setting `output_attentions` under sdpa made the model fall back on eager attention, and is now an error."""
+    host = vars(PretrainedConfig).get("output_attentions")
+    if not isinstance(host, property):
+        return
+
+    def __set__(config: Any, value: bool) -> None:
+        if value and date_asking(accessing_frame()).is_old:
+            config._output_attentions = value
+        else:
+            host.__set__(config, value)
+
+    journal.set(PretrainedConfig, "output_attentions", host.setter(__set__))

@@ -1,10 +1,12 @@
 """What `install` restores for all old code, whatever its model."""
 
-from kvcompat.legacy import cache, mask_builders, methods, rope
+from kvcompat.legacy import cache, causal_masks, config, flash, methods, rope
 
 
 def install() -> None:
     cache.install()
-    mask_builders.install_shared()
+    causal_masks.install_builders()
+    config.install_weights_switch()
+    flash.install()
     methods.install()
     rope.install_functions()

@@ -3,11 +3,11 @@
 import importlib
 import sys
 from types import ModuleType
-from typing import Any
 
 import transformers
 
 from kvcompat.host.modules import backend_of
+from kvcompat.host.structure import Structure
 from kvcompat.legacy import causal_masks
 from kvcompat.legacy.attributes import Restored, revive
 from kvcompat.ops import masks
@@ -34,8 +34,8 @@ def _home() -> ModuleType:
         return module
 
 
-def install(modeling: Any, decoder_class: type, in_use: list[tuple[Any, str]]) -> None:
-    home = _home()
+def install(family: Structure) -> None:
+    home, modeling, decoder_class = _home(), family.modeling, family.decoder_class
     for name, builder in _BUILDERS.items():
         journal.add(home, name, builder)
         journal.add(modeling, name, getattr(home, name))
@@ -44,15 +44,5 @@ def install(modeling: Any, decoder_class: type, in_use: list[tuple[Any, str]]) -
         decoder_class, _WITH_CACHE_POSITION, staticmethod(masks.prepare_4d_causal_attention_mask_with_cache_position)
     )
     revive(decoder_class, "_prepare_decoder_attention_mask", masks.prepare_decoder_attention_mask)
-    for name, backend in (("_use_sdpa", "sdpa"), ("_use_flash_attention_2", "flash_attention_2")):
-        revive(decoder_class, name, Restored(lambda decoder, it=backend: backend_of(decoder.config) == it))  # type: ignore[misc]
     revive(decoder_class, "_attn_implementation", Restored(lambda decoder: backend_of(decoder.config)))
-    causal_masks.install(modeling, decoder_class, in_use)
-
-
-def install_shared() -> None:
-    """What belongs to no family that is bridged. Hub models of other kinds borrow Bloom's builders."""
-    causal_masks.install_builders()
-    bloom = importlib.import_module("transformers.models.bloom.modeling_bloom")
-    journal.add(bloom, "_make_causal_mask", masks.make_boolean_causal_mask)
-    journal.add(bloom, "_expand_mask", masks.expand_bloom_mask)
+    causal_masks.install(family)

@@ -36,7 +36,7 @@ def _first_possible(date: Date) -> Release:
     return date.first if date.may_be_before(NEVER) else OLDEST
 
 
-def _shaped(rotary: Any, table: torch.Tensor) -> torch.Tensor:
+def shaped(rotary: Any, table: torch.Tensor) -> torch.Tensor:
     table = table.flatten(0, -2)
     return table if _release(rotary) >= history.FLAT_TABLES else table[None, None]
 
@@ -50,9 +50,14 @@ def _shared_table(rotary: Any, length: int, device: torch.device, dtype: torch.d
 
 
 def _cached(rotary: Any, which: int) -> torch.Tensor:
-    call = old_call.get()
-    device = call.device if call else torch.device("cpu")
-    return _shaped(rotary, _shared_table(rotary, rotary.max_seq_len_cached, device, torch.float32)[which])
+    if call := old_call.get():
+        return shaped(rotary, _shared_table(rotary, rotary.max_seq_len_cached, call.device, torch.float32)[which])
+    store = kept(rotary)
+    if "lent_tables" not in store:  # old code may write into them, and must not reach the shared ones
+        with torch.inference_mode(False):
+            both = rope_of(rotary).compute(rotary.max_seq_len_cached)
+            store["lent_tables"] = torch.stack([shaped(rotary, table) for table in both])
+    return shaped(rotary, store["lent_tables"][which])
 
 
 @torch.inference_mode(False)
@@ -86,13 +91,13 @@ def build_users_tables(rotary: Any) -> None:
 
 def is_retuned(rotary: Any) -> bool:
     """Whether old code has given one of transformers' own modules other frequencies than its config's."""
-    now, compute = member_of(rotary, "inv_freq"), member_of(rotary, "rope_init_fn")
-    if now is None or now.is_meta or compute is None:
+    now = member_of(rotary, "inv_freq")
+    if now is None or now.is_meta or member_of(rotary, "config") is None or (rope := rope_of(rotary)).depends_on_length:
         return False
     writes = 0 if now.is_inference() else now._version
     known = _retuned.get(rotary)
     if known is None or known[0]() is not now or known[1] != writes:  # comparing would wait for the device
-        first = compute(rotary.config, "cpu")[0]
+        first = rope.frequencies()[0] / (rope.factor if rope.kind == "linear" else 1)
         is_same = first.shape == now.shape and torch.allclose(now.cpu().float(), first, rtol=1e-2, atol=1e-6)
         known = _retuned[rotary] = ref(now), writes, not is_same
     return known[2]
@@ -143,7 +148,7 @@ class RotaryEmbedding(nn.Module):
             rope, frequencies = replace(rope, base=member_of(self, "base") or rope.base), None
         for name, table in zip(("cos_cached", "sin_cached"), rope.compute(seq_len, frequencies), strict=True):
             self._buffers.pop(name, None)
-            vars(self)[name] = _shaped(self, table.to(device, dtype))
+            vars(self)[name] = shaped(self, table.to(device, dtype))
         vars(self)["max_seq_len_cached"] = seq_len
 
     def forward(self, x: torch.Tensor, position_ids: Any = None, seq_len: int | None = None) -> Tables:
@@ -199,7 +204,7 @@ def _first_rows(rotary: Any, x: torch.Tensor, length: int) -> Tables:
     cos, sin = tables(rotary, x, length, x.dtype if is_cast else torch.float32)
     if not is_neox or release >= history.FLAT_TABLES:
         cos, sin = cos[:length], sin[:length]
-    return _shaped(rotary, cos), _shaped(rotary, sin)
+    return shaped(rotary, cos), shaped(rotary, sin)
 
 
 def tables(rotary: Any, x: torch.Tensor, length: int, dtype: torch.dtype | None = None) -> Tables:

@@ -1,49 +1,69 @@
 """Teach transformers' rotary classes, and `apply_rotary_pos_emb`, their old signatures."""
 
 import inspect
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from kvcompat import history
 from kvcompat.dating.callers import caller_date, module_called_by_host
-from kvcompat.dating.functions import named
+from kvcompat.dating.functions import named, parameter_names
 from kvcompat.dating.origin import users_function, users_method
 from kvcompat.host import capabilities
 from kvcompat.host.compiler import is_compiling, is_tracing
 from kvcompat.host.modules import kept, member_of
+from kvcompat.host.structure import Structure
 from kvcompat.legacy import rope
-from kvcompat.legacy.attributes import revive
+from kvcompat.legacy.attributes import Restored, revive
 from kvcompat.legacy.calls import old_call
-from kvcompat.legacy.rotary import RotaryEmbedding, build_users_tables
-from kvcompat.ops.rotary import is_altered
+from kvcompat.legacy.rotary import RotaryEmbedding, build_users_tables, shaped
+from kvcompat.ops.rotary import is_altered, rope_of
 from kvcompat.patching import journal
 
 _OLD_ARGUMENTS = ("dim", "max_position_embeddings", "base", "device", "scaling_factor", "rope_type")
 _APPLY = "apply_rotary_pos_emb"
-_SCALINGS = ("LinearScaling", "DynamicNTKScaling")
+_KNOWN_ARGUMENTS = {*_OLD_ARGUMENTS, "config", "head_dim", "kwargs"}
+_SCALINGS = {"linear": "LinearScaling", "dynamic": "DynamicNTKScaling"}
+_SETTINGS = {"dim": "dim", "base": "base", "max_position_embeddings": "max_positions", "scaling_factor": "factor"}
 _BARE = "_kvcompat_bare"  # marks a module that the host's constructor could not have built
 
 
-def install(modeling: Any, prefix: str, stock: Any, old: type[RotaryEmbedding]) -> None:
-    """`old` is what `stock` was like in the tuple convention."""
+def install(family: Structure, old: type[RotaryEmbedding] | None) -> None:
+    """`old` is what the stock class was like in the tuple convention, if the family was there by then."""
+    modeling, stock = family.modeling, family.rotary_class
+    if not users_method(stock, "__init__") and {*parameter_names(stock.__init__)} - _KNOWN_ARGUMENTS:
+        return
+    for name, setting in _SETTINGS.items():
+        revive(stock, name, Restored(partial(_setting, setting)))
     for name in ("inv_freq", "max_seq_len_cached", "_set_cos_sin_cache"):
         revive(stock, name, vars(RotaryEmbedding)[name])
     for name in ("cos_cached", "sin_cached"):  # read-only properties in 4.38-4.40, which subclasses cannot fill
         journal.set(stock, name, vars(RotaryEmbedding)[name])
-    journal.set(stock, "has_neox_quirks", old.has_neox_quirks)
+    journal.set(stock, "has_neox_quirks", bool(old and old.has_neox_quirks))
     if not users_method(stock, "__init__"):
         journal.wrap(stock, "__init__", _constructor)
 
-    names = [f"{prefix}{scaling}RotaryEmbedding" for scaling in _SCALINGS]
+    names = [class_name(family, kind) for kind in _SCALINGS]
     for cls in (stock, *(getattr(modeling, name) for name in names if hasattr(modeling, name))):
         if "forward" in vars(cls) and not users_method(cls, "forward"):
             journal.wrap(cls, "forward", lambda original: _forward(original, old))
     for name in names:
         journal.add(modeling, name, type(name, (stock,), {"__module__": modeling.__name__}))
 
-    _install_apply(modeling)
+    _install_apply(modeling, has_tables=old is not None)
+
+
+def class_name(family: Structure, kind: str) -> str:
+    """Of the class that old attention built for this kind of scaling."""
+    return family.facts["rotary"].replace("Rotary", _SCALINGS.get(kind, "") + "Rotary")
+
+
+def _setting(name: str, rotary: Any) -> Any:
+    if member_of(rotary, "config") is None:
+        raise AttributeError(name)
+    return getattr(rope_of(rotary), name)
 
 
 def _constructor(original: Any) -> Any:
@@ -89,7 +109,13 @@ def _stretches_as_before(rotary: Any) -> bool:
     return call is not None and capabilities.resets_dynamic_rope and call.release < history.DYNAMIC_ROPE_RESETS
 
 
-def _forward(original: Any, old: type[RotaryEmbedding]) -> Any:
+def _tables_from_rows(forward: Any, rotary: Any, x: torch.Tensor, position_ids: Any = None, seq_len: Any = None) -> Any:
+    """Only the host knows how such a family lays out its angles."""
+    positions = torch.arange(int(position_ids if seq_len is None else seq_len), device=x.device)[None]
+    return tuple(shaped(rotary, rows) for rows in forward(rotary, x, positions))
+
+
+def _forward(original: Any, old: type[RotaryEmbedding] | None) -> Any:
     parameters = inspect.signature(original).parameters
     # What the second argument is. Falcon's took keys up to 4.35.
     takes = "keys" if "key" in parameters else "positions" if "position_ids" in parameters else "length"
@@ -104,37 +130,54 @@ def _forward(original: Any, old: type[RotaryEmbedding]) -> Any:
                 is_compiling() or not (_stretches_as_before(self) if given == "positions" else _is_old_caller())
             ):
                 return original(self, *args, **kwargs)
-        return old.forward(self, *args, **kwargs)
+            if old is None and (given, takes) == ("length", "positions") and not is_altered(self):
+                return _tables_from_rows(original, self, *args, **kwargs)
+        return (old or RotaryEmbedding).forward(self, *args, **kwargs)
 
     return forward
 
 
-def _install_apply(modeling: Any) -> None:
+def _install_apply(modeling: Any, has_tables: bool) -> None:
     stock = getattr(modeling, _APPLY, None)
-    if stock is None:
+    if stock is None and has_tables:
         journal.set(modeling, _APPLY, rope.apply_rotary_pos_emb)
-    elif users_function(stock):
+    if stock is None or users_function(stock):
         return
-    elif isinstance(stock, nn.Module):
+    taken = [*inspect.signature(getattr(stock, "forward", stock)).parameters]
+    if isinstance(stock, nn.Module):
         # With `kernels` installed it is a module, which has to stay under its name: unpickling finds its class there.
         def __call__(module: Any, *args: Any, **kwargs: Any) -> Any:
             if len(args) == 4 and not kwargs and not is_tracing():  # as every stock layer calls it, on every step
                 return module._call_impl(*args)
-            return _apply(module._wrapped_call_impl, False, *args, **kwargs)
+            return _Apply(modeling, module._wrapped_call_impl, False, has_tables).call(*args, **kwargs)
 
         journal.set(type(stock), "__call__", __call__)
-    else:
-        takes_positions = "position_ids" in inspect.signature(stock).parameters
-        journal.wrap(
-            modeling, _APPLY, lambda _: lambda *args, **kwargs: _apply(stock, takes_positions, *args, **kwargs)
-        )
+    elif taken[:4] == ["q", "k", "cos", "sin"]:
+        apply = _Apply(modeling, stock, "position_ids" in taken, has_tables).call
+        journal.wrap(modeling, _APPLY, lambda _: lambda *args, **kwargs: apply(*args, **kwargs))
 
 
-def _apply(stock: Any, takes_positions: bool, q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
-    positions = args[0] if args else kwargs.get("position_ids", 0)
-    if isinstance(positions, torch.Tensor) and cos.dim() != 3:
-        return rope.apply_rotary_pos_emb(q, k, cos, sin, *args, **kwargs)
-    if not takes_positions and not isinstance(positions, int):  # it would land in `unsqueeze_dim`
-        kwargs.pop("position_ids", None)
-        args = args[1:]
-    return stock(q, k, cos, sin, *args, **kwargs)
+class _Apply(NamedTuple):
+    modeling: Any
+    stock: Any
+    takes_positions: bool
+    #: Whether the family once indexed tables, and so rotates as Llama does.
+    has_tables: bool
+
+    def call(self, q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
+        positions = args[0] if args else kwargs.get("position_ids", 0)
+        if (offset := kwargs.pop("offset", None)) is not None:  # GPT-NeoX-Japanese's
+            positions = kwargs["position_ids"] = torch.arange(offset, offset + q.shape[-2], device=q.device)[None]
+        if isinstance(positions, torch.Tensor) and cos.dim() != 3:
+            rotate_half = getattr(self.modeling, "rotate_half", None)
+            if users_function(rotate_half):
+                axis = args[1] if args[1:] else kwargs.get("unsqueeze_dim", 1)
+                cos, sin = (table.flatten(0, -2)[positions].unsqueeze(axis) for table in (cos, sin))
+                return tuple(x * cos + rotate_half(x) * sin for x in (q, k))  # type: ignore[misc]
+            if self.has_tables:
+                return rope.apply_rotary_pos_emb(q, k, cos, sin, *args, **kwargs)
+            cos, sin = (table.flatten(0, -2)[positions] for table in (cos, sin))
+        if not self.takes_positions and not isinstance(positions, int):  # it would land in `unsqueeze_dim`
+            kwargs.pop("position_ids", None)
+            args = args[1:]
+        return self.stock(q, k, cos, sin, *args, **kwargs)

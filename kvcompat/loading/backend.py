@@ -5,7 +5,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from kvcompat.dating.callers import caller_date
-from kvcompat.history.families import RUNS_SDPA
+from kvcompat.history.families import first_running_sdpa
 from kvcompat.host import capabilities
 from kvcompat.loading.authorship import may_be_old
 from kvcompat.patching import journal
@@ -20,8 +20,7 @@ def install() -> None:
 
 def _ran_eager(config: Any) -> bool:
     """In half precision, the two backends differ by enough to change tokens."""
-    first = RUNS_SDPA.get(config.model_type)
-    return first is not None and caller_date().is_before(first)
+    return caller_date().is_before(first_running_sdpa(config.model_type))
 
 
 def _choosing_as_before(original: Any) -> Any:

@@ -15,7 +15,8 @@ from torch import nn
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from kvcompat.bridge.families import FAMILIES
+from kvcompat.bridge.families import families_behind
+from kvcompat.bridge.stock import rotaries
 from kvcompat.dating.origin import is_users_class, users_method
 from kvcompat.host import capabilities
 from kvcompat.host.loading import withholds_weights
@@ -62,11 +63,13 @@ def install() -> None:
 
 def _may_build_old_modules(model_class: type) -> bool:
     """Whether this is a model of a known family whose construction runs the user's code."""
-    for family in FAMILIES:
-        if issubclass(model_class, family.stock_class("PreTrainedModel")):
-            built = model_class, getattr(family.modeling, family.attention_class.__name__)
-            constructors = model_class, family.decoder_class, family.layer_class, family.attention_class
-            return any(map(is_users_class, built)) or any(users_method(cls, "__init__") for cls in constructors)
+    for family in families_behind(model_class):
+        built = model_class, getattr(family.modeling, family.attention_class.__name__)
+        constructors = model_class, family.decoder_class, family.layer_class, family.attention_class
+        if any(map(is_users_class, built)) or any(users_method(cls, "__init__") for cls in constructors):
+            return True
+        if rotaries.runs_users_code(family):
+            return True
     return False
 
 

@@ -6,11 +6,11 @@ from weakref import WeakSet
 
 from transformers import PreTrainedModel
 
-from kvcompat.bridge.families import FAMILIES
 from kvcompat.bridge.run import other_families
 from kvcompat.dating.origin import defines, descendants
 from kvcompat.host import capabilities
 from kvcompat.host.generation import CACHE_KEYWORD
+from kvcompat.host.structure import family_of_class
 from kvcompat.loading import tying
 from kvcompat.patching import journal
 
@@ -36,6 +36,8 @@ def _adapt(cls: Any) -> None:
     other_families.adapt(cls)
     if capabilities.loads_on_meta_device:
         tying.adapt(cls)
+    if vars(cls).get("_supports_flash_attn_2") and not getattr(cls, "_supports_flash_attn", True):
+        journal.set(cls, "_supports_flash_attn", True)
     if CACHE_KEYWORD == "cache" and _takes_old_keyword(cls):
         journal.set(cls, "__call__", _renaming_cache(cls))
 
@@ -43,7 +45,7 @@ def _adapt(cls: Any) -> None:
 def _takes_old_keyword(cls: Any) -> bool:
     if not defines(cls, "forward") or defines(cls, "__call__"):
         return False
-    is_bridges = issubclass(cls, tuple(family.decoder_class for family in FAMILIES))
+    is_bridges = family_of_class(cls) is not None
     parameters = inspect.signature(cls.forward).parameters
     return not is_bridges and "past_key_values" in parameters and "cache" not in parameters
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
-from kvcompat.dating.callers import accessing_frame, called_by_host, home, is_users_frame
+from kvcompat import history
+from kvcompat.dating.callers import accessing_frame, called_by_host, caller_date, home, is_users_frame
 from kvcompat.dating.origin import is_users_class, users_classes, users_function
 from kvcompat.dating.probes import is_probe
 from kvcompat.host import capabilities
@@ -49,6 +50,7 @@ def install() -> None:
     stock_config.install(PretrainedConfig, {name: name for name in _MOVED})
     initialiser = "__post_init__" if hasattr(PretrainedConfig, "__post_init__") else "__init__"
     journal.wrap(PretrainedConfig, initialiser, _keeping_settings)
+    journal.wrap(PretrainedConfig, "from_dict", _with_field_types)
     journal.wrap(PretrainedConfig, "_get_generation_parameters", _unless_old)
     journal.for_each_subclass(PretrainedConfig, _adapt)
 
@@ -108,7 +110,7 @@ class _RopeParameters:
     def __get__(self, config: Any, owner: type | None = None) -> Any:
         if config is None:
             return for_class(self, owner, "rope_parameters")
-        own = vars(config)
+        own = vars(config) | {name: vars(config).get(it) for name, it in config.attribute_map.items()}
         asker = None if is_compiling() else accessing_frame()
         if asker and asker.f_code.co_name == "validate_rope":
             return None
@@ -134,12 +136,39 @@ def _spread(config: Any, parameters: dict[str, Any]) -> None:
     vars(config)["rope_scaling"] = None if kind == "default" else scaling | {"type": kind}
 
 
+def _share_rope(config: Any, saved: dict[str, Any], theta: float | None) -> None:
+    """Settings that were saved for all layers, in a family that now has some for each kind and would use defaults."""
+    parameters = vars(config).get("rope_parameters") or {}
+    kinds = [name for name, value in parameters.items() if isinstance(value, dict)]
+    flat = saved if saved.get("rope_theta") and saved.keys().isdisjoint(kinds) else {}
+    if theta and config.model_type in history.ONE_ROPE_BASE:
+        flat = flat or {"rope_theta": theta}
+    if kinds and flat and caller_date().is_old:
+        config.rope_parameters = {kind: parameters[kind] | flat for kind in kinds}
+
+
+def _with_field_types(original: Any) -> Any:
+    """Old releases checked no types, and saved a number for a flag, or a whole one for a fraction."""
+
+    def from_dict(cls: Any, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        fields = getattr(cls, "__dataclass_fields__", {})
+        for name, value in config_dict.items():
+            if type(value) is int and name in fields and fields[name].type in (bool, float):
+                config_dict = {**config_dict, name: fields[name].type(value)}
+        return original(cls, config_dict, **kwargs)
+
+    return from_dict
+
+
 def _keeping_settings(original: Any) -> Any:
     """5.x discards generation settings, `use_cache` among them, and merges the rotary ones."""
 
     def initialise(config: Any, **kwargs: Any) -> None:
         if not is_old(type(config)):
+            saved = dict(kwargs.get("rope_parameters") or vars(config).get("rope_parameters") or {})
             original(config, **kwargs)
+            if not is_users_class(type(config)):
+                _share_rope(config, saved, kwargs.get("rope_theta"))
             return
         kept = {name: kwargs[name] for name in (*_GENERATION_DEFAULTS, "use_cache") if name in kwargs}
         if isinstance(inspect.getattr_static(config, "rope_parameters", None), _RopeParameters):

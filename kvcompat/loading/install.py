@@ -8,16 +8,18 @@ from transformers.models.auto import modeling_auto
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
 from kvcompat import history
+from kvcompat.dating.origin import is_users_class
+from kvcompat.dating.register import date_of_class
 from kvcompat.history.releases import NEVER, Release
 from kvcompat.host.version import has
-from kvcompat.legacy import inheritance
+from kvcompat.legacy import inheritance, scaling
 from kvcompat.loading import (
     backend,
     building,
     checkpoints,
     classes,
     configs,
-    docstrings,
+    decorators,
     dtype,
     remote,
     tokenizers,
@@ -29,9 +31,10 @@ _LOADS_SAVED_DTYPE = history.LOADS_SAVED_DTYPE if has(history.LOADS_SAVED_DTYPE)
 
 
 def install() -> None:
-    for part in (building, backend, checkpoints, classes, configs, docstrings, remote, tokenizers, tying):
+    for part in (building, backend, checkpoints, classes, configs, decorators, remote, tokenizers, tying):
         part.install()
     journal.wrap(PreTrainedModel, "__init__", _constructor)
+    journal.wrap(PreTrainedModel, "post_init", _checking_rotaries)
     if not has(history.BUILDS_SAVED_DTYPE):
         return
     journal.wrap(PreTrainedModel, "from_pretrained", _loader)
@@ -49,6 +52,15 @@ def _constructor(original: Any) -> Any:
         original(model, *args, **kwargs)
 
     return __init__
+
+
+def _checking_rotaries(original: Any) -> Any:
+    def post_init(model: Any) -> None:
+        original(model)
+        if is_users_class(type(model)) and not is_users_class(type(model.config)):
+            scaling.refuse_unscaled(model, model.config, date_of_class(type(model)).last)
+
+    return post_init
 
 
 def _loader(original: Any) -> Any:

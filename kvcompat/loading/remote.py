@@ -1,5 +1,6 @@
-"""Tell the dating where remote code came from: its checkpoint says which release saved it."""
+"""Fetching remote code: its checkpoint tells the dating which release saved it, and what it must have to start."""
 
+import ast
 import json
 import os
 from contextlib import suppress
@@ -17,6 +18,27 @@ from kvcompat.patching import journal
 
 def install() -> None:
     journal.wrap(dynamic_module_utils, "get_cached_module_file", _noting_checkpoint)
+    journal.wrap(dynamic_module_utils, "get_imports", _needed_to_start)
+
+
+def _needed_to_start(original: Any) -> Any:
+    """Old releases overlooked most imports inside functions, so old files have some that few machines can meet."""
+
+    def get_imports(filename: Any) -> list[str]:
+        tree = ast.parse(Path(filename).read_bytes())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef):
+                node.body = []
+        names = (
+            alias.name if isinstance(node, ast.Import) else node.module or ""
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for alias in node.names
+        )
+        at_start = {name.partition(".")[0] for name in names}
+        return [name for name in original(filename) if name in at_start]
+
+    return get_imports
 
 
 def _noting_checkpoint(original: Any) -> Any:

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from kvcompat.host import rope as host
-from kvcompat.host.modules import kept, member_of
+from kvcompat.host.modules import KEPT, kept, member_of
 
 _shared: WeakValueDictionary[Hashable, torch.Tensor] = WeakValueDictionary()
 
@@ -129,5 +129,11 @@ def _rope_from_attributes(rotary: Any) -> Rope:
 
 
 def is_altered(rotary: Any) -> bool:
-    """Whether old code has given one of these modules tables of its own."""
+    """Whether old code has given one of these modules tables of its own, or has written into those that it read."""
+    members = vars(rotary)
+    lent = members[KEPT].get("lent_tables") if KEPT in members else None
+    if lent is not None and (lent._version or "cos_cached" in members or "sin_cached" in members):
+        for name, table in zip(("cos_cached", "sin_cached"), members[KEPT].pop("lent_tables"), strict=True):
+            if member_of(rotary, name) is None:
+                members[name] = table
     return member_of(rotary, "cos_cached") is not None

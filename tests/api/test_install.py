@@ -10,8 +10,7 @@ import transformers
 from transformers.models.llama import modeling_llama
 
 import kvcompat
-from kvcompat.bridge.families import FAMILIES as BRIDGED
-from kvcompat.history.families import attention_cache_keyword
+from kvcompat.bridge.families import family_named
 from kvcompat.host import version
 from tests.support.models import FAMILIES, RELEASE, generate, old_code, padded, tiny, tokens
 
@@ -54,11 +53,13 @@ def test_wrappers_written_for_the_host_are_left_alone(installed):
     stock = model.model.layers[0].self_attn.forward
     model.model.layers[0].self_attn.forward = lambda *args, **kwargs: keywords.extend(kwargs) or stock(*args, **kwargs)
     assert torch.equal(kvcompat.patch(model)(tokens(4)).logits, tiny()(tokens(4)).logits)
-    assert attention_cache_keyword("llama", version.RELEASE) in keywords
+    assert (
+        "past_key_value" if version.RELEASE < (4, 56) else "past_key_values" if version.RELEASE < (5, 24) else "cache"
+    ) in keywords
 
 
 def everything():
-    modules = [family.modeling for family in BRIDGED]
+    modules = [family_named(name).modeling for name in (*FAMILIES, "bloom", "gptj")]
     classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
     owners = [*modules, *classes, transformers.GenerationMixin, transformers.AutoModelForCausalLM]
     return [(type(owner.__name__), dict(vars(owner))) for owner in owners]

@@ -219,8 +219,9 @@ class TestBackendClasses:
             model = tiny(backend="sdpa")
             assert torch.equal(generate(model, padded(), 3), wanted)
             assert fed(model) == [10, 1, 1]
-            with pytest.raises(kvcompat.CompatError, match="Only LlamaSdpaAttention was patched"):
-                kvcompat.patch(tiny(backend="eager"))
+            eager = kvcompat.patch(tiny(backend="eager"))  # which passed over that class on the old release too
+            assert torch.equal(generate(eager, padded(), 3), wanted)
+            assert not hasattr(eager.model.layers[0].self_attn, "fed")
 
     def test_flash_patch_gets_the_padding_alone(self, installed):
         def forward(self, hidden_states, attention_mask=None, past_key_value=None, cache_position=None, **kwargs):

@@ -1,4 +1,4 @@
-"""Stock families outside the bridge take and return tuples, against a run with no cache."""
+"""Stock models of all kinds take and return tuples, against a run with no cache."""
 
 import importlib.util
 import types
@@ -106,7 +106,7 @@ def test_cache_passed_twice_with_no_evidence_is_refused():
 @needs_gemma
 @pytest.mark.parametrize(
     ("layers", "shape", "message"),
-    [(2, (1, 3, 16), "layout"), (1, (1, 2, 3, 8), "1 layers"), (3, (1, 2, 3, 8), "layer")],
+    [(2, (1, 3, 16), "of shape"), (1, (1, 2, 3, 8), "1 layers"), (3, (1, 2, 3, 8), "layer")],
 )
 def test_misfit_cache_is_refused(installed, layers, shape, message):
     with pytest.raises(kvcompat.CompatError, match=message):

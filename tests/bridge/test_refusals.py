@@ -97,25 +97,12 @@ def test_attention_that_returns_no_cache(installed):
 
 
 @pytest.mark.skipif(RELEASE < (4, 38), reason="this release speaks the convention")
-def test_attention_that_leaves_its_cache_unwritten(installed):
-    def forward(self, hidden_states, attention_mask=None, past_key_value=None, **kwargs):
-        past_key_value.get_usable_length(hidden_states.shape[1], self.layer_idx)
-        return hidden_states, None
+def test_attention_that_cannot_reach_its_cache(installed):
+    def forward(self, hidden_states, attention_mask=None, cache_position=None):
+        return hidden_states, None, None
 
-    model = attach(forward)
-    if RELEASE == (4, 48):  # it is in step with this release, so a current caller gets what the host gives
-        kvcompat.patch(model, written_for="4.47")
-    with pytest.raises(CompatError, match="did not write"):
-        model(tokens(3))
-
-
-def test_only_an_inactive_backend_was_patched(installed):
-    flash, forward = modeling_llama.LlamaFlashAttention2, old_code("position_shift").llama_forward
-    assert flash not in (modeling_llama.LlamaAttention, modeling_llama.LlamaSdpaAttention)
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(flash, "forward", forward)
-        with pytest.raises(CompatError, match="Only LlamaFlashAttention2 was patched"):
-            kvcompat.patch(tiny())
+    with pytest.raises(CompatError, match="does not take the cache"):
+        kvcompat.patch(attach(forward), written_for="4.44")(tokens(3))
 
 
 @pytest.mark.skipif(RELEASE < (4, 42), reason="generate makes no static cache")

@@ -56,11 +56,11 @@ def test_a_window_wider_than_the_models():
 
 def test_another_family():
     config = transformers.GPTJConfig(vocab_size=61, n_embd=32, n_layer=1, n_head=4, rotary_dim=4)
-    with pytest.raises(CompatError, match="GPTJConfig"):
+    with pytest.raises(CompatError, match="how a gptj model attends"):
         SinkCache(8, 2, config)
     model = kvcompat.patch(transformers.GPTJForCausalLM(config).eval())
     for cache in (SinkCache(8, 2), H2OCache(3, 4)):
-        with pytest.raises(CompatError, match="must be built on"):
+        with pytest.raises(CompatError, match="how a gptj model attends"):
             model(IDS, past_key_values=cache)
 
 

@@ -6,7 +6,7 @@ import torch
 import kvcompat
 from kvcompat import CompatError
 from kvcompat.eviction.sink import SinkCache
-from kvcompat.history.families import BRIDGED
+from kvcompat.history.families import past_of
 from kvcompat.patching import process
 from tests.support.eviction import ROTARY, feed, on_what_is_kept, one_layer
 from tests.support.models import RELEASE, close, generate, padded, tiny, tokens
@@ -17,7 +17,7 @@ IDS = tokens(30)
 
 def keeps_a_cache(family):
     start, stop = {"llama": ((4, 38), (4, 41)), "qwen2": ((4, 42), (4, 45))}.get(family, (RELEASE, RELEASE))
-    return BRIDGED[family].milestones.takes_cache <= RELEASE and not start <= RELEASE < stop
+    return past_of(family).milestones.takes_cache <= RELEASE and not start <= RELEASE < stop
 
 
 KEEPING = [family for family in ROTARY if keeps_a_cache(family)]

@@ -5,8 +5,8 @@ from enum import Enum, auto
 from functools import cached_property
 
 from kvcompat import history
-from kvcompat.history.families import GPT_NEOX, LLAMA, OPT, AttentionShape
 from kvcompat.history.releases import Release
+from kvcompat.history.rewritten import GPT_NEOX, LLAMA, OPT, AttentionShape
 from kvcompat_migrate.analysis import families, partners, relevance
 from kvcompat_migrate.analysis.exits import Exit, find_exits
 from kvcompat_migrate.analysis.project import Definition, Module

@@ -2,12 +2,12 @@
 
 import re
 
-from kvcompat.history.families import KNOWN_FAMILIES, Windows
+from kvcompat.history.rewritten import KNOWN_FAMILIES
 from kvcompat_migrate.analysis.project import Module
 
 #: Those whose attention can be rewritten.
-MODELS = {name: family.attention for name, family in KNOWN_FAMILIES.items() if family.is_rewritten}
-NEVER_SLIDE = {name for name in MODELS if KNOWN_FAMILIES[name].windows is Windows.NONE}
+MODELS = {name: family.attention for name, family in KNOWN_FAMILIES.items() if family.attention}
+NEVER_SLIDE = {name for name in MODELS if not KNOWN_FAMILIES[name].may_slide}
 
 _OTHERS = (
     *("baichuan", "bart", "bert", "bloom", "chatglm", "codegen", "cohere", "deepseek", "gemma2", "gpt_bigcode"),

@@ -1,28 +1,33 @@
 """The mask in the form that old attention expects."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from kvcompat import history
 from kvcompat.bridge.calls import user_masks
-from kvcompat.bridge.detect.convention import Convention
+from kvcompat.bridge.detect.convention import Category, Convention
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.run.step import LayerCall, Step
 from kvcompat.host import capabilities
 from kvcompat.host.modules import backend_of
+from kvcompat.host.version import RELEASE
 from kvcompat.legacy import causal_masks
 from kvcompat.ops import masks
 
 
 def with_pairs(step: Step, call: LayerCall, mask: torch.Tensor | None, hidden: torch.Tensor) -> Any:
     """For attention that takes its own pair."""
-    family, convention = step.family, call.convention
+    family, convention, config = step.family, call.convention, step.decoder.config
     if mask is not None and mask.dim() == 4:
-        return family.in_form(as_additive(mask, hidden), convention.release)
+        return family.in_form(as_additive(mask, hidden), convention.release, config)
     if family.applies_causality and not convention.uses_sdpa and convention.release < history.CAUSAL_MASK_FOR_ALL:
         return None if mask is None else masks.expand_mask(mask, step.decoder.dtype, 1)
-    return causal_mask(family, step.decoder, mask, hidden, call.stored, convention, call.window)
+    flat = _unpadded(hidden, call.stored) if mask is None else mask
+    if built := user_masks.early(step, flat, hidden, call.stored, call.window):
+        return built[0]
+    return _causal_mask(family, config, flat, hidden, call.stored, convention, call.window)
 
 
 def with_cache(step: Step, call: LayerCall, mask: Any, hidden: torch.Tensor, arguments: dict[str, Any]) -> Any:
@@ -52,45 +57,85 @@ def with_cache(step: Step, call: LayerCall, mask: Any, hidden: torch.Tensor, arg
         columns = masks.columns_after(stored, hidden)
         whole = masks.by_columns(mask, columns, batch, capacity or stored + queries, hidden.dtype, window)
         whole = family.with_bias(whole, arguments, step.decoder.config)
+    whole = family.in_form(whole, convention.release, step.decoder.config)
     return with_all_rows(whole, arguments["cache_position"]) if convention.picks_mask_rows else whole
 
 
-def causal_mask(
+def _causal_mask(
     family: Family,
-    decoder: Any,
+    config: Any,
     flat: Any,
     hidden: torch.Tensor,
     stored: int,
     convention: Convention,
     window: int | None,
 ) -> Any:
-    flat = _unpadded(hidden, stored) if flat is None else flat
-    if built := user_masks.early(family, decoder, flat, hidden, stored, window):
-        return built[0]
-    return family.causal_mask(flat, hidden, stored, convention.release, window)
+    mask = family.causal_mask(flat, hidden, stored, convention.release, window)
+    return None if mask is None else family.in_form(mask, convention.release, config)
+
+
+def from_hosts(
+    family: Family, config: Any, mask: Any, hidden: torch.Tensor, stored: int, convention: Convention
+) -> Any:
+    """A mask that the host has built for its backend, which may be None or flat, as old attention expects it."""
+    queries, backend = hidden.shape[1], backend_of(config)
+    if mask is not None and mask.dim() == 4:
+        if family.host_takes_tuples:
+            return mask
+        mask = family.additive(mask, hidden.dtype, RELEASE, config)
+        return family.in_form(as_additive(mask, hidden)[:, :, :queries], convention.release, config)
+    takes_flat = convention.category is not Category.TUPLE and "flash" in backend and "flash" in convention.backends
+    if takes_flat or (mask is None and backend == "eager"):
+        return mask
+    flat = _unpadded(hidden, stored) if mask is None else mask
+    return _causal_mask(family, config, flat, hidden, stored, convention, None)
+
+
+def within_window(mask: Any, stored: int, window: int | None) -> Any:
+    """What a layer that slid by itself made of the model's additive mask."""
+    if window is None or getattr(mask, "ndim", 0) != 4:
+        return mask
+    queries, keys = mask.shape[-2:]
+    age = torch.arange(stored, stored + queries, device=mask.device)[:, None] - torch.arange(keys, device=mask.device)
+    return mask.masked_fill(age >= window, torch.finfo(mask.dtype).min)
 
 
 def _users_mask(step: Step, call: LayerCall, mask: Any, hidden: torch.Tensor) -> tuple[Any] | None:
-    """The user's builder is asked once, before any layer has added to the cache."""
-    if "own_mask" not in step.prepared:
-        known = {
-            **dict.fromkeys(("input_tensor", "input_embeds", "inputs_embeds"), hidden),
-            **dict.fromkeys(("past_key_values", "cache"), call.past),
-            "config": step.decoder.config,
-            "attention_mask": mask,
-            "cache_position": step.cache_position,
-            "position_ids": step.positions,
-            "past_seen_tokens": call.stored,
-            "current_length": call.stored + hidden.shape[1],
-            "use_cache": step.use_cache,
-            "output_attentions": step.output_attentions,
-        }
-        built = user_masks.later(step.family, step.decoder, known)
-        if built is None and (mask is None or mask.dim() == 2):
-            flat = _unpadded(hidden, call.stored) if mask is None else mask
-            built = user_masks.early(step.family, step.decoder, flat, hidden, call.stored, call.window)
-        step.prepared["own_mask"] = built
-    return step.prepared["own_mask"]
+    """The user's builder is asked once for each window, before any layer has added to the cache."""
+    if not step.mask_builders:
+        return None
+    if "own_masks" not in step.prepared:
+        windows = {it.window for calls in step.calls.values() for it in calls}
+        step.prepared["own_masks"] = {it: _ask(step, replace(call, window=it), mask, hidden) for it in windows}
+    return step.prepared["own_masks"][call.window]
+
+
+def _ask(step: Step, call: LayerCall, mask: Any, hidden: torch.Tensor) -> tuple[Any] | None:
+    known = {
+        **dict.fromkeys(("input_tensor", "input_embeds", "inputs_embeds"), hidden),
+        **dict.fromkeys(("past_key_values", "cache"), call.past),
+        "config": step.decoder.config,
+        "attention_mask": mask,
+        "cache_position": step.cache_position,
+        "position_ids": step.positions,
+        "past_seen_tokens": call.stored,
+        "current_length": call.stored + hidden.shape[1],
+        "sequence_length": hidden.shape[1],
+        "target_length": call.stored + hidden.shape[1],
+        "batch_size": len(hidden),
+        "dtype": hidden.dtype,
+        "min_dtype": torch.finfo(hidden.dtype).min,
+        "device": hidden.device,
+        "use_cache": step.use_cache,
+        "output_attentions": step.output_attentions,
+    }
+    built = user_masks.later(step, known, call.window)
+    if built is None and (mask is None or mask.dim() == 2):
+        flat = _unpadded(hidden, call.stored) if mask is None else mask
+        built = user_masks.early(step, flat, hidden, call.stored, call.window)
+    if built and step.family.slid_in_layers(call.convention.release):
+        built = (within_window(built[0], call.stored, call.window),)
+    return built
 
 
 def with_all_rows(mask: torch.Tensor, cache_position: torch.Tensor) -> torch.Tensor:

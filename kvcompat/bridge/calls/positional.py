@@ -7,7 +7,7 @@ from kvcompat.bridge import state
 from kvcompat.bridge.calls import signatures
 from kvcompat.bridge.detect.ranges import Level, range_of
 from kvcompat.bridge.detect.usage import Usage
-from kvcompat.bridge.families import FAMILIES, Family
+from kvcompat.bridge.families import Family, families_behind
 from kvcompat.dating.functions import named
 from kvcompat.dating.origin import users_function
 from kvcompat.history.releases import Release
@@ -22,7 +22,7 @@ _UNMOVED = 2  # the tokens, and the mask or the cache
 
 def updated(
     family: Family,
-    order: str,
+    role: str,
     parameters: tuple[str, ...],
     model: Any,
     decoder: Any,
@@ -33,9 +33,9 @@ def updated(
     if len(args) <= _UNMOVED or (is_compiling() and not _is_old_caller(decoder)):
         return args, kwargs
     release = _release(family, parameters, model, decoder, args)
-    if release >= min(RELEASE, family.milestones.bare_layer):
+    if release >= RELEASE:
         return args, kwargs
-    given = signatures.by_name(signatures.order(family, order, release), args, kwargs)
+    given = signatures.by_name(signatures.order(family, role, release), args, kwargs)
     given = {name: value for name, value in given.items() if value is not None or name in parameters}
     return (), signatures.spelled(given, find_keyword(parameters) or CACHE_KEYWORD)
 
@@ -43,11 +43,11 @@ def updated(
 def all_named(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call of any model, under the names that its forward will give them."""
     names = tuple(inspect.signature(model.forward).parameters) if len(args) > 1 else ("input_ids",)
-    for family in FAMILIES if len(args) > _UNMOVED and not users_function(model.forward) else ():
-        if isinstance(model, family.head_class):
-            args, kwargs = updated(family, family.head_order, names, model, family.decoder_of(model), args, kwargs)
+    for family in families_behind(type(model)) if len(args) > _UNMOVED and not users_function(model.forward) else ():
+        if isinstance(model, family.head_class or ()):
+            args, kwargs = updated(family, "head", names, model, family.decoder_of(model), args, kwargs)
         elif isinstance(model, family.decoder_class):
-            args, kwargs = updated(family, family.decoder_order, names, model, model, args, kwargs)
+            args, kwargs = updated(family, "decoder", names, model, model, args, kwargs)
     return named(names, args, kwargs)
 
 

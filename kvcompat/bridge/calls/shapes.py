@@ -12,16 +12,20 @@ class Layout:
     """The usual one for a model: keys and values of [batch, heads, tokens, size]."""
 
     def __init__(self, family: Family, config: Any, batch: int) -> None:
-        self.batch, self.heads, self.size = batch, family.head_counts(config), family.head_size(config)
+        self.heads: tuple[int, ...]
+        self.batch, self.is_known = batch, family.has_known_layout
+        self.heads, self.size = (family.head_counts(config), family.head_size(config)) if self.is_known else ((), 0)
         self.stock_heads = self.heads if family.repeats_stored_heads else self.heads[:1]
 
     def holds(self, slot: Slot, heads: Sequence[int] | None = None) -> bool:
         if not is_pair(slot):
             return False
         shape = slot[0].shape
-        if len(shape) != 4 or shape != slot[1].shape:
+        if len(shape) != 4 or shape[0] != self.batch:
             return False
-        return shape[0] == self.batch and shape[1] in (heads or self.heads) and shape[3] == self.size
+        return not self.is_known or (
+            shape == slot[1].shape and shape[1] in (heads or self.heads) and shape[3] == self.size
+        )
 
     def stored(self, slot: Slot) -> int:
         """How many tokens a slot holds, also where old code moved them to another axis."""
@@ -34,9 +38,10 @@ class Layout:
         return shape[-2]
 
     def mismatch(self, slot: Slot, index: int) -> CompatError:
+        heads, size = (self.heads[0], self.size) if self.is_known else ("heads", "size")
         return CompatError(
             f"Layer {index} of the cache holds {_describe(slot)}, but this model and input need keys and values of "
-            f"shape [{self.batch}, {self.heads[0]}, tokens, {self.size}] (batch, heads, tokens, head size). "
+            f"shape [{self.batch}, {heads}, tokens, {size}] (batch, heads, tokens, head size). "
             "Pass a cache that this model made for the same batch."
         )
 

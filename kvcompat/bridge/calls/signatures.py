@@ -8,9 +8,8 @@ import torch
 
 from kvcompat import history
 from kvcompat.bridge.families import Family
-from kvcompat.history.families import attention_cache_keyword
-from kvcompat.history.releases import Release
-from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache
+from kvcompat.history.releases import NEVER, OLDEST, Release
+from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache, find_keyword
 
 #: The name under which the bridge carries the cache among arguments, whatever a release calls it.
 PAST = "PAST"
@@ -20,43 +19,27 @@ def takes_cache(family: Family, release: Release) -> bool:
     return release >= family.milestones.takes_cache
 
 
-def _had(family: Family, name: str, release: Release) -> bool:
-    first = family.milestones
-    conditions = {
-        "cache_position": first.cache_position <= release < history.NO_CACHE_POSITION,
-        "position_embeddings": first.angles <= release,
-        "position_ids": family.first_with_positions <= release,
-        "output_attentions": release < first.bare_layer,
-        "return_dict": release < first.no_return_dict,
-        "head_mask": release < history.NO_HEAD_MASK,
-        "layer_head_mask": release < history.NO_HEAD_MASK,
-        "key_value_states": release < history.OPT_NO_CROSS_ATTENTION,
-        "alibi": release < history.FALCON_NO_ALIBI,
-    }
-    return conditions.get(name, True)
+def _listed(names: str) -> tuple[str, ...]:
+    return tuple(PAST if name in CACHE_KEYWORDS else name for name in names.split(",") if name != "hidden_states")
 
 
 @cache
-def order(family: Family, names: str, release: Release) -> tuple[str, ...]:
-    """One of the family's `*_order` attributes, as of a release."""
-    return tuple(name for name in names.split() if _had(family, name, release))
-
-
-def attention_order(family: Family, release: Release) -> tuple[str, ...]:
-    is_later = release >= family.milestones.no_present
-    return order(family, family.later_attention_order if is_later else family.attention_order, release)
+def order(family: Family, role: str, release: Release) -> tuple[str, ...]:
+    """The parameters of the forward of a decoder or a head, or those after the hidden states in any other."""
+    return _listed(family.past.conventions_at(release).get(f"{role}()", ""))
 
 
 @cache
 def attention_keywords(family: Family, release: Release) -> frozenset[str]:
     """What a layer passed to its attention."""
-    later = order(family, "cache_position position_embeddings", release)
-    return frozenset((*family.keywords_in(release), *later, PAST))
+    passed = _listed(family.past.conventions_at(release)["passed"])
+    unnamed = ("output_attentions",) if release >= history.PASSES_KEYWORDS else ()
+    return frozenset((*passed, *unnamed, PAST))
 
 
 @cache
 def layer_keywords(family: Family, release: Release) -> frozenset[str]:
-    return frozenset(name for name in order(family, family.layer_order, release) if not name.startswith("encoder"))
+    return frozenset(name for name in order(family, "layer", release) if not name.startswith("encoder"))
 
 
 def by_name(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -74,8 +57,10 @@ def spelled(arguments: dict[str, Any], keyword: str) -> dict[str, Any]:
     return {keyword if name == PAST else name: value for name, value in arguments.items()}
 
 
-def keyword(family: Family, release: Release) -> str:
-    return attention_cache_keyword(family.name, release)
+@cache
+def keyword(family: Family, release: Release, role: str = "attention") -> str:
+    """The name under which attention, or a layer, got the cache."""
+    return find_keyword(family.past.conventions_at(release)[f"{role}()"].split(",")) or history.cache_keyword(release)
 
 
 def fitting(family: Family, release: Release, past: Any) -> Release:
@@ -99,10 +84,23 @@ def layer_results(family: Family, release: Release, hidden: Any, weights: Sequen
     if release >= first.bare_layer:
         return hidden
     if release >= first.no_present:
-        return (hidden, *(weights or [None])) if family.layer_always_returns_weights else (hidden, *weights)
-    return (hidden, *present, *weights) if family.present_comes_second else (hidden, *weights, *present)
+        return (
+            (hidden, *(weights or [None]))
+            if layer_puts_present_first(family) and first.bare_layer == NEVER
+            else (hidden, *weights)
+        )
+    return (hidden, *present, *weights) if layer_puts_present_first(family) else (hidden, *weights, *present)
+
+
+def layer_puts_present_first(family: Family) -> bool:
+    """Before the weights, as the layers that called it `layer_past` did."""
+    return keyword(family, OLDEST, "layer") == "layer_past"
 
 
 def weights_among(results: Sequence[Any]) -> torch.Tensor | None:
-    """For the Cache convention, whose results differ in order and number but hold no other tensor after the first."""
-    return next((item for item in results[1:] if isinstance(item, torch.Tensor)), None)
+    """For the Cache convention, whose results differ in order and number."""
+    return next((item for item in results[1:] if isinstance(item, torch.Tensor) and item.dim() > 2), None)
+
+
+def cache_among(results: Sequence[Any]) -> Any:
+    return next(filter(acts_as_cache, results[1:]), None)

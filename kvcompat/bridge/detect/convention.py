@@ -122,7 +122,7 @@ def _described(family: Family, usage: Usage, category: Category, release: Releas
 
 def _attention(family: Family, usage: Usage, date: Date, is_bridged: bool) -> Convention:
     delegates = usage.delegates_to(family.attention_class)
-    category = _attention_category(family, usage, date, delegates)
+    category = _attention_category(family, usage, date, delegates, is_bridged)
     if category is None:
         if is_bridged or (usage.cache_keywords and not _names_host_keyword(family, usage)):
             raise CompatError(
@@ -163,7 +163,7 @@ def _backends(usage: Usage, delegates: bool) -> frozenset[str]:
     return frozenset(backend for backend, is_used in uses.items() if is_used)
 
 
-def _attention_category(family: Family, usage: Usage, date: Date, delegates: bool) -> Category | None:
+def _attention_category(family: Family, usage: Usage, date: Date, delegates: bool, is_bridged: bool) -> Category | None:
     """None if the code does not say. CACHE may yet turn out to be the host's way."""
     if usage.is_migrated:
         return Category.HOST
@@ -177,7 +177,7 @@ def _attention_category(family: Family, usage: Usage, date: Date, delegates: boo
     if not usage.cache_keywords:
         if said_tuple and not later_signature:
             return Category.TUPLE
-        expects_three = usage.unpacks_three and family.host_takes_two_results
+        expects_three = usage.unpacks_three and len(family.blank_results) + family.extra_results == 1
         is_dated = "cache_position" in named or 3 in usage.returned_sizes
         if (said_cache and (date.is_old or 3 in usage.returned_sizes)) or (later_signature and is_dated):
             return Category.CACHE
@@ -197,7 +197,10 @@ def _attention_category(family: Family, usage: Usage, date: Date, delegates: boo
         return Category.TUPLE
     if later_signature or len(usage.cache_keywords) > 1 or said_cache:
         return Category.CACHE
-    if said_tuple or "cat" in usage.names or (delegates and usage.parameters & {"use_cache", "output_attentions"}):
+    lost_options = usage.parameters & {"use_cache", "output_attentions"}
+    if usage.takes_any_keyword and not (date.is_old or is_bridged):
+        lost_options -= {*family.host_parameters("attention")}
+    if said_tuple or "cat" in usage.names or (delegates and lost_options):
         return Category.TUPLE
     if delegates:
         return Category.STOCK if _names_host_keyword(family, usage) else Category.CACHE

@@ -1,10 +1,9 @@
-"""Pieces that old code swaps in while keeping the stock forward. Later forwards would never call them."""
+"""Pieces of stock attention that old code has swapped for ones with an old convention, which dates the model."""
 
 import inspect
 from typing import Any, NamedTuple
 
 from kvcompat import history
-from kvcompat.bridge.calls import user_masks
 from kvcompat.bridge.detect.convention import stock_release
 from kvcompat.bridge.families import Family
 from kvcompat.dating.dates import Date
@@ -30,23 +29,29 @@ class Part(NamedTuple):
 
 def _early(family: Family, name: str, date: Date) -> Part:
     """A piece of the tuple convention, which the first releases with a Cache used too."""
-    is_early = date.is_before(family.milestones.cache_position) and date.first >= family.milestones.takes_cache
+    is_early = (
+        date.is_before(max(family.milestones.cache_position, family.milestones.rotates_rows))
+        and date.first >= family.milestones.takes_cache
+    )
     return Part(name, date.last if is_early else stock_release(family, date))
 
 
-def in_attention(family: Family, module: Any, date: Date) -> Part | None:
+def in_attention(family: Family, module: Any, date: Date, place: int | None = None) -> Part | None:
+    """`place` is that of its layer, by which tuple attention was given its slot."""
     members = vars(module)
-    if members.get("layer_idx", 0) is None and not family.host_takes_tuples:
-        return Part("no layer_idx", stock_release(family, date))
-    if family.applies_causality and users_method(module, "_attn"):
-        return _early(family, "its own _attn", date)
+    if "layer_idx" in members and not family.host_takes_tuples:
+        is_moved = place not in (None, members["layer_idx"]) and date.is_before(family.milestones.takes_cache)
+        if members["layer_idx"] is None or is_moved:
+            return Part("no layer_idx" if members["layer_idx"] is None else "a new place", stock_release(family, date))
     for name in _ROTARIES.intersection(members["_modules"]):
         if (rotary := members["_modules"][name]) is not None and (part := _rotary(family, name, rotary, date)):
             return part
-    for rotary in members[KEPT].values() if KEPT in members else ():
-        if isinstance(rotary, RotaryEmbedding) and is_altered(rotary):
+    for name, rotary in members[KEPT].items() if KEPT in members else ():
+        if "otary" not in name:
+            continue
+        if is_altered(rotary) or (users_function(rotary.forward) and takes_seq_len(type(rotary))):
             return _early(family, "its own rotary tables", date)
-        if isinstance(rotary, RotaryEmbedding) and own_frequencies(rotary) is not None:
+        if own_frequencies(rotary) is not None if isinstance(rotary, RotaryEmbedding) else is_retuned(rotary):
             return _by_rows(family, "its own rotary frequencies", date)
     return None
 
@@ -77,18 +82,8 @@ def _rotary(family: Family, name: str, rotary: Any, date: Date) -> Part | None:
     return _by_rows(family, "its own rotary frequencies", date) if is_ignored and is_retuned(rotary) else None
 
 
-def in_model(family: Family, decoder: Any, date: Date) -> Part | None:
+def in_model(family: Family, date: Date) -> Part | None:
     release = date.release
-    if (name := user_masks.early_builder(family, decoder)) and name not in family.decoder_names:
-        return _early(family, f"its own {name}", date)
-    if (
-        user_masks.LATER_METHOD not in family.decoder_names
-        and not family.host_takes_tuples
-        and users_method(decoder, user_masks.LATER_METHOD)
-    ):
-        first = family.milestones
-        had_it = release is not None and first.cache_position <= release < first.bare_layer
-        return Part(f"its own {user_masks.LATER_METHOD}", release if release and had_it else first.no_present)
     if (
         capabilities.omits_cache_kwargs
         and (update := users_method(DynamicCache, "update"))
@@ -97,7 +92,11 @@ def in_model(family: Family, decoder: Any, date: Date) -> Part | None:
         is_said = release is not None and family.milestones.takes_cache <= release < history.NO_CACHE_POSITION
         latest = max(before(family.milestones.no_present), family.milestones.takes_cache)
         return Part("its own DynamicCache.update", release if release and is_said else latest)
-    apply = None if family.host_indexes_tables else users_method(family.modeling, "apply_rotary_pos_emb")
+    apply = (
+        None
+        if family.host_indexes_tables or not family.has_rotary
+        else users_method(family.modeling, "apply_rotary_pos_emb")
+    )
     positions = apply and inspect.signature(apply, follow_wrapped=False).parameters.get("position_ids")
     is_old = positions and positions.default is positions.empty
     return _early(family, "its own apply_rotary_pos_emb", date) if is_old else None

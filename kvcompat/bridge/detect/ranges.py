@@ -1,7 +1,7 @@
 """Which releases a function can have been written for, from what it names and returns."""
 
 from enum import Enum, auto
-from functools import partial
+from functools import cache, partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -15,8 +15,9 @@ from kvcompat.dating.dates import Date
 from kvcompat.dating.functions import strings_in
 from kvcompat.dating.origin import users_function
 from kvcompat.dating.register import date_of_function
-from kvcompat.history.releases import NEVER, OLDEST, Release, before
-from kvcompat.host.cache import acts_as_cache
+from kvcompat.history.families import Facts, Past, takes
+from kvcompat.history.releases import NEVER, OLDEST, Lifetime, Release, before
+from kvcompat.host.cache import acts_as_cache, find_keyword
 from kvcompat.host.version import RELEASE
 
 _CONVERTERS = {"from_legacy_cache", "to_legacy_cache"}
@@ -50,18 +51,23 @@ class ReleaseRange(NamedTuple):
 _ANY = ReleaseRange()
 
 
+@cache
+def _lifetime(family: Family, keyword: str) -> Lifetime:
+    """The releases in which the family's layers or attention took the cache under this name. Else those of Llama's."""
+
+    def is_taken(facts: Facts) -> bool:
+        return takes(facts, "attention", keyword) or takes(facts, "layer", keyword)
+
+    return family.past.lifetime(is_taken) or Past("llama").lifetime(is_taken) or Lifetime()
+
+
 def by_names(family: Family, keywords: set[str], names: set[str], allowed: ReleaseRange = _ANY) -> ReleaseRange:
     """`keywords` are those under which layers and attention get the cache."""
     if "cache" in keywords:
         return ReleaseRange(history.PLAIN_KEYWORD)
-    if "past_key_values" in keywords:
-        allowed = allowed.since(history.PLURAL_KEYWORD).until(history.PLAIN_KEYWORD)
-    elif "past_key_value" in keywords:
-        allowed = (allowed.since(family.milestones.takes_cache) if family.renamed_cache_with_class else allowed).until(
-            history.PLURAL_KEYWORD
-        )
-    elif "layer_past" in keywords and family.renamed_cache_with_class:
-        allowed = allowed.until(family.milestones.takes_cache)
+    if keyword := find_keyword(keywords):
+        first, last = _lifetime(family, keyword)
+        allowed = ReleaseRange(max(allowed.first, first), max(allowed.first, first, min(allowed.last, last)))
     if "cache_position" in names:
         allowed = allowed.since(family.milestones.cache_position).until(history.NO_CACHE_POSITION)
     return allowed.until(history.NO_HEAD_MASK) if names & {"head_mask", "layer_head_mask"} else allowed
@@ -85,14 +91,15 @@ def range_of(family: Family, usage: Usage, level: Level, delegates: bool) -> Rel
 
 
 def _attention(family: Family, usage: Usage, delegates: bool, allowed: ReleaseRange) -> ReleaseRange:
-    change, sizes = family.milestones.no_present, usage.returned_sizes
+    change, sizes = family.milestones.no_present, {size - family.extra_results for size in usage.returned_sizes}
     if usage.picks_mask_rows:
         return ReleaseRange(history.SQUARE_MASK, history.SQUARE_MASK)
     if usage.returns_cache or (not family.present_comes_second and (3 in sizes or usage.unpacks_three)):
         return allowed.until(change)
     if 2 in sizes:
         return allowed.since(change)
-    has_old_signature = {"position_ids", "use_cache"} <= usage.parameters and not family.keeps_old_signature
+    is_kept = takes(family.past.at(change), "attention", "use_cache")
+    has_old_signature = {"position_ids", "use_cache"} <= usage.parameters and not is_kept
     return allowed.until(change) if has_old_signature else allowed
 
 
@@ -148,7 +155,8 @@ def of_hooks(family: Family, module: Any, level: Level, patched: Release | None,
             if (function := users_function(hook)) is None:
                 continue
             date, change = date_of_function(function, patched), family.milestones.bare_layer
-            allowed = _by_keys_read(family, hook, function, date) if key in with_keywords else ReleaseRange()
+            keys = keys_read(hook, function, date) if key in with_keywords else set()
+            allowed = by_names(family, keys, keys)
             is_open = (date.is_old or is_old_model) and date.may_be_before(change)
             if is_open and level is Level.LAYER and hooks is module._forward_hooks:
                 output = _parameter_at(hook, function, 2 + (key in with_keywords))
@@ -161,12 +169,11 @@ def of_hooks(family: Family, module: Any, level: Level, patched: Release | None,
 _keys_read: WeakKeyDictionary[Any, frozenset[str]] = WeakKeyDictionary()
 
 
-def _by_keys_read(family: Family, hook: Any, function: FunctionType, date: Date) -> ReleaseRange:
+def keys_read(hook: Any, function: FunctionType, date: Date) -> set[str]:
     if function not in _keys_read:
         reached = Usage(function, getattr(hook, "__self__", None)).functions
         _keys_read[function] = frozenset().union(*map(strings_in, reached))
-    keys = set(_keys_read[function]) - ({"cache"} if date.is_old else set())  # in old code, a key of its own
-    return by_names(family, keys, keys)
+    return set(_keys_read[function]) - ({"cache"} if date.is_old else set())  # in old code, a key of its own
 
 
 def _parameter_at(hook: Any, function: FunctionType, place: int) -> str | None:
@@ -196,14 +203,16 @@ def of_call(
     """
     first, values = family.milestones, (*args[1:], *kwargs.values())
     allowed = by_names(family, set(kwargs), set(kwargs))
-    has_angles = isinstance(given.get("position_embeddings"), tuple | list)
+    has_angles = any(
+        isinstance(it, tuple | list) for name, it in given.items() if name.startswith("position_embeddings")
+    )
     if any(acts_as_cache(value) for value in values):
         allowed = allowed.since(first.takes_cache)
     elif isinstance(given[PAST], tuple | list) or (
         not has_angles and any(isinstance(it, tuple | list) for it in values)
     ):
         allowed = allowed.until(first.takes_cache)
-    if family.rotary and not has_angles:
+    if first.angles <= first.no_present and family.has_rotary and not has_angles and not family.shares_cache:
         allowed = allowed.until(first.no_present)
     mask = given.get("attention_mask")
     if getattr(mask, "ndim", 0) == 4 and given["attention_mask"].shape[2] > given["hidden_states"].shape[1]:

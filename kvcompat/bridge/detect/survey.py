@@ -8,20 +8,23 @@ from torch import nn
 
 from kvcompat.bridge import state
 from kvcompat.bridge.calls import signatures
-from kvcompat.bridge.detect import parts, ranges
+from kvcompat.bridge.detect import parts, patches, ranges, stack
 from kvcompat.bridge.detect.convention import OLD_CATEGORIES, STOCK, Category, Convention, category_in, convention_of
+from kvcompat.bridge.detect.parts import Part
+from kvcompat.bridge.detect.patches import Patch
 from kvcompat.bridge.detect.ranges import Level
 from kvcompat.bridge.families import Family
 from kvcompat.dating.dates import UNDATED, Date
-from kvcompat.dating.origin import users_function, users_method, users_methods
+from kvcompat.dating.origin import is_users_class, users_function, users_method, users_methods
 from kvcompat.dating.register import date_of_function
 from kvcompat.errors import CompatError
 from kvcompat.history.releases import OLDEST, Release
-from kvcompat.host.modules import backend_of
-from kvcompat.host.version import RELEASE, VERSION
+from kvcompat.host.modules import backend_of, twin
+from kvcompat.host.version import RELEASE
 from kvcompat.legacy import backends
 
-_NO_ATTENTION = nn.Identity()
+#: Stands for the attention of a layer that has none.
+NO_ATTENTION = nn.Identity()
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,15 @@ class Survey:
     layers: dict[Any, Convention] = field(default_factory=dict)
     #: The user's forward on the decoder.
     decoder: Convention | None = None
+    #: The layers that run, and the window of each.
+    stack: list[Any] = field(default_factory=list)
+    windows: list[int | None] = field(default_factory=list)
+    #: The settings under which the host runs just those, if its config says otherwise.
+    stack_settings: dict[str, Any] = field(default_factory=dict)
+    #: Those that must be seen to take effect.
+    patches: list[Patch] = field(default_factory=list)
+    #: What the user has put in the place of the decoder's DynamicCache.
+    cache_class: Any = None
 
     @property
     def is_stock(self) -> bool:
@@ -74,8 +86,7 @@ def survey(
     """
     patched, is_bridged = patched or state.written_for(decoder), is_requested or state.is_bridged(decoder, caller)
     layers = family.layers(decoder)
-    name = family.attention_attribute
-    attentions = [layer._modules.get(name) or attention_of(family, layer) for layer in layers]  # the first is quicker
+    attentions = [attention_of(family, layer) for layer in layers]
 
     put_back: Date | None = None
 
@@ -97,17 +108,21 @@ def survey(
     # The innermost old code has the most to say about its release.
     all_found = (*conventions, *([own] if own and not own.delegates else []), *outer.values())
     old = next((found for found in all_found if found is not STOCK and found.category in OLD_CATEGORIES), None)
-    if not any(forwards):
-        _refuse_unused_backends(family, attentions, decoder.config, is_bridged)
-    old = _with_parts(
-        family,
-        decoder,
-        attentions,
-        conventions,
-        old,
-        put_back or (caller if caller.is_old else UNDATED),
-        own is None or own.delegates,
-    )
+    date, is_stock_decoder = put_back or (caller if caller.is_old else UNDATED), own is None or own.delegates
+    stock = [
+        it for it, convention in zip(attentions, conventions, strict=True) if convention.category is Category.STOCK
+    ]
+    old = _with_parts(family, attentions, conventions, old, date, is_stock_decoder)
+    rotaries = [it._modules["rotary_emb"] for it in (decoder, *stock) if it._modules.get("rotary_emb")]
+    owners = {
+        "decoder": [decoder] * is_stock_decoder,
+        "layer": [it for it in layers if it not in outer] * is_stock_decoder,
+        "attention": [it for it in stock if it is not NO_ATTENTION] * (is_stock_decoder and not outer),
+        "rotary": [it for it in rotaries if not users_function(it.forward)] * bool(stock and is_stock_decoder),
+    }
+    put = patches.find(family, owners, backend_of(decoder.config), date, patched, old and old.release)
+    if lost := next((patch for patch in put if patch.is_lost), None):
+        old = _marked(family, conventions, old, Part(f"its own {lost.name.lstrip('.')}", lost.release))
     hooked = {
         module: release
         for modules, level in ((layers, Level.LAYER), (attentions, Level.ATTENTION))
@@ -118,8 +133,13 @@ def survey(
     release = old.release if old else min(hooked.values(), default=RELEASE)
     if (old or is_requested) and getattr(decoder.config, "add_cross_attention", False):
         raise CompatError("A model with add_cross_attention=True cannot be bridged. Run it on its own release.")
+    count, settings = stack.arranged(family, decoder, attentions, min(release, date.last))
+    layers, attentions, conventions = layers[:count], attentions[:count], conventions[:count]
+    config = twin(decoder.config, **settings) if settings else decoder.config
+    windows = [family.window(config, index) for index in range(count)]
+    found = Survey(attentions, conventions, caller, decoder=own, stack=layers, windows=windows, stack_settings=settings)
     if old is None and (release >= RELEASE or getattr(decoder.config, "add_cross_attention", False)):
-        return Survey(attentions, conventions, caller, decoder=own)
+        return found
 
     _refuse_mixed_conventions(conventions)
     is_legacy = not signatures.takes_cache(family, release)
@@ -133,15 +153,23 @@ def survey(
         if layer not in outer and (hooked.get(layer, RELEASE) < RELEASE or _sees_keywords(layer)):
             called[layer] = as_of_release(STOCK)
     own = as_of_release(own) if own and own.category in OLD_CATEGORIES and not own.delegates else own
-    return Survey(
-        attentions, conventions, caller, is_legacy, release, old.earliest if old else OLDEST, called, own
+    return replace(
+        found,
+        is_legacy=is_legacy,
+        earliest=old.earliest if old else OLDEST,
+        layers=called,
+        decoder=own,
+        patches=put,
+        cache_class=next((family.modeling.DynamicCache for patch in put if patch.name == "DynamicCache"), None),
     ).as_of(release)
 
 
 def attention_of(family: Family, layer: Any) -> Any:
     """A layer's attention, also where the layer is a wrapper around the real one."""
-    found = (module._modules.get(family.attention_attribute) for module in layer.modules())
-    return next(filter(None, found), None) or getattr(layer, family.attention_attribute, None) or _NO_ATTENTION
+    found = family.held_attention(layer) or next(filter(None, map(family.held_attention, layer.modules())), None)
+    found = found or getattr(layer, family.attention_path[0], None)
+    is_other_mixer = not (isinstance(found, family.attention_class) or is_users_class(type(found)))
+    return NO_ATTENTION if found is None or (is_other_mixer and family.shares_cache) else found
 
 
 def _sees_keywords(layer: Any) -> bool:
@@ -150,7 +178,6 @@ def _sees_keywords(layer: Any) -> bool:
 
 def _with_parts(
     family: Family,
-    decoder: Any,
     attentions: list[Any],
     conventions: list[Convention],
     old: Convention | None,
@@ -159,20 +186,29 @@ def _with_parts(
 ) -> Convention | None:
     """Marks, in `conventions`, stock attention that has old pieces. Returns `old`, or else the first of these."""
     is_stock = old is None and is_stock_decoder and _are_stock(conventions)
-    in_model = parts.in_model(family, decoder, date) if is_stock else None
-    stock = Category.STOCK
+    in_model = parts.in_model(family, date) if is_stock else None
     for index, module in enumerate(attentions):
-        if conventions[index].category is stock and (part := parts.in_attention(family, module, date) or in_model):
-            release = old.release if old else part.release
-            conventions[index] = Convention(category_in(family, release), f"stock attention with {part.name}", release)
-            old = old or conventions[index]
+        is_plain = conventions[index].category is Category.STOCK and module is not NO_ATTENTION
+        if is_plain and (part := parts.in_attention(family, module, date, index) or in_model):
+            old = _marked(family, conventions, old, part, index)
     return old
+
+
+def _marked(
+    family: Family, conventions: list[Convention], old: Convention | None, part: Part, only: int | None = None
+) -> Convention:
+    release = old.release if old else part.release
+    marked = Convention(category_in(family, release), f"stock attention with {part.name}", release)
+    for index in range(len(conventions)) if only is None else [only]:
+        if conventions[index] is STOCK or only is not None:
+            conventions[index] = marked
+    return old or marked
 
 
 def users_forwards(family: Family, attentions: list[Any], config: Any = None) -> list[FunctionType | None]:
     """The user's forward for each attention module, however it is attached."""
     forwards, stock = users_methods(attentions, "forward"), family.attention_class
-    active = backends.active_class(family.modeling, family.prefix, config)
+    active = backends.active_class(family, config)
     if active and "forward" in vars(active) and (patched := users_method(active, "forward")):
         pairs = zip(attentions, forwards, strict=True)
         forwards = [patched if type(it) is stock and "forward" not in vars(it) else own for it, own in pairs]
@@ -190,18 +226,3 @@ def _refuse_mixed_conventions(conventions: list[Convention]) -> None:
             f"This model mixes {old.source}, which takes (key, value) tuples, with {new.source}, which takes a Cache. "
             "No release ran both: bring one to the other's convention, for instance with kvcompat-migrate."
         )
-
-
-def _refuse_unused_backends(family: Family, attentions: list[Any], config: Any, is_bridged: bool) -> None:
-    """Code that patched only a class which this model is not made of would be skipped without a sign."""
-    registry = getattr(family.modeling, backends.registry_name(family.prefix), {})
-    subclasses = backends.subclasses(family.modeling, family.prefix)
-    if not (is_bridged or any(backends.RESTORED in vars(cls) for cls in subclasses.values())):
-        return
-    for cls in {*subclasses.values(), *registry.values()}:
-        if users_method(cls, "forward") and not any(cls in type(module).__mro__ for module in attentions):
-            raise CompatError(
-                f"Only {cls.__name__} was patched, and this model uses the {backend_of(config)} backend on "
-                f"transformers {VERSION}, so the patch would not run. Load the model after patching, with the "
-                "attn_implementation that the patch is for."
-            )

@@ -1,15 +1,15 @@
 """Skip the survey of a model in which there is plainly nothing to find. A stock model is asked on every step."""
 
+from functools import cache
 from typing import Any
 
+from kvcompat.bridge.detect import patches
 from kvcompat.bridge.families import Family
+from kvcompat.history.outline.uses import BACKENDS
 from kvcompat.host.cache import DynamicCache
 from kvcompat.host.modules import KEPT, backend_of
 from kvcompat.legacy import backends
 from kvcompat.patching import journal
-
-#: All that a survey looks for on a single module.
-_OVERRIDES = "forward", "_attn", "_update_causal_mask", "_prepare_decoder_attention_mask", KEPT
 
 #: For each family, backend and whether the model is bridged: the namespaces that such models share, and what they held
 #: when nothing was found.
@@ -18,22 +18,48 @@ _cleared: dict[tuple[Family, str, bool], tuple[list[Any], list[dict[str, Any]]]]
 
 def attentions(family: Family, decoder: Any) -> list[Any] | None:
     """Those of a model that is made of the stock classes, with no hooks or overrides. Otherwise None."""
-    if type(decoder) is not family.decoder_class or not decoder.__dict__.keys().isdisjoint(_OVERRIDES):
+    overrides, parts = _watched(family)
+    if type(decoder) is not family.decoder_class or not decoder.__dict__.keys().isdisjoint(overrides):
         return None
-    found, name, classes = [], family.attention_attribute, (family.layer_class, family.attention_class)
+    if (rotary := decoder._modules.get("rotary_emb")) is not None and not _is_stock(family, rotary, overrides):
+        return None
+    found, classes = [], (family.layer_class, family.attention_class)
     for layer in family.layers(decoder):
-        attention = layer._modules.get(name)
+        attention = family.held_attention(layer)
         if (type(layer), type(attention)) != classes:
             return None
         outer, inner = layer.__dict__, attention.__dict__
         if outer["_forward_hooks"] or outer["_forward_pre_hooks"] or "forward" in outer:
             return None
-        if inner["_forward_hooks"] or inner["_forward_pre_hooks"] or not inner.keys().isdisjoint(_OVERRIDES):
+        if inner["_forward_hooks"] or inner["_forward_pre_hooks"] or not inner.keys().isdisjoint(overrides):
             return None
-        if inner.get("layer_idx") is None or "rotary_emb" in inner["_modules"] or "maybe_rotary" in inner["_modules"]:
+        if inner.get("layer_idx", 0) is None or not parts.isdisjoint(inner["_modules"]):
             return None
         found.append(attention)
     return found
+
+
+@cache
+def _watched(family: Family) -> tuple[frozenset[str], frozenset[str]]:
+    """What undated code may put on a module, and the submodules among that: the names that the host no longer has."""
+    lost = frozenset(
+        name
+        for role in ("decoder", "attention", "rotary")
+        for backend in BACKENDS
+        for name in patches.names_used(family, role, backend).lost
+        if f"{role}.{name}" not in family.facts and f"{role}>.{name}" not in family.facts
+    )
+    return lost - _held(family) | {"forward", KEPT}, lost | {"rotary_emb", "maybe_rotary"}
+
+
+def _held(family: Family) -> set[str]:
+    return {key.partition(".")[2] for key in family.facts if ">" not in key}
+
+
+def _is_stock(family: Family, rotary: Any, overrides: frozenset[str]) -> bool:
+    members = rotary.__dict__
+    is_hooked = members["_forward_hooks"] or members["_forward_pre_hooks"]
+    return type(rotary) is family.rotary_class and not is_hooked and members.keys().isdisjoint(overrides)
 
 
 def is_cleared(family: Family, config: Any, is_bridged: bool) -> bool:
@@ -46,9 +72,9 @@ def is_cleared(family: Family, config: Any, is_bridged: bool) -> bool:
 
 
 def clear(family: Family, config: Any, is_bridged: bool) -> None:
-    registry = vars(family.modeling).get(backends.registry_name(family.prefix), {})
-    backend_classes = *backends.subclasses(family.modeling, family.prefix).values(), *registry.values()
-    owners = family.modeling, family.decoder_class, family.layer_class, family.attention_class, DynamicCache
+    registry, backend_classes = backends.registry(family), backends.subclasses(family).values()
+    classes = family.decoder_class, family.layer_class, family.attention_class, family.rotary_class or DynamicCache
+    owners = family.modeling, *classes, DynamicCache, *registry.values()
     namespaces = [registry, *map(vars, dict.fromkeys((*owners, *backend_classes)))]
     if not _cleared:
         journal.on_undo(_cleared.clear)

@@ -9,8 +9,7 @@ from kvcompat import history
 from kvcompat.bridge.detect.usage import Usage
 from kvcompat.bridge.families.base import Family
 from kvcompat.errors import CompatError
-from kvcompat.history.releases import NEVER, OLDEST, Release
-from kvcompat.host import capabilities, rope
+from kvcompat.history.releases import OLDEST, Release
 from kvcompat.host.cache import Pair
 from kvcompat.host.modules import backend_of, kept, member_of
 from kvcompat.legacy import attention
@@ -92,24 +91,13 @@ def _is_pair(slot: Any, dimensions: int) -> bool:
 
 
 class Falcon(Family):
-    name = "falcon"
-    attention_order = later_attention_order = layer_order = (
-        "alibi attention_mask position_ids PAST head_mask use_cache output_attentions cache_position "
-        "position_embeddings"
-    )
-    decoder_order = (
-        "input_ids PAST attention_mask position_ids head_mask inputs_embeds use_cache output_attentions "
-        "output_hidden_states return_dict cache_position"
-    )
-    head_order = decoder_order.replace("use_cache", "labels use_cache")
-    keywords = ("attention_mask", "position_ids", "alibi", "head_mask", "use_cache", "output_attentions")
-    hidden_by_keyword = False
-    present_comes_second = repeats_stored_heads = True
-    keeps_old_signature = layer_always_returns_weights = True
-    first_with_positions = history.FALCON_POSITIONS
+    is_described = has_known_layout = repeats_stored_heads = True
+    has_fused_forward = False
     plain_release = history.FALCON_UNFOLDED
-    drops_head_mask = capabilities.lacks_head_mask
     rotary = FalconRotaryEmbedding
+
+    def renews_attention(self, release: Release) -> bool:
+        return release >= self.milestones.takes_cache
 
     def attributes(self) -> dict[str, Any]:
         rotary = attention.layer_rotary(FalconRotaryEmbedding)
@@ -118,11 +106,11 @@ class Falcon(Family):
             return rotary.compute(module) if module.config.rotary else _unrotated
 
         return {
-            "rope_theta": Restored(lambda module: rope.rope_theta(module.config)),
+            **super().attributes(),
             "rotary_emb": rotary,
             "maybe_rotary": Changed(lambda module, held: held if module.config.rotary else _unrotated, maybe_rotary),
-            "attention_dropout": attention.dropout_module(until=NEVER),
             "_use_sdpa": Restored(lambda module: backend_of(module.config) == "sdpa"),
+            "_init_rope": attention.init_rope(FalconRotaryEmbedding),
             "_split_heads": _split_heads,
             "_merge_heads": _merge_heads,
         }
@@ -130,7 +118,8 @@ class Falcon(Family):
     def other_attributes(self) -> dict[type, dict[str, Any]]:
         converters = {"_convert_to_rw_cache": _folded, "_convert_cache_to_standard_format": _unfolded}
         members: dict[str, Any] = {**converters, "_prepare_attn_mask": _prepare_attn_mask}
-        return {self.stock_class("PreTrainedModel"): {name: staticmethod(it) for name, it in members.items()}}
+        base = self.stock_class("FalconPreTrainedModel")
+        return super().other_attributes() | {base: {name: staticmethod(it) for name, it in members.items()}}
 
     def names(self) -> dict[str, Any]:
         return {"_make_causal_mask": masks.make_boolean_causal_mask, "_expand_mask": masks.expand_boolean_mask}
@@ -161,17 +150,8 @@ class Falcon(Family):
         two_tokens = torch.ones(1, 2, dtype=torch.long)  # its bias at position 1, in the type that it multiplies in
         return self.modeling.build_alibi_tensor(two_tokens, config.num_attention_heads, torch.bfloat16)[..., 1]
 
-    def causal_mask(
-        self, padding: torch.Tensor, hidden: torch.Tensor, stored: int, release: Release, window: int | None
-    ) -> torch.Tensor | None:
-        mask = super().causal_mask(padding, hidden, stored, release, window)
-        return None if mask is None else self.in_form(mask, release)
-
     def takes_boolean_mask(self, release: Release) -> bool:
         return release < history.FALCON_ADDITIVE_MASK
-
-    def keywords_in(self, release: Release) -> tuple[str, ...]:
-        return tuple(name for name in self.keywords if name != "position_ids" or release >= history.FALCON_POSITIONS)
 
     def extra_arguments(
         self, config: Any, padding: torch.Tensor | None, hidden: torch.Tensor, stored: int, head_mask: Any
@@ -196,17 +176,9 @@ class Falcon(Family):
         folded = release < history.FALCON_UNFOLDED and _is_pair(slot, 3)
         return tuple(x.unflatten(0, (batch, -1)) for x in slot) if folded else slot
 
-    def forward(self, module: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        call = old_call.get()
-        assert call is not None
-        if call.release < history.FALCON_POSITIONS and len(args) > 2:  # positions were added in the middle
-            args = (*args[:2], None, *args[2:])
-        return self._attend(module, call.release, hidden_states, *args, **kwargs)
-
-    def _attend(
+    def forward(  # type: ignore[override]
         self,
         module: Any,
-        release: Release,
         hidden_states: torch.Tensor,
         alibi: Any,
         attention_mask: Any,
@@ -218,6 +190,9 @@ class Falcon(Family):
         position_embeddings: Any = None,
         **unused: Any,
     ) -> tuple[Any, ...]:
+        call = old_call.get()
+        assert call is not None
+        release = call.release
         batch, past = len(hidden_states), self.from_attention(layer_past, len(hidden_states), release)
         q, k, v = (x.transpose(1, 2) for x in _split_heads(module, module.query_key_value(hidden_states)))
         if alibi is None and release >= history.FALCON_UNFOLDED:

@@ -8,6 +8,7 @@ from kvcompat import history
 from kvcompat.bridge.families.base import Family
 from kvcompat.dating.functions import named
 from kvcompat.dating.origin import users_method
+from kvcompat.history.releases import Release
 from kvcompat.host import capabilities
 from kvcompat.host.compiler import is_compiling
 from kvcompat.legacy import attention
@@ -55,27 +56,18 @@ def _asking_the_module(original: Any) -> Any:
 
 
 class GPT2(Family):
-    name = "gpt2"
-    attention_order = (
-        "PAST attention_mask head_mask encoder_hidden_states encoder_attention_mask use_cache output_attentions"
-    )
-    layer_order = attention_order.replace("PAST", "PAST cache_position")
-    later_attention_order = layer_order.replace(" use_cache", "")
-    decoder_order = (
-        "input_ids PAST cache_position attention_mask token_type_ids position_ids head_mask inputs_embeds "
-        "encoder_hidden_states encoder_attention_mask use_cache output_attentions output_hidden_states return_dict"
-    )
-    head_order = decoder_order.replace("use_cache", "labels use_cache")
-    keywords = ("attention_mask", "head_mask", "use_cache", "output_attentions")
-    hidden_by_keyword = False
-    present_comes_second = applies_causality = always_had_layer_index = renamed_cache_with_class = True
+    is_described = has_known_layout = applies_causality = True
+    has_fused_forward = False
+    methods_changed = history.TRANSPOSED_ATTENTION
     converters_end = history.NO_HEAD_MASK
-    rotary = None
+
+    def renews_attention(self, release: Release) -> bool:
+        return release >= self.milestones.takes_cache
 
     def attributes(self) -> dict[str, Any]:
         return {
+            **super().attributes(),
             "_attn": _attn,
-            "require_contiguous_qkv": False,
             "_split_heads": staticmethod(split_heads),
             "_merge_heads": staticmethod(merge_heads),
             **attention.causal_buffers(masked_bias=-1e4),
@@ -88,7 +80,7 @@ class GPT2(Family):
         return {}
 
     def other_attributes(self) -> dict[type, dict[str, Any]]:
-        return {cls: {"model_parallel": False, "device_map": None} for cls in (self.decoder_class, self.head_class)}
+        return super().other_attributes() | {self.head_class: {"model_parallel": False, "device_map": None}}
 
     def install(self) -> None:
         if capabilities.lacks_head_mask and not users_method(self.modeling, "eager_attention_forward"):

@@ -1,16 +1,21 @@
-"""GPT-NeoX and Pythia."""
+"""GPT-NeoX, which Pythia is, and its Japanese cousin."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch import nn
 
+from kvcompat import history
 from kvcompat.bridge.families.base import Family
+from kvcompat.history.releases import Release
 from kvcompat.host.cache import Cache
 from kvcompat.legacy import attention
 from kvcompat.legacy.attributes import Restored
 from kvcompat.legacy.rotary import RotaryEmbedding
 from kvcompat.ops.attention import merge_heads, split_heads
+
+_MOVED = {"rotary_emb_base": "rope_theta", "rotary_pct": "partial_rotary_factor"}
 
 
 class GPTNeoXRotaryEmbedding(RotaryEmbedding):
@@ -34,32 +39,22 @@ def _attn(
 
 
 class GPTNeoX(Family):
-    name = "gpt_neox"
-    attention_order = (
-        "attention_mask position_ids head_mask PAST use_cache output_attentions padding_mask cache_position "
-        "position_embeddings"
-    )
-    later_attention_order = "attention_mask head_mask PAST output_attentions cache_position position_embeddings"
-    layer_order = (
-        "attention_mask position_ids head_mask use_cache PAST output_attentions cache_position position_embeddings"
-    )
-    decoder_order = Family.decoder_order.replace("PAST inputs_embeds", "head_mask inputs_embeds PAST")
-    head_order = Family.head_order.replace("PAST inputs_embeds", "inputs_embeds head_mask PAST")
-    keywords = ("attention_mask", "position_ids", "head_mask", "use_cache", "output_attentions")
-    hidden_by_keyword = False
-    present_comes_second = applies_causality = True
+    is_described = has_known_layout = applies_causality = True
+    has_fused_forward = False
+    methods_changed = history.TRANSPOSED_ATTENTION
     rotary = GPTNeoXRotaryEmbedding
+
+    def renews_attention(self, release: Release) -> bool:
+        return release >= self.milestones.takes_cache
 
     def attributes(self) -> dict[str, Any]:
         return {
             **super().attributes(),
             "norm_factor": Restored(lambda module: module.head_size**-0.5),
-            "attention_dropout": attention.dropout_module(until=self.milestones.no_present),
             "rotary_emb": attention.layer_rotary(GPTNeoXRotaryEmbedding),
             "_init_rope": attention.init_rope(GPTNeoXRotaryEmbedding),
             "_attn": _attn,
             "_attn_projections_and_rope": lambda module, *args, **kwargs: self.rotated(module, *args, **kwargs),
-            "require_contiguous_qkv": False,
             "_split_heads": staticmethod(split_heads),
             "_merge_heads": staticmethod(merge_heads),
             **attention.causal_buffers(masked_bias=-1e9),
@@ -69,13 +64,13 @@ class GPTNeoX(Family):
         return {} if self.host_takes_tuples else {"_attn_projections_and_rope": self.rotated}
 
     def other_attributes(self) -> dict[type, dict[str, Any]]:
-        return {self.head_class: {"embed_out": Restored(lambda model: model.lm_head)}}
+        return super().other_attributes() | {self.head_class: {"embed_out": Restored(lambda model: model.lm_head)}}
 
     def names(self) -> dict[str, Any]:
-        return {"RotaryEmbedding": self.stock_class("RotaryEmbedding")}
+        return {"RotaryEmbedding": self.rotary_class}
 
     def config_attributes(self) -> dict[str, str]:
-        return {"rotary_emb_base": "rope_theta", "rope_theta": "rope_theta", "rotary_pct": "partial_rotary_factor"}
+        return _MOVED
 
     def heads(self, module: Any, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return split_heads(module.query_key_value(hidden), -1, 3 * module.head_size).chunk(3, -1)
@@ -105,7 +100,7 @@ class GPTNeoX(Family):
         k, v = attention.append(past, k, v, cos=cos, sin=sin)
         return q, k, v, layer_past if isinstance(layer_past, Cache) else (k, v) if use_cache else None
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         module: Any,
         hidden_states: torch.Tensor,
@@ -124,3 +119,31 @@ class GPTNeoX(Family):
         mixed, weights = module._attn(q, k, v, attention.cut(attention_mask, k), head_mask)
         results = module.dense(merge_heads(mixed)), present
         return (*results, weights) if output_attentions else results
+
+
+class GPTNeoXJapanese(Family):
+    is_described = applies_causality = True
+    methods_changed = history.NO_HEAD_MASK
+
+    def names(self) -> dict[str, Any]:
+        return {"RotaryEmbedding": self.rotary_class}
+
+    def config_attributes(self) -> dict[str, str]:
+        return _MOVED
+
+    def old_methods(self) -> dict[str, Any]:
+        if self.host_takes_tuples:
+            return {}
+        stock = inspect.unwrap(self.attention_class._attn)
+
+        def _attn(
+            module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, head_mask: Any = None
+        ) -> Any:
+            mask = attention.with_causality(attention_mask, query, key)
+            mixed, weights = stock(module, query, key, value, mask)
+            return (mixed, weights) if head_mask is None else (mixed * head_mask, weights * head_mask)
+
+        return {"_attn": _attn}
+
+    def nested(self, results: tuple[Any, ...], release: Release) -> tuple[Any, ...]:
+        return (results[:-1], results[-1]) if release < self.milestones.no_present else results

@@ -13,25 +13,22 @@ from kvcompat.host import rope
 from kvcompat.legacy import attention
 from kvcompat.legacy.attributes import Restored
 from kvcompat.legacy.calls import old_call
+from kvcompat.legacy.rotary import RotaryEmbedding
 from kvcompat.ops import masks
 from kvcompat.ops.attention import merge_heads
 
 
 class Llama(Family):
-    name = "llama"
-    float_logits = has_fused_forward = True
+    has_fused_forward = has_known_layout = is_described = True
+    rotary = RotaryEmbedding
 
     def attributes(self) -> dict[str, Any]:
         return {
             **super().attributes(),
-            "rope_theta": Restored(lambda module: rope.rope_theta(module.config)),
             "rotary_emb": attention.layer_rotary(),
             "_init_rope": attention.init_rope(),
             "_shape": attention.shape_heads,
         }
-
-    def renews_attention(self, release: Release) -> bool:
-        return release >= self.milestones.no_present  # until then it had its own rotary module, and cut its mask
 
     def angles(self, module: Any, values: torch.Tensor, past: Any, positions: torch.Tensor) -> Any:
         call = old_call.get()
@@ -50,31 +47,29 @@ class Llama(Family):
         use_cache: bool = False,
         padding_mask: Any = None,
         position_embeddings: Any = None,
-        fused: bool = False,
+        backend: str = "eager",
         **unused: Any,
     ) -> tuple[Any, ...]:
-        """With `fused`, the kernel is sdpa, to which no mask means a causal one."""
         q, k, v = self.heads(module, hidden_states)
         cos, sin = position_embeddings or self.angles(module, v, past_key_value, position_ids)
         q, k = self.modeling.apply_rotary_pos_emb(q, k, cos, sin, *([position_ids] if cos.dim() != 3 else []))
         present = attention.append(past_key_value, k, v, cos=cos, sin=sin)
-        k, v = (self.modeling.repeat_kv(x, module.num_key_value_groups) for x in present)
-        mask, dropout = attention.cut(attention_mask, k), getattr(module, "attention_dropout", 0.0) * module.training
-        if fused:
-            is_causal = mask is None and q.shape[2] > 1
-            mixed, weights = nn.functional.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal), None
+        mask = attention.cut(attention_mask, present[0]) if getattr(attention_mask, "ndim", 4) == 4 else attention_mask
+        dropout = getattr(module, "attention_dropout", 0.0) * module.training
+        if kernel := self.kernel(module, backend):
+            window = self.window(module.config, module.layer_idx or 0) if "flash" in backend else None
+            mixed, weights = kernel(module, q, *present, mask, dropout=dropout, sliding_window=window)
+            output = module.o_proj(mixed.flatten(2))
         else:
+            k, v = (self.modeling.repeat_kv(x, module.num_key_value_groups) for x in present)
             scores = q @ k.mT / math.sqrt(module.head_dim)
             weights = (scores if mask is None else scores + mask).softmax(-1, dtype=torch.float32).to(q.dtype)
             weights = nn.functional.dropout(weights, dropout)
-            mixed = weights @ v
-        output = module.o_proj(merge_heads(mixed))
+            output = module.o_proj(merge_heads(weights @ v))
         return output, weights if output_attentions else None, present if use_cache else None
 
 
 class Mistral(Llama):
-    name = "mistral"
-
     def names(self) -> dict[str, Any]:
         return {**super().names(), "_make_sliding_window_causal_mask": masks.make_sliding_window_causal_mask}
 
@@ -89,24 +84,13 @@ class Mistral(Llama):
         return mask + masks.make_sliding_window_causal_mask(hidden.shape[:2], mask.dtype, mask.device, stored, window)
 
 
-class Qwen2(Llama):
-    name = "qwen2"
-
-    def other_attributes(self) -> dict[type, dict[str, Any]]:
-        kind = Restored(lambda layer: layer.self_attn.config.layer_types[layer.self_attn.layer_idx])
-        return {self.layer_class: {"attention_type": kind}}
-
-
 class Phi3(Llama):
-    name = "phi3"
-
     def counts_stored(self, release: Release) -> bool:
         return release < self.milestones.no_present  # its head did not pass the argument on
 
     def attributes(self) -> dict[str, Any]:
         return {
             **super().attributes(),
-            "original_max_position_embeddings": attention.from_config("original_max_position_embeddings"),
             "rope_scaling": Restored(lambda module: rope.rope_scaling(module.config)),
         }
 

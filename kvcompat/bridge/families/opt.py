@@ -1,4 +1,4 @@
-"""OPT."""
+"""OPT, and the other decoders that copied BART's attention."""
 
 import inspect
 from typing import Any
@@ -10,6 +10,7 @@ from kvcompat import history
 from kvcompat.bridge.context import current_step
 from kvcompat.bridge.detect.usage import Usage
 from kvcompat.bridge.families.base import Family
+from kvcompat.dating.dates import Date
 from kvcompat.dating.functions import named
 from kvcompat.history.releases import Release
 from kvcompat.legacy import attention
@@ -20,34 +21,57 @@ from kvcompat.patching import journal
 _OLD_CONSTRUCTOR = ("embed_dim", "num_heads", "dropout", "is_decoder", "bias")
 
 
-class OPT(Family):
-    name = "opt"
-    attention_order = (
-        "key_value_states PAST attention_mask layer_head_mask output_attentions position_ids cache_position"
-    )
-    later_attention_order = "PAST attention_mask layer_head_mask output_attentions cache_position"
-    layer_order = "attention_mask layer_head_mask PAST output_attentions use_cache position_ids cache_position"
-    decoder_order = (
-        "input_ids attention_mask head_mask PAST inputs_embeds use_cache output_attentions output_hidden_states "
-        "return_dict position_ids cache_position"
-    )
-    head_order = decoder_order.replace("use_cache", "labels use_cache")
-    keywords = ("attention_mask", "layer_head_mask", "output_attentions")
-    pad_position, positions_follow_mask = -1, True
-    rotary = None
+class XGLM(Family):
+    is_described = True
 
-    def keywords_in(self, release: Release) -> tuple[str, ...]:
-        return (*self.keywords, "position_ids") if release >= history.OPT_POSITIONS else self.keywords
+
+class _SkipsPadding(Family):
+    """Its positions are learned, and are counted from the mask."""
+
+    is_described = positions_follow_mask = True
+    pad_position = -1
+
+    def install(self) -> None:
+        if "position_ids" in self.decoder_keywords:
+            return
+
+        # This release's decoder cannot be told positions, and takes them from a cache that the bridge withholds.
+        def with_positions(original: Any) -> Any:
+            def forward(embedding: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+                step = current_step.get()
+                if step is None:
+                    return original(embedding, *args, **kwargs)
+                positions = step.positions.to(embedding.weight.device)
+                return nn.Embedding.forward(embedding, positions + embedding.offset)
+
+            return forward
+
+        journal.wrap(self.stock_class(f"{self.prefix}LearnedPositionalEmbedding"), "forward", with_positions)
+
+    def default_positions(self, padding: torch.Tensor | None, stored: int, like: torch.Tensor) -> torch.Tensor:
+        if padding is None or padding.dim() != 2:
+            return super().default_positions(padding, stored, like)
+        padding = nn.functional.pad(padding.long(), (max(stored + like.shape[1] - padding.shape[1], 0), 0), value=1)
+        return (padding.cumsum(1) * padding - 1)[:, -like.shape[1] :]
+
+
+class BioGpt(_SkipsPadding):
+    def counts_by_mask(self, date: Date) -> bool:
+        return date.is_before(history.BIOGPT_IGNORES_PADDING) and "position_ids" in self.decoder_keywords
+
+
+class OPT(_SkipsPadding):
+    has_known_layout, has_fused_forward = True, False
+
+    def renews_attention(self, release: Release) -> bool:
+        return release >= self.milestones.takes_cache
 
     def guess_release(self, usage: Usage) -> Release:
         is_late = "position_ids" in usage.parameters or usage.names & {"_use_sdpa", "_update_causal_mask"}
         return history.OPT_POSITIONS if is_late else super().guess_release(usage)
 
-    def decoder_of(self, model: Any) -> Any:
-        return model.base_model.decoder
-
     def attributes(self) -> dict[str, Any]:
-        return {"is_decoder": Restored(lambda _: True), "_shape": attention.shape_heads}
+        return {**super().attributes(), "is_decoder": Restored(lambda _: True)}
 
     def attention_arguments(self, config: Any, index: int | None) -> dict[str, Any]:
         values = config.hidden_size, config.num_attention_heads, config.attention_dropout, True, config.enable_bias
@@ -67,36 +91,8 @@ class OPT(Family):
         )
         return (config,), {"is_decoder": old["is_decoder"]}
 
-    def install(self) -> None:
-        if "position_ids" in inspect.signature(self.decoder_class.forward).parameters:
-            return
-
-        # This release's decoder cannot be told positions, and takes them from a cache that the bridge withholds.
-        def with_positions(original: Any) -> Any:
-            def forward(embedding: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-                step = current_step.get()
-                if step is None:
-                    return original(embedding, *args, **kwargs)
-                positions = step.positions.to(embedding.weight.device)
-                return nn.Embedding.forward(embedding, positions + embedding.offset)
-
-            return forward
-
-        journal.wrap(self.stock_class("LearnedPositionalEmbedding"), "forward", with_positions)
-
-    def default_positions(self, padding: torch.Tensor | None, stored: int, like: torch.Tensor) -> torch.Tensor:
-        if padding is None or padding.dim() != 2:
-            return super().default_positions(padding, stored, like)
-        padding = nn.functional.pad(padding.long(), (max(stored + like.shape[1] - padding.shape[1], 0), 0), value=1)
-        return (padding.cumsum(1) * padding - 1)[:, -like.shape[1] :]
-
     def project_back(self, module: Any, merged: torch.Tensor) -> torch.Tensor:
         return module.out_proj(merged)
-
-    def extra_arguments(
-        self, config: Any, padding: torch.Tensor | None, hidden: torch.Tensor, stored: int, head_mask: Any
-    ) -> dict[str, Any]:
-        return {"layer_head_mask": head_mask}
 
     def forward(
         self,

@@ -20,7 +20,7 @@ from kvcompat.ops.masks import columns_after, positions_from
 def run(call: DecoderCall, found: Survey, cache: Any, seen: int) -> DecoderResult:
     """`cache` is None for a call that neither reads nor writes one."""
     assert found.release is not None
-    is_early, config = found.release < call.family.milestones.cache_position, call.decoder.config
+    is_early = found.release < call.family.milestones.cache_position
     is_dynamic = isinstance(cache, PairCache) or type(cache) is DynamicCache
     if is_early and not is_dynamic and found.is_stock:  # the user's attention may take positions beyond the limit
         _keep_within_limit(call, cache)
@@ -31,22 +31,33 @@ def run(call: DecoderCall, found: Survey, cache: Any, seen: int) -> DecoderResul
         key = stored, convention.slices_mask, has_slid_at(cache, index)
         if key not in masks:
             masks[key] = _layer_mask(call, cache, *key)
-        layer_calls.append(LayerCall(index, convention, cache, stored, masks[key], call.family.window(config, index)))
+        layer_calls.append(LayerCall(index, convention, cache, stored, masks[key], found.windows[index]))
 
     first = int(cache.get_seq_length()) if has_slid_at(cache, 0) else first
     columns = call.columns_by_mask() if call.cache_position is None else call.cache_position
     if columns is None or call.family.counts_stored(found.release):
         columns = columns_after(first, call.tokens)
     result = old_layers.run(call, found, layer_calls, first, columns)
-    if is_dynamic and call.use_cache:
+    returned = layer_calls[-1].present  # old models handed back what their last layer did
+    if returned is not None and returned is not cache and call.use_cache:
+        result.cache = returned
+    elif is_dynamic and call.use_cache:
         after = read_pairs(cache)
         if len(after) < len(layer_calls) or None in after:
-            raise CompatError(
-                "A layer's attention did not write keys and values to the cache, so later steps would not see these "
-                "tokens. Call the cache's update in it, or pass use_cache=False."
-            )
-        result.cache = call.grown(after, seen)
+            _refuse_unseen_cache(found, after)
+        result.cache = None if None in after or not after else call.grown(after, seen)
     return result
+
+
+def _refuse_unseen_cache(found: Survey, after: list[Any]) -> None:
+    """Attention that was given the cache may leave it alone, as in a pass that only scores the prompt."""
+    for index, convention in enumerate(found.conventions):
+        is_given = convention.keyword or (convention.delegates and convention.takes_any_keyword)
+        if not is_given and (index >= len(after) or after[index] is None):
+            raise CompatError(
+                f"{convention.source} does not take the cache, so later steps would not see these tokens. Give it a "
+                "past_key_value parameter and call that cache's update, or pass use_cache=False."
+            )
 
 
 def _keep_within_limit(call: DecoderCall, cache: Any) -> None:

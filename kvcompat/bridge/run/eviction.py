@@ -66,6 +66,7 @@ def claim(decoder: Any, cache: Any) -> bool:
 def run(host: HostForward, decoder: Any, arguments: dict[str, Any], found: Survey) -> Any:
     cache = given_cache(arguments)
     claim(decoder, cache)
+    suitability.check_family(cache, host.family.name)
     for convention in found.conventions:
         if convention.category is not Category.STOCK:
             suitability.refuse_users_code(cache, convention.source)

@@ -12,7 +12,8 @@ import torch
 
 from kvcompat.bridge.attention import AttentionLink
 from kvcompat.bridge.call import DecoderCall, DecoderResult, option
-from kvcompat.bridge.detect.survey import Survey
+from kvcompat.bridge.calls import user_masks
+from kvcompat.bridge.detect.survey import NO_ATTENTION, Survey
 from kvcompat.bridge.layer import LayerLink
 from kvcompat.bridge.links import CheckpointLink
 from kvcompat.bridge.run.step import LayerCall, Step
@@ -26,11 +27,7 @@ def run(
     stored: int,
     cache_position: torch.Tensor | None = None,
 ) -> DecoderResult:
-    layers, by_module = call.family.layers(call.decoder), defaultdict(list)
-    for layer, attention, layer_call in zip(layers, found.attentions, layer_calls, strict=True):
-        by_module[layer if layer in found.layers else attention].append(layer_call)
-    for module in by_module:
-        (LayerLink if module in found.layers else AttentionLink).attach(module)
+    layers, by_module = found.stack, link(found, layer_calls)
     if call.positions is None:
         call.positions = call.family.default_positions(call.mask, stored, call.tokens)
     call.positions = call.positions.reshape(-1, call.queries)
@@ -39,7 +36,7 @@ def run(
         call.family,
         call.decoder,
         call.layout,
-        dict(by_module),
+        by_module,
         positions.clone(),  # old code writes into it
         call.arguments.pop("head_mask", None),
         call.use_cache,
@@ -47,6 +44,7 @@ def run(
         cache_position,
         found.layers,
         found.caller,
+        frozenset(patch.name for patch in found.patches) & user_masks.BUILDERS,
     )
     if call.checkpoints:
         CheckpointLink.attach_within(call.decoder, layers)
@@ -60,6 +58,17 @@ def run(
         outputs["hidden_states"] = (*inputs, outputs["last_hidden_state"])
     weights = tuple(layer_call.weights for layer_call in layer_calls) if call.output_attentions else None
     return DecoderResult(outputs, None, weights)
+
+
+def link(found: Survey, layer_calls: list[LayerCall]) -> dict[Any, list[LayerCall]]:
+    """The calls by the module that is to catch each: the layer where that is old, and else its attention."""
+    by_module = defaultdict(list)
+    for layer, attention, layer_call in zip(found.stack, found.attentions, layer_calls, strict=True):
+        if layer in found.layers or attention is not NO_ATTENTION:
+            by_module[layer if layer in found.layers else attention].append(layer_call)
+    for module in by_module:
+        (LayerLink if module in found.layers else AttentionLink).attach(module)
+    return dict(by_module)
 
 
 def _watch_inputs(call: DecoderCall, layers: list[Any], stack: ExitStack) -> list[torch.Tensor] | None:

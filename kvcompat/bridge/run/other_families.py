@@ -1,10 +1,10 @@
-"""Tuple caches for the stock families outside the bridge. Their attention is not translated."""
+"""Tuple caches for the stock models that the host has to run with a cache of its own, such as encoder-decoders."""
 
 import inspect
 import re
 import sys
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Container
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from torch import nn
@@ -13,19 +13,17 @@ from transformers import PreTrainedModel
 from kvcompat.bridge import state
 from kvcompat.bridge.call import as_asked, fits, option
 from kvcompat.bridge.calls import padding
-from kvcompat.bridge.context import is_generating
 from kvcompat.bridge.detect.usage import Usage
+from kvcompat.bridge.families import families_behind
 from kvcompat.bridge.run import other_layouts, stock_cache
-from kvcompat.caches.forms import is_pairs, slots_of
+from kvcompat.caches.forms import is_pairs
 from kvcompat.caches.ownership import CallersCache, ownership_for
 from kvcompat.caches.pairs import PairCache, Slot, length_of
 from kvcompat.dating.dates import CURRENT, Date
 from kvcompat.dating.functions import named, parameter_names
 from kvcompat.dating.origin import users_function, users_methods
 from kvcompat.errors import CompatError
-from kvcompat.history.families import BRIDGED, UNFOLDED, first_returning_cache
-from kvcompat.history.releases import OLDEST
-from kvcompat.host import capabilities
+from kvcompat.history.families import first_returning_cache
 from kvcompat.host.cache import CACHE_KEYWORDS, Cache, find_keyword, given_cache, without_cache
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.outputs import rebuilt
@@ -36,20 +34,42 @@ from kvcompat.patching import journal
 
 def adapt(cls: type) -> None:
     home = cls.__module__.split(".")
-    if home[:2] != ["transformers", "models"] or home[2] in BRIDGED or "forward" not in vars(cls):
+    if home[:2] != ["transformers", "models"] or "forward" not in vars(cls):
+        return
+    if any(cls in (family.decoder_class, family.head_class) for family in families_behind(cls)):
         return
     forward = vars(cls)["forward"]
-    takes_cache_objects = {"DynamicCache", "EncoderDecoderCache"} & vars(sys.modules[cls.__module__]).keys()
-    if takes_cache_objects and not users_function(forward) and find_keyword(inspect.signature(forward).parameters):
-        journal.wrap(cls, "forward", partial(_wrap, home[2], cls.__module__))
+    if (
+        _takes_cache_objects(cls.__module__)
+        and not users_function(forward)
+        and find_keyword(inspect.signature(forward).parameters)
+    ):
+        journal.wrap(cls, "forward", partial(_wrap, home[2]))
 
 
-def _wrap(family: str, module: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    names = parameter_names(original)
-    keyword = find_keyword(names) or ""
+def _takes_cache_objects(module: str) -> bool:
+    return not vars(sys.modules[module]).keys().isdisjoint(("DynamicCache", "EncoderDecoderCache"))
+
+
+def _wrap(family: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    run = with_any_cache(family, original)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(self, *args, **kwargs) if is_compiling() else state.by_keyword(run, self, *args, **kwargs)
+
+    return forward
+
+
+@lru_cache(maxsize=64)
+def _read(original: Callable[..., Any]) -> tuple[tuple[str, ...], bool]:
+    return parameter_names(original), "create_causal_mask" in inspect.unwrap(original).__code__.co_names
+
+
+def with_any_cache(family: str, original: Callable[..., Any], bridged: Container[Any] = ()) -> Callable[..., Any]:
+    """A stock forward that takes and gives the forms of its caller's date. `bridged` modules need no check."""
+    names, builds_mask = _read(original)
+    keyword, module = find_keyword(names) or "", original.__module__
     place = names.index(keyword)
-
-    builds_mask = "create_causal_mask" in inspect.unwrap(original).__code__.co_names
 
     def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = args[place] if len(args) > place else given_cache(kwargs)
@@ -61,7 +81,7 @@ def _wrap(family: str, module: str, original: Callable[..., Any]) -> Callable[..
         if (given is None and _only_encodes(self)) or _is_wrapper(self):
             return original(self, *args, **kwargs)
         if not is_native:
-            _refuse_old_attention(self, module)
+            _refuse_old_attention(self, module, bridged)
         caller, change = state.date_for(self), first_returning_cache(family)
         if not (is_pairs(given) or is_native or (given is None and _returns_pairs(self, family, caller))):
             return original(self, *args, **kwargs)
@@ -70,10 +90,7 @@ def _wrap(family: str, module: str, original: Callable[..., Any]) -> Callable[..
             return stock_cache.run(host, keyword, arguments, given, caller, ownership_for(caller, change), change)
         return _run(self, family, given, arguments, host, keyword, caller)
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(self, *args, **kwargs) if is_compiling() else state.by_keyword(run, self, *args, **kwargs)
-
-    return forward
+    return run if _takes_cache_objects(module) else original
 
 
 def _is_under_way(cache: Any) -> bool:
@@ -105,23 +122,12 @@ def _takes_cache(forward: Any) -> bool:
 
 def _returns_pairs(model: Any, family: str, caller: Date) -> bool:
     is_from_pairs = returns_cache(family) and caller.may_be_before(first_returning_cache(family))
-    return state.is_bridged(model, caller) and (is_from_pairs or _expects_folded(family, caller))
-
-
-def _expects_folded(family: str, caller: Date) -> bool:
-    return capabilities.unfolds_heads and caller.is_before(UNFOLDED.get(family, OLDEST))
+    return is_from_pairs and state.is_bridged(model, caller)
 
 
 def _run(
     model: Any, family: str, given: Any, arguments: dict[str, Any], host: Callable[..., Any], keyword: str, caller: Date
 ) -> Any:
-    slots = slots_of(given)
-    # `generate` reorders a cache by its first axis, so it is spared the old layout.
-    is_in_loop = is_generating.get() or arguments.get("cache_position") is not None
-    wants_folded = _expects_folded(family, caller) and not is_in_loop
-    is_folded = family in UNFOLDED and (other_layouts.is_folded(slots) if slots else wants_folded)
-    if is_folded:
-        given = other_layouts.unfold(slots, model.config.n_head)
     change = first_returning_cache(family)
     callers_cache = CallersCache(
         given, ownership_for(caller, change), change, partial(fits, arguments), insists=caller is CURRENT
@@ -142,7 +148,7 @@ def _run(
     if slots or is_kept:
         _check_growth(model, slots, after)
     if use_cache and is_kept:
-        result = other_layouts.fold(after) if is_folded else callers_cache.settle(PairCache(after, 0))
+        result = callers_cache.settle(PairCache(after, 0))
     outputs = rebuilt(outputs, **{keyword: result})
     return as_asked(model, arguments, outputs)
 
@@ -159,9 +165,9 @@ def _check_growth(model: Any, before: list[Slot], after: list[Slot]) -> None:
         )
 
 
-def _refuse_old_attention(model: Any, module: str) -> None:
+def _refuse_old_attention(model: Any, module: str, bridged: Container[Any]) -> None:
     """Such code would get no cache, or a mask that it cannot read, and often no error."""
-    parts = [part for part in model.modules() if part is not model]
+    parts = [part for part in model.modules() if part is not model and part not in bridged]
     checked = set()
     for part, forward in zip(parts, users_methods(parts, "forward"), strict=True):
         if forward is None or forward in checked:
@@ -173,9 +179,8 @@ def _refuse_old_attention(model: Any, module: str) -> None:
         if not (usage.uses_cache_methods and usage.cache_keywords & _layer_keywords(module)):
             raise CompatError(
                 f"{forward.__qualname__} takes the cache in a way that {type(model).__name__} of transformers "
-                f"{VERSION} does not pass it. kvcompat translates attention only for "
-                f"{', '.join(family.prefix for family in BRIDGED.values())}. Rewrite it with kvcompat-migrate, or run "
-                "it on its own release."
+                f"{VERSION} does not pass it. kvcompat translates only the self-attention of a decoder. Make that "
+                "forward take the arguments of the stock one, or run it on its own release."
             )
 
 

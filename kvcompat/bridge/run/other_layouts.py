@@ -1,4 +1,4 @@
-"""Between the tuples of a stock family outside the bridge, and the cache that it takes now."""
+"""Between the tuples of a stock model that needs a cache of its own, and the cache that it takes now."""
 
 from typing import Any
 
@@ -37,15 +37,3 @@ def _checked(model: Any, index: int, slot: Slot) -> Slot:
             "(key, value), or four tensors with cross-attention, each [batch, heads, tokens, dim]."
         )
     return tensors
-
-
-def is_folded(slots: list[Slot]) -> bool:
-    return bool(slots) and getattr(slots[0][0], "ndim", 0) == 3
-
-
-def unfold(slots: list[Slot], heads: int) -> list[Slot]:
-    return [(keys.mT.unflatten(0, (-1, heads)), values.unflatten(0, (-1, heads))) for keys, values in slots]
-
-
-def fold(slots: list[Slot]) -> tuple[Slot, ...]:
-    return tuple((keys.flatten(0, 1).mT, values.flatten(0, 1)) for keys, values in slots)

@@ -29,8 +29,10 @@ class LayerCall:
     #: 2-D, fitted to `stored` if that was possible, or the caller's own 4-D mask.
     mask: torch.Tensor | None = None
     window: int | None = None
+    attends: bool = True
     #: Set where old code has called the layer, and so has chosen what the attention gets.
     arguments: tuple[OldCall, dict[str, Any]] | None = None
+    #: Its slot, or the Cache that it has returned.
     present: Any = None
     weights: torch.Tensor | None = None
 
@@ -51,6 +53,12 @@ class Step:
     #: The convention of each layer in `calls`.
     layers: dict[Any, Convention] = field(default_factory=dict)
     caller: Date = UNDATED
+    #: Those that the user has replaced, and that the old release would have called.
+    mask_builders: frozenset[str] = frozenset()
+    #: Whether the host runs with the cache, so that old code gets the cache and the masks that the host hands down.
+    follows_host: bool = False
+    #: What the host's layer has last passed to each attention module.
+    from_host: dict[Any, dict[str, Any]] = field(default_factory=dict)
     prepared: dict[Any, Any] = field(default_factory=dict)
     visits: dict[Any, int] = field(default_factory=lambda: defaultdict(int))
 

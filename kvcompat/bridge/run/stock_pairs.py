@@ -13,7 +13,7 @@ def run(call: DecoderCall, found: Survey, cache: PairCache) -> DecoderResult:
     slots = list(map(shortened, cache.slots)) if found.is_stock else cache.slots
     stored = length_of(slots[0]) if slots else 0
     if found.is_stock:
-        _check_shapes(call, slots, stored)
+        _check_shapes(call, slots)
     if call.positions is None and call.family.positions_follow_mask and call.mask is not None:
         call.positions = call.family.default_positions(call.mask, stored, call.tokens)
     mask = call.fitted_mask(stored)
@@ -29,6 +29,10 @@ def run_as_given(call: DecoderCall, found: Survey, slots: list[Slot], seen: int,
     outputs = call.run_host(given if needs_cache else None, attention_mask=mask, use_cache=needs_cache)
     returned = outputs.get(call.host.cache_keyword)
     after = [] if returned is None else list(returned)
+    if call.checkpoints and slots and length_of((after or given or slots)[0]) == length_of(slots[0]):
+        raise CompatError(
+            "A layer did not use the cache, so the result would ignore it. Turn gradient checkpointing off."
+        )
     if call.use_cache and (len(after) != len(found.attentions) or any(slot is None for slot in after)):
         raise CompatError(
             "A layer's attention did not write to the cache, so later steps would not see these tokens. If it was "
@@ -37,12 +41,7 @@ def run_as_given(call: DecoderCall, found: Survey, slots: list[Slot], seen: int,
     return DecoderResult(outputs, call.grown(after, seen, returned if isinstance(returned, PairCache) else None))
 
 
-def _check_shapes(call: DecoderCall, slots: list[Slot], stored: int) -> None:
+def _check_shapes(call: DecoderCall, slots: list[Slot]) -> None:
     for index, slot in enumerate(slots):
         if not call.layout.holds(slot, call.layout.stock_heads):
             raise call.layout.mismatch(slot, index)
-        if length_of(slot) != stored:
-            raise CompatError(
-                f"Layer {index} of the cache holds {length_of(slot)} tokens, but layer 0 holds {stored}. "
-                "Stock attention has one mask for all layers, so keep as many tokens in each."
-            )

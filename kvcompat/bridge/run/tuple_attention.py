@@ -31,7 +31,7 @@ def _layer_calls(
     call: DecoderCall, found: Survey, links: list[AttentionLink], slots: list[Slot], seen: int
 ) -> list[LayerCall]:
     """Everything that can be checked is checked here, before any attention has changed its state."""
-    config, layout, layer_calls, masks = call.decoder.config, call.layout, [], {}
+    layout, layer_calls, masks = call.layout, [], {}
     is_filled = any(slot is not None for slot in slots)
     for index, (link, convention, slot) in enumerate(zip(links, found.conventions, slots, strict=True)):
         is_stock = convention.category is Category.STOCK and not found.layers
@@ -41,7 +41,7 @@ def _layer_calls(
         stored = layout.stored(slot)
         if stored not in masks:
             masks[stored] = _layer_mask(call, stored, seen)
-        layer_calls.append(LayerCall(index, convention, slot, stored, masks[stored], call.family.window(config, index)))
+        layer_calls.append(LayerCall(index, convention, slot, stored, masks[stored], found.windows[index]))
     return layer_calls
 
 

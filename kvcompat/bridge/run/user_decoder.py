@@ -20,6 +20,7 @@ from kvcompat.caches.forms import is_pairs, slots_of
 from kvcompat.caches.ownership import CallersCache
 from kvcompat.caches.pairs import Ownership
 from kvcompat.errors import CompatError
+from kvcompat.history.families import first_returning_cache
 from kvcompat.host.cache import Cache, find_keyword, given_cache, is_plain, without_cache
 from kvcompat.legacy.calls import call_in
 
@@ -27,7 +28,7 @@ _OPTIONS = {"use_cache", "output_attentions", "output_hidden_states", "return_di
 
 
 def _accepted(host: HostForward, convention: Convention, given: dict[str, Any]) -> dict[str, Any]:
-    usual = set(signatures.order(host.family, host.family.decoder_order, convention.release))
+    usual = set(signatures.order(host.family, "decoder", convention.release))
     passes_all = convention.release >= history.PASSES_KEYWORDS or convention.delegates
     accepted = convention.accepted(given, frozenset(usual.union(given) if passes_all else usual), "past_key_values")
     lost = given.keys() - accepted.keys() - _OPTIONS - {PAST}
@@ -44,13 +45,13 @@ def run(
     assert convention is not None
     if convention.delegates:  # the stock forward, which it calls, sees to the rest
         given = signatures.by_name((), (), kwargs)
-        if convention.release < family.milestones.returns_cache:
+        if convention.release < first_returning_cache(family.name):
             state.bridge(decoder)
         return forward(
             *args,
             **_accepted(host, convention, {name: it for name, it in given.items() if it is not None or name != PAST}),
         )
-    order = signatures.order(family, family.decoder_order, convention.release)
+    order = signatures.order(family, "decoder", convention.release)
     arguments = signatures.spelled(signatures.by_name(order, args, kwargs), "past_key_values")
     call = DecoderCall(host, decoder, arguments)
     callers_cache = take_for_update(call, found, given_cache(arguments))
@@ -61,7 +62,7 @@ def run(
     if call.cache_position is None and (counted := call.columns_by_mask()) is not None:
         given["cache_position"] = counted
     if call.checkpoints:
-        CheckpointLink.attach_within(decoder, family.layers(decoder))
+        CheckpointLink.attach_within(decoder, found.stack)
     outputs = call_in(
         context_for(decoder, convention.release, call.tokens.device), forward, **_accepted(host, convention, given)
     )

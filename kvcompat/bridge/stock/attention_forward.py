@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from kvcompat import history
-from kvcompat.bridge.calls import old_masks, signatures
+from kvcompat.bridge.calls import signatures
 from kvcompat.bridge.calls.signatures import PAST
-from kvcompat.bridge.context import as_host, hosting
+from kvcompat.bridge.context import as_host, current_step, hosting
 from kvcompat.bridge.detect import parts, ranges
-from kvcompat.bridge.families import Family
+from kvcompat.bridge.families import Family, kernels
+from kvcompat.bridge.families.host_attention import extras_among, flattened, rotary_of
 from kvcompat.dating.callers import module_caller
 from kvcompat.dating.dates import Date
 from kvcompat.dating.functions import takes_any_keyword
@@ -22,8 +23,7 @@ from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache, find_keyword
 from kvcompat.host.compiler import is_compiling, is_tracing
 from kvcompat.host.modules import backend_of
 from kvcompat.host.version import RELEASE
-from kvcompat.legacy import causal_masks
-from kvcompat.legacy.attention import CacheLayer
+from kvcompat.legacy import attention, causal_masks
 from kvcompat.legacy.calls import OldCall, call_in, old_call, takeover
 from kvcompat.ops import masks
 from kvcompat.ops.masks import columns_after
@@ -47,10 +47,8 @@ def wrap(family: Family, cls: type, original: Callable[..., Any]) -> Callable[..
             return family.attention_class.forward(module, *args, **kwargs)  # written before there were subclasses
         release, values = context.release, (*args, *kwargs.values())
         is_pair = not signatures.takes_cache(family, release) and not any(acts_as_cache(it) for it in values)
-        if is_pair and release < history.BACKEND_CLASSES.first:
-            return family.forward(module, *args, **kwargs)
         release = release if is_pair else max(release, family.milestones.takes_cache)
-        given = signatures.by_name(("hidden_states", *signatures.attention_order(family, release)), args, kwargs)
+        given = signatures.by_name(("hidden_states", *signatures.order(family, "attention", release)), args, kwargs)
         if is_pair or isinstance(given[PAST], tuple | list):
             context = context if is_pair else context._replace(release=family.plain_release)
             return call_in(context, _with_pair, family, module, given)
@@ -76,33 +74,47 @@ def wrap(family: Family, cls: type, original: Callable[..., Any]) -> Callable[..
 def stored_in(family: Family, past: Any, module: Any, release: Release, hidden: torch.Tensor) -> int:
     """How many keys precede the new ones in this attention's layer."""
     if not acts_as_cache(past):
-        return 0 if past is None else past[0].shape[-2]
+        return attention.stored_in(family.from_attention(past, len(hidden), release))
     is_early = release < family.milestones.cache_position
     return causal_masks.stored(past, getattr(module, "layer_idx", None) or 0, hidden.shape[1], is_early)
 
 
 def with_angles(family: Family, module: Any, hidden: torch.Tensor, given: dict[str, Any]) -> dict[str, Any]:
-    if family.rotary is None or given.get("position_embeddings") is not None or not hasattr(module, "rotary_emb"):
+    if given.get("position_embeddings") is not None or "position_embeddings" not in family.passed_keywords:
         return given
-    return {**given, "position_embeddings": module.rotary_emb(hidden, given["position_ids"])}
+    if (rotary := rotary_of(family, module)) is not None:
+        return {**given, "position_embeddings": rotary(hidden, given["position_ids"])}
+    step = current_step.get()
+    from_host = step.from_host.get(module, {}) if step else {}
+    return {
+        **given,
+        "position_embeddings": family.angles_without_module(module, hidden, given["position_ids"], from_host),
+    }
 
 
 def _with_pair(family: Family, module: Any, given: dict[str, Any]) -> Any:
     """For releases with tuples that had sdpa, whose models left causality to it where they could."""
     hidden, past = given.pop("hidden_states"), given[PAST]
-    if given.get("attention_mask") is None and backend_of(getattr(module, "config", None)) != "eager":
-        stored = 0 if past is None else past[0].shape[-2]
+    call, backend = old_call.get(), backend_of(getattr(module, "config", None))
+    assert call is not None
+    if given.get("attention_mask") is None and backend != "eager" and call.release >= history.BACKEND_CLASSES.first:
+        stored = attention.stored_in(family.from_attention(past, len(hidden), call.release))
         given["attention_mask"] = masks.make_causal_mask(hidden.shape[:2], hidden.dtype, hidden.device, stored)
-    return family.forward(module, hidden, **signatures.spelled(given, family.past_keyword))
+    results = family.forward(module, hidden, **signatures.spelled(given, family.past_keyword))
+    return family.nested(results, call.release)
 
 
 def _with_cache(family: Family, by_host: Any, module: Any, release: Release, given: dict[str, Any]) -> Any:
-    hidden, cache, backend = given.pop("hidden_states"), given[PAST], backend_of(module.config)
+    hidden, cache, backend = (
+        given.pop("hidden_states"),
+        given[PAST],
+        backend_of(config := getattr(module, "config", None)),
+    )
     mask: Any = given.get("attention_mask")
     queries = hidden.shape[1]
     stored = stored_in(family, cache, module, release, hidden)
     columns = columns_after(stored, hidden) if given.get("cache_position") is None else given["cache_position"]
-    if given.get("position_ids") is None and family.rotary:
+    if given.get("position_ids") is None and family.rotary_class:
         given["position_ids"] = columns[None]
     is_whole = isinstance(mask, torch.Tensor) and mask.dim() == 4
     if is_whole and mask.shape[2] > queries:  # 4.38's square
@@ -113,14 +125,17 @@ def _with_cache(family: Family, by_host: Any, module: Any, release: Release, giv
     needs_eager |= backend == "eager" and given.get("alibi") is not None  # which it added on top of the mask's
     is_renewed = family.renews_attention(release) and not parts.in_attention(family, module, Date(release, release))
     if not needs_eager and (is_renewed or not (is_fused or backend == "eager")):
-        if is_whole and not causal_masks.static_width(cache):
+        if is_whole and not causal_masks.static_width(cache) and not family.shares_cache:
             mask = mask[..., : stored + queries]
         results = by_host(module, hidden, {**given, "attention_mask": mask})
     else:
-        window = family.window(module.config, module.layer_idx or 0)
+        window = family.window(config, module.layer_idx or 0)
         fused = family.has_fused_forward and is_fused and not needs_eager
-        if is_whole:
-            mask = old_masks.as_additive(mask, hidden) if mask.dtype == torch.bool else mask
+        kernel = backend if fused and kernels.replaces_flash(family.modeling, module) else "sdpa" if fused else "eager"
+        if "flash" in kernel and not is_whole:
+            pass
+        elif is_whole:
+            mask = family.additive(mask, hidden.dtype, release, config)
         elif (is_fused or mask is not None) and not (fused and masks.sdpa_needs_none(mask, queries, stored, window)):
             mask = masks.by_columns(
                 mask, columns_after(stored, hidden), len(hidden), stored + queries, hidden.dtype, window
@@ -128,8 +143,17 @@ def _with_cache(family: Family, by_host: Any, module: Any, release: Release, giv
         elif mask is not None:
             mask = None
         later = {"cache_position": columns} if release >= family.milestones.cache_position else {}
-        past = None if cache is None else CacheLayer(cache, module.layer_idx, stored, later)
-        given = {**dict.fromkeys(family.keywords), **given, "attention_mask": mask, PAST: past, "fused": fused}
+        past = None if cache is None else attention.CacheLayer(cache, module.layer_idx, stored, later)
+        given = {
+            **dict.fromkeys(family.keywords),
+            **given,
+            "attention_mask": mask,
+            PAST: past,
+            "backend": "sdpa" if is_whole and fused else kernel,
+        }
         results = family.forward(module, hidden, **signatures.spelled(given, family.past_keyword))
-    weights = signatures.weights_among(results) if wants_weights or release >= family.milestones.no_present else None
-    return signatures.attention_results(family, release, results[0], weights, cache)
+    results = flattened(results)
+    is_told = wants_weights or release >= family.milestones.no_present or "output_attentions" not in family.keywords
+    weights = signatures.weights_among(results[: len(results) - family.extra_results]) if is_told else None
+    usual = signatures.attention_results(family, release, results[0], weights, cache)
+    return family.nested((*usual, *extras_among(family, results)), release)

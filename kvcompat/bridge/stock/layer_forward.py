@@ -1,6 +1,6 @@
 """A stock layer that is called by anything but its stock model: an old model forward, or a script."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -10,10 +10,10 @@ from kvcompat.bridge import links, state
 from kvcompat.bridge.attention import AttentionLink
 from kvcompat.bridge.calls import old_masks, signatures
 from kvcompat.bridge.calls.signatures import PAST
-from kvcompat.bridge.context import hosting
+from kvcompat.bridge.context import as_host, hosting
 from kvcompat.bridge.detect import ranges
 from kvcompat.bridge.detect.convention import OLD_CATEGORIES, STOCK, Category, Convention, convention_of
-from kvcompat.bridge.detect.survey import users_forwards
+from kvcompat.bridge.detect.survey import NO_ATTENTION, attention_of, users_forwards
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.run.step import LayerCall, Step
 from kvcompat.bridge.stock.attention_forward import stored_in, with_angles
@@ -24,13 +24,14 @@ from kvcompat.dating.functions import parameter_names
 from kvcompat.dating.register import date_of_frame, date_of_function
 from kvcompat.errors import CompatError
 from kvcompat.history.releases import Release
-from kvcompat.host.cache import acts_as_cache
+from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache
 from kvcompat.host.compiler import is_compiling, is_tracing
-from kvcompat.host.modules import backend_of
-from kvcompat.host.version import RELEASE, checkpoints_itself
+from kvcompat.host.version import RELEASE, VERSION, checkpoints_itself
 from kvcompat.legacy.calls import OldCall, old_call
 from kvcompat.ops.masks import columns_after
 from kvcompat.patching import journal
+
+_FOR_ATTENTION = {*CACHE_KEYWORDS, "attention_mask", "use_cache", "head_mask", "layer_head_mask"}
 
 
 def install(family: Family) -> None:
@@ -54,7 +55,7 @@ def _forward(family: Family, original: Callable[..., Any]) -> Callable[..., Any]
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_tracing() or (hosting.get() and old_call.get() is None) or is_compiling():
             return original(self, *args, **kwargs)
-        attention, context = getattr(self, family.attention_attribute), old_call.get()
+        attention, context = attention_of(family, self), old_call.get()
         patched, caller = _written_for(family, attention), None if context else module_caller()
         convention, date = (
             _convention(family, attention, patched),
@@ -63,10 +64,12 @@ def _forward(family: Family, original: Callable[..., Any]) -> Callable[..., Any]
         given = signatures.by_name(parameters, args, kwargs)
         release = context.release if context else ranges.of_call(family, args, kwargs, given, date, convention)
         if release < RELEASE:
-            order = signatures.order(family, family.layer_order, release)
+            order = signatures.order(family, "layer", release)
             given = signatures.by_name(("hidden_states", *order), args, kwargs)
         is_old = release < RELEASE or context or convention.category in OLD_CATEGORIES
-        if is_old and given.get("encoder_hidden_states") is None:
+        if is_old and attention is NO_ATTENTION:
+            results = _renamed(family, original, self, given, release)
+        elif is_old and given.get("encoder_hidden_states") is None:
             is_exact = bool(
                 context or (caller and (date.is_old or date.release or family.takes_boolean_mask(convention.release)))
             )
@@ -80,6 +83,19 @@ def _forward(family: Family, original: Callable[..., Any]) -> Callable[..., Any]
         return (results,) if wants_tuple else results
 
     return forward
+
+
+def _renamed(family: Family, original: Callable[..., Any], layer: Any, given: dict[str, Any], release: Release) -> Any:
+    """For a layer that has no attention."""
+    hidden, present = given.pop("hidden_states"), [given[PAST]] * bool(given.get("use_cache"))
+    results = as_host(original, layer, hidden, **_for_host(family, given, family.layer_keywords))
+    hidden = results if isinstance(results, torch.Tensor) else results[0]
+    return signatures.layer_results(family, release, hidden, [None] * bool(given.get("output_attentions")), present)
+
+
+def _for_host(family: Family, given: dict[str, Any], names: Container[str]) -> dict[str, Any]:
+    spelled = signatures.spelled(given, signatures.keyword(family, RELEASE, "layer"))
+    return {name: value for name, value in spelled.items() if name in names and name != "output_attentions"}
 
 
 def _written_for(family: Family, attention: Any) -> Release | None:
@@ -113,7 +129,7 @@ def _relay(
 
     Unless `is_exact`, the mask may be the host's, caught on its way into a layer.
     """
-    attention, hidden, past = getattr(layer, family.attention_attribute), given.pop("hidden_states"), given[PAST]
+    attention, hidden, past = attention_of(family, layer), given.pop("hidden_states"), given[PAST]
     if convention.category is Category.STOCK:
         convention = convention._replace(release=signatures.fitting(family, release, past))
     takes_cache = signatures.takes_cache(family, convention.release)
@@ -124,11 +140,13 @@ def _relay(
             "before anything wraps the model's forward."
         )
     use_cache, wants_weights = bool(given.get("use_cache")), bool(given.get("output_attentions"))
-    given = _completed(family, attention, hidden, given, convention, is_exact)
+    if given.get("output_router_logits") and release < RELEASE:
+        raise CompatError(f"A layer of transformers {VERSION} does not return router logits. Ask the model for them.")
+    given = _completed(family, attention, hidden, given, convention, is_exact, release)
     given |= {"use_cache": use_cache, "output_attentions": wants_weights}
     usual = signatures.attention_keywords(family, convention.release)
     if convention.release >= history.PASSES_KEYWORDS:
-        usual = usual.union(given.keys() - set(family.layer_order.split()))
+        usual = usual.union(given.keys() - {*signatures.order(family, "layer", release), *family.keywords})
     outer = old_call.get() or OldCall(release, hidden.device, {})
     context = outer._replace(release=convention.release, device=hidden.device)
     accepted = convention.accepted(given, usual, signatures.keyword(family, convention.release))
@@ -136,14 +154,23 @@ def _relay(
     AttentionLink.attach(attention)
     links.refresh(attention)
     step = Step(family, None, None, {attention: [call]}, None, None, use_cache, wants_weights)
-    results = step.run(original, layer, hidden, **dict.fromkeys(family.layer_keywords & {"attention_mask", "alibi"}))
+    # Only a layer with more than attention in it, such as a recurrent part, has a use for the cache and the mask.
+    others = _for_host(family, given, family.layer_keywords - (set() if family.shares_cache else _FOR_ATTENTION))
+    needed = dict.fromkeys(family.layer_keywords & {"attention_mask", "alibi", "position_bias"})
+    results = step.run(original, layer, hidden, **needed | others)
     hidden = results if isinstance(results, torch.Tensor) else results[0]
     weights, present = [call.weights] * wants_weights, [past if takes_cache else call.present] * use_cache
     return signatures.layer_results(family, release, hidden, weights, present)
 
 
 def _completed(
-    family: Family, attention: Any, hidden: torch.Tensor, given: dict[str, Any], convention: Convention, is_exact: bool
+    family: Family,
+    attention: Any,
+    hidden: torch.Tensor,
+    given: dict[str, Any],
+    convention: Convention,
+    is_exact: bool,
+    release: Release,
 ) -> dict[str, Any]:
     """With what the attention needs and the caller left out."""
     given = {**dict.fromkeys(family.keywords), **given}
@@ -152,30 +179,21 @@ def _completed(
     columns = columns_after(stored, hidden) if given.get("cache_position") is None else given["cache_position"]
     if takes_cache:
         given["cache_position"] = columns
-    if given.get("position_ids") is None and family.rotary:
+    if given.get("position_ids") is None and family.rotary_class:
         given["position_ids"] = columns[None]
+    window = family.window(config := getattr(attention, "config", None), getattr(attention, "layer_idx", None) or 0)
+    if (angles := given.pop(f"position_embeddings_{'local' if window else 'global'}", None)) is not None:
+        given = {name: it for name, it in given.items() if not name.startswith("position_embeddings")}
+        given["position_embeddings"] = angles
     if convention.release >= family.milestones.no_present:
         given = with_angles(family, attention, hidden, given)
+    if family.slid_in_layers(release) and release < RELEASE and is_exact:
+        given["attention_mask"] = old_masks.within_window(given["attention_mask"], stored, window)
     if is_exact or (takes_cache and convention.category is Category.STOCK):
         return given
-    return {**given, "attention_mask": _hosts_mask_in_form(family, attention, hidden, given, convention, stored)}
-
-
-def _hosts_mask_in_form(
-    family: Family, attention: Any, hidden: torch.Tensor, given: dict[str, Any], convention: Convention, stored: int
-) -> Any:
-    mask, queries = given["attention_mask"], hidden.shape[1]
-    backend = backend_of(getattr(attention, "config", None))
-    if mask is not None and mask.dim() == 4:
-        if family.host_takes_tuples:
-            return mask
-        mask = family.in_form(
-            old_masks.as_additive(mask, hidden)[:, :, :queries, : stored + queries], convention.release
-        )
-    elif convention.category is not Category.TUPLE and "flash" in backend and "flash" in convention.backends:
-        return mask
-    elif mask is not None or backend != "eager":
-        mask = old_masks.causal_mask(family, None, mask, hidden, stored, convention, None)
+    mask = old_masks.from_hosts(family, config, given["attention_mask"], hidden, stored, convention)
+    if getattr(mask, "ndim", 0) == 4 and not family.host_takes_tuples:
+        mask = mask[..., : stored + hidden.shape[1]]
     if convention.picks_mask_rows and mask is not None:
-        return old_masks.with_all_rows(mask, given["cache_position"])
-    return mask
+        mask = old_masks.with_all_rows(mask, given["cache_position"])
+    return {**given, "attention_mask": mask}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 
-from .imports import OwnPackage, Redirect, Watcher
+from .imports import OwnPackage, Prerequisite, Redirect, Watcher
 from .settings import Setting, keep_in_children
 
 # transformers imports these, and they may import it first. It cannot be used until they have finished.
@@ -34,6 +34,8 @@ def start() -> None:
         watcher.after("transformers", _record, waits_for=_ENTANGLED)
     if Setting.BRIDGE.get():
         watcher.after("transformers", _bridge, waits_for=_ENTANGLED)
+    if Setting.FLASH.get():
+        sys.meta_path.insert(0, Prerequisite("flash_attn", "transformers"))
     if Setting.EXPLAIN.get():
         from .explaining import report_at_exit, take_notes
 
@@ -57,6 +59,6 @@ def _bridge() -> None:
     from kvcompat.patching import process
 
     for written_for in (None, *json.loads(Setting.WRITTEN_FOR.get() or "[]")):
-        install(written_for)
+        install(written_for, emulate_flash_attn=bool(Setting.FLASH.get()))
     register.change(program_pin=find_pin(map(Path, json.loads(Setting.PROJECT.get() or "[]"))))
     process.patches_all = True

@@ -84,6 +84,19 @@ class OwnPackage:
         return importlib.util.spec_from_file_location(name, self._file, submodule_search_locations=[self._folder])
 
 
+class Prerequisite:
+    """Imports one package before another is looked for, since that brings a stand-in for it."""
+
+    def __init__(self, name: str, first: str) -> None:
+        self._name, self._first = name, first
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self._name or self._first in sys.modules:
+            return None
+        importlib.import_module(self._first)
+        return importlib.util.find_spec(name)
+
+
 class Redirect:
     """Imports from the migrated copy of a project, even where PYTHONPATH or an editable install names the original."""
 

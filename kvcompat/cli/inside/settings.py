@@ -19,6 +19,7 @@ class Setting(Enum):
     BRIDGE = "_KVCOMPAT_BRIDGE"
     WRITTEN_FOR = "_KVCOMPAT_WRITTEN_FOR"  # as JSON, a list of arguments for `install`
     PROJECT = "_KVCOMPAT_PROJECT"  # likewise, the folders from which the program's pin is found
+    FLASH = "_KVCOMPAT_FLASH"  # flash_attn is emulated
     EXPLAIN = "_KVCOMPAT_EXPLAIN"
     NOTES = "_KVCOMPAT_NOTES"  # the file that collects what --explain will print
     RECORD = "_KVCOMPAT_RECORD"  # the folder for recordings

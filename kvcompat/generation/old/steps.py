@@ -1,6 +1,7 @@
 """The stock methods around a step, as hand-written loops and old overrides call them."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,14 +9,15 @@ from transformers import GenerationMixin
 
 from kvcompat import history
 from kvcompat.bridge import state
-from kvcompat.bridge.families import FAMILIES
+from kvcompat.bridge.families import for_each_family
 from kvcompat.caches.token_log import tokens_seen
 from kvcompat.dating.bytecode import takes_second_item
 from kvcompat.dating.callers import users_caller
 from kvcompat.dating.dates import CURRENT, Date
-from kvcompat.dating.functions import Method, accepted, named
+from kvcompat.dating.functions import Method, accepted, named, parameters_of
 from kvcompat.dating.origin import users_method
 from kvcompat.dating.register import date_of_frame
+from kvcompat.generation.conventions import users_hook
 from kvcompat.generation.loop.feeder import keep_last
 from kvcompat.generation.loop.preparation import LOGIT_COUNTS, wanted_columns
 from kvcompat.host import capabilities
@@ -26,11 +28,13 @@ from kvcompat.legacy.attributes import revive
 from kvcompat.ops.masks import positions_from
 from kvcompat.patching import journal
 
+#: What recurrent models once called their cache. Only one name is carried from step to step now.
+_STATES = frozenset({"state", "mems", "past_buckets_states", "cache_params"})
+
 
 def install() -> None:
-    for owner in (GenerationMixin, *(family.head_class for family in FAMILIES)):
-        if PREPARE in vars(owner) and not users_method(owner, PREPARE):
-            journal.wrap(owner, PREPARE, _preparing)
+    _wrap_preparation(GenerationMixin)
+    for_each_family(lambda family: _wrap_preparation(family.head_class or object))
     if not users_method(GenerationMixin, UPDATE):
         journal.wrap(GenerationMixin, UPDATE, _updating)
     revive(GenerationMixin, "_extract_past_from_model_output", _extracting(GenerationMixin), replaces=True)
@@ -40,6 +44,11 @@ def install() -> None:
         journal.wrap(GenerationMixin, "_get_initial_cache_position", _positioning)
     else:
         revive(GenerationMixin, "_get_initial_cache_position", _positioning(None))
+
+
+def _wrap_preparation(owner: type) -> None:
+    if PREPARE in vars(owner) and not users_method(owner, PREPARE):
+        journal.wrap(owner, PREPARE, _preparing)
 
 
 def _caller(model: Any) -> Date:
@@ -132,6 +141,9 @@ def _updating(original: Method) -> Method:
         self: Any, outputs: Any, model_kwargs: Any, *args: Any, **kwargs: Any
     ) -> Any:
         caller = _caller(self)
+        for name in _STATES.intersection(outputs if isinstance(outputs, Mapping) else ()):
+            if (prepare := users_hook(self, PREPARE)) and name in parameters_of(prepare):
+                model_kwargs[name] = outputs[name]
         has_old_key = "past_key_values" in model_kwargs or not capabilities.names_it_cache
         if not (caller.is_old or (has_old_key and caller.may_be_before(history.PLAIN_KEYWORD))):
             return original(self, outputs, model_kwargs, *args, **kwargs)

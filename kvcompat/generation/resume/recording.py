@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kvcompat.bridge import state
-from kvcompat.bridge.calls import positional
+from kvcompat.bridge.calls import hooks, positional
 from kvcompat.bridge.families import decoders
 from kvcompat.caches.forms import is_object, reported_length
 from kvcompat.caches.pairs import WRITTEN_FOR, PairCache
@@ -24,10 +24,11 @@ from kvcompat.host.generation import has_no_key_value_cache
 is_paused = ContextVar("is_paused", default=False)
 
 
-def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+def wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
     def _call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
-            return original(self, *args, **kwargs)
+            return stock(self, *args, **kwargs)
+        original = _renaming(stock) if self._forward_pre_hooks_with_kwargs or self._forward_hooks_with_kwargs else stock
         run = current_run.get()
         step = run.next_call if run is not None and run.model is self and not args else None
         if step is None and (is_paused.get() or not state.is_bridged_for_caller(self)):
@@ -42,6 +43,10 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
             is_paused.reset(token)
 
     return _call_impl
+
+
+def _renaming(original: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda model, *args, **kwargs: original(model, *args, **hooks.as_expected(model, kwargs))
 
 
 def note_date(model: Any, cache: Any) -> None:

@@ -1,7 +1,9 @@
 """`key_cache` and `value_cache`, on releases that keep the tensors in layers."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -21,6 +23,9 @@ from kvcompat.patching import journal
 # On a layer: what old code put there that is no tensor, such as a placeholder. The host takes that layer for empty.
 _ASIDE = "_kvcompat_aside"
 _ABSENT: Any = object()
+_SHARED = object()
+#: For each cache, the one whose list it was last given on each side.
+_sources: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
 def _item(layer: Any, side: str) -> Any:
@@ -113,6 +118,21 @@ class LayerList(list[Any]):
     reverse, __delitem__, __iadd__ = map(_changing, ("reverse", "__delitem__", "__iadd__"))
 
 
+def _assign(cache: Any, side: str, items: Any) -> None:
+    """Caches that are given each other's lists see each other's updates, until one gets other lists."""
+    sources = _sources.setdefault(cache, {})
+    if _SHARED in sources.values():
+        cache.layers = [copy.copy(layer) for layer in cache.layers]
+        sources.clear()
+    sources[side] = items.cache if isinstance(items, LayerList) and items.side == side else None
+    _write(cache, side, list(items))
+    lender: Any = sources.get("keys")
+    if lender is not None and lender is sources.get("values") and lender is not cache:
+        seen, cache.layers = seen_tokens(cache), lender.layers
+        set_seen_tokens(cache, seen)
+        _sources[cache], _sources[lender] = {"layers": _SHARED}, {"layers": _SHARED}
+
+
 class _Side:
     """A cache that keeps something else under the name, or has no layers, keeps an ordinary attribute."""
 
@@ -135,7 +155,7 @@ class _Side:
     def __set__(self, cache: Any, items: Any) -> None:
         if isinstance(items, list | tuple) and isinstance(vars(cache).get("layers"), list) and not called_by_host():
             vars(cache).pop(self.name, None)
-            _write(cache, self.side, list(items))
+            _assign(cache, self.side, items)
         else:
             vars(cache)[self.name] = items
 

@@ -16,15 +16,29 @@ from kvcompat.host.version import RELEASE
 from kvcompat.legacy.imports import lookup
 from kvcompat.patching import journal
 
+_visitors: list[Callable[[str], None]] = []
+
+
+def watch() -> None:
+    """It comes first, since the rest of `install` may import modules too."""
+    finder = _Finder()
+    sys.meta_path.insert(0, finder)
+    journal.on_undo(lambda: sys.meta_path.remove(finder))
+    journal.on_undo(_visitors.clear)
+
+
+def for_each_module(visit: Callable[[str], None]) -> None:
+    """By name: each of transformers' modules that has been imported, and each new one until `uninstall`."""
+    loaded = [name for name in sys.modules if name.partition(".")[0] == "transformers"]
+    _visitors.append(visit)
+    for name in loaded:
+        visit(name)
+
 
 def install() -> None:
     # On the class, since transformers replaces its root module when some of its parts are first imported.
     journal.wrap(_LazyModule, "__getattr__", _asking_last)
-    for name in sections().keys() & sys.modules.keys():
-        _equip(name)
-    finder = _Finder()
-    sys.meta_path.insert(0, finder)
-    journal.on_undo(lambda: sys.meta_path.remove(finder))
+    for_each_module(_equip)
     journal.on_undo(lookup.resolved.clear)
 
 
@@ -43,7 +57,7 @@ def _asking_last(original: Callable[[Any, str], Any]) -> Any:
 
 def _equip(path: str) -> None:
     module = sys.modules[path]
-    if isinstance(module, _LazyModule):
+    if isinstance(module, _LazyModule) or path not in sections():
         return
     names = vars(module)
     own = names.get("__getattr__")
@@ -80,16 +94,16 @@ def _old_exports(path: str, exports: Sequence[str] | None, frame: FrameType) -> 
 
 
 class _Finder:
-    """Equips the table's modules as they are imported, and stands in for those that vanished."""
+    """Visits modules as they are imported, and stands in for those that vanished."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in sections():
+        if name not in sections() and not (name.startswith("transformers.models.") and ".modeling_" in name):
             return None
         for finder in sys.meta_path:
             if finder is not self and hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 spec.loader = spec.loader and _Loader(spec.loader)  # type: ignore[assignment]
                 return spec
-        last, user = sections()[name].vanished_after, importer(sys._getframe(1))
+        last, user = name in sections() and sections()[name].vanished_after, importer(sys._getframe(1))
         if last and last < RELEASE and user and not is_probe(user):
             return ModuleSpec(name, _Vanished(), is_package=True)  # type: ignore[arg-type]
         return None
@@ -105,7 +119,8 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self.real
         self.real.exec_module(module)
-        _equip(module.__spec__.name)
+        for visit in _visitors:
+            visit(module.__spec__.name)
 
 
 class _Vanished:

@@ -2,7 +2,7 @@
 
 import ast
 
-from kvcompat.history.families import GPT_NEOX, LLAMA, OPT
+from kvcompat.history.rewritten import GPT_NEOX, LLAMA, OPT
 from kvcompat_migrate.analysis import attention, families, slots
 from kvcompat_migrate.analysis.attention import AttentionConvention, Forward
 from kvcompat_migrate.plan import Plan, Rule

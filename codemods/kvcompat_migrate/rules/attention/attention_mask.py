@@ -3,7 +3,7 @@
 import ast
 import re
 
-from kvcompat.history.families import GPT_NEOX
+from kvcompat.history.rewritten import GPT_NEOX
 from kvcompat_migrate.analysis import attention
 from kvcompat_migrate.analysis.attention import AttentionConvention, Forward
 from kvcompat_migrate.plan import Plan, Rule

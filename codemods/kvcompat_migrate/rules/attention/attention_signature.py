@@ -3,8 +3,8 @@
 import ast
 
 from kvcompat import history
-from kvcompat.history.families import LLAMA
 from kvcompat.history.releases import spell
+from kvcompat.history.rewritten import LLAMA
 from kvcompat_migrate.analysis import attention, families
 from kvcompat_migrate.analysis.attention import AttentionConvention, Forward
 from kvcompat_migrate.plan import Plan, Rule

@@ -3,7 +3,7 @@
 import ast
 from itertools import pairwise
 
-from kvcompat.history.families import OPT
+from kvcompat.history.rewritten import OPT
 from kvcompat_migrate.analysis import attention
 from kvcompat_migrate.analysis.append import (
     TOKEN_AXES,

@@ -1,0 +1,54 @@
+"""Bloom and MPT, which add a bias for distance to their scores, and whose masks were boolean."""
+
+from typing import Any
+
+import torch
+
+from kvcompat import history
+from kvcompat.bridge.families.base import Family
+from kvcompat.caches.pairs import Slot, is_pair
+from kvcompat.history.releases import Release
+from kvcompat.ops import masks
+from kvcompat.ops.attention import split_heads
+
+
+def _split_heads(self: Any, fused_qkv: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Queries, keys and values, each [batch, tokens, heads, size]."""
+    return split_heads(fused_qkv, -1, 3 * self.head_dim).transpose(1, 2).chunk(3, -1)
+
+
+class Mpt(Family):
+    is_described = True
+
+    def takes_boolean_mask(self, release: Release) -> bool:
+        return True
+
+    def names(self) -> dict[str, Any]:
+        return {"_make_causal_mask": masks.make_boolean_causal_mask, "_expand_mask": masks.expand_bloom_mask}
+
+
+class Bloom(Mpt):
+    unpacked_since = history.BLOOM_UNFOLDED
+
+    def takes_boolean_mask(self, release: Release) -> bool:
+        return release < self.milestones.takes_cache
+
+    def attributes(self) -> dict[str, Any]:
+        return {**super().attributes(), "_split_heads": _split_heads}
+
+    def extra_arguments(
+        self, config: Any, padding: torch.Tensor | None, hidden: torch.Tensor, stored: int, head_mask: Any
+    ) -> dict[str, Any]:
+        if padding is None:
+            padding = hidden.new_ones(len(hidden), stored + hidden.shape[1], dtype=torch.long)
+        alibi = self.modeling.build_alibi_tensor(padding, config.n_head, hidden.dtype)
+        return {**super().extra_arguments(config, padding, hidden, stored, head_mask), "alibi": alibi}
+
+    def is_packed(self, slot: Slot) -> bool:
+        return is_pair(slot) and slot[0].dim() == 3
+
+    def packed(self, slot: Slot) -> Slot:
+        return slot if self.is_packed(slot) else (slot[0].flatten(0, 1).mT, slot[1].flatten(0, 1))
+
+    def unpacked(self, slot: Slot, batch: int) -> Slot:
+        return slot[0].mT.unflatten(0, (batch, -1)), slot[1].unflatten(0, (batch, -1))

@@ -1,0 +1,1 @@
+"""Read a modeling file of any release, the host's included, for the facts that the bridge needs about its family."""
