@@ -10,6 +10,7 @@ RELEASES = {
     "4.41.2": [],
     "4.47.1": [],
     "4.57.6": [],
+    "5.8.0": [],
 }
 
 for release, companions in RELEASES.items():

@@ -112,7 +112,9 @@ def _with_packed_slots(host: HostForward, decoder: Any, arguments: dict[str, Any
 
 
 def _is_uneven(slots: list[Any]) -> bool:
-    return len({length_of(slot) for slot in slots if slot is not None}) > 1
+    """Whether layers differ in length. A gap is another matter, which is refused later."""
+    lengths = set(map(length_of, slots))
+    return len(lengths) > 1 and 0 not in lengths
 
 
 def _translate_plain(host: HostForward, decoder: Any, arguments: dict[str, Any], found: Survey) -> Any:

@@ -32,6 +32,7 @@ class LayerLink(Link):
     def _in_step(self, step: Step, hidden: torch.Tensor, from_host: dict[str, Any]) -> Any:
         family, call, convention = step.family, step.next_call(self.module), step.layers[self.module]
         takes_cache = signatures.takes_cache(family, convention.release)
+        step.from_host[self.module] = from_host
         context, kwargs = arguments.prepare(step, call, hidden, from_host, convention)
         if not takes_cache and (convention.keyword or convention.takes_any_keyword):
             kwargs = kwargs | {
@@ -51,6 +52,8 @@ class LayerLink(Link):
         else:
             place = 2 if step.output_attentions and not signatures.layer_puts_present_first(family) else 1
             keep_present(step, call, convention, results[place] if len(results) > place else None)
+        if (stock := step.for_host.pop(layer, None)) is not None and step.follows_host:
+            return (results[0], *stock[1:]) if isinstance(stock, tuple) else results[0]
         for_host = signatures.layer_results(family, RELEASE, results[0], (), [call.past] * step.follows_host)
         has_routers = from_host.get("output_router_logits") and isinstance(for_host, tuple)
         return (*for_host, results[-1]) if has_routers else for_host

@@ -20,6 +20,7 @@ from kvcompat.host import capabilities
 from kvcompat.host import generation as host
 from kvcompat.host.cache import find_keyword
 from kvcompat.host.generation import PREPARE, UPDATE, GenerateConvention
+from kvcompat.host.modules import config_of
 
 _OLD_WORDS = ("past_key_values", "_extract_past_from_model_output")
 _CACHE_WORDS = ("cache_position", "Cache", "DynamicCache", "get_seq_length", "seen_tokens")
@@ -72,7 +73,7 @@ class Conventions:
         known = None if model.config.is_encoder_decoder else family_of(self.decoder)
         #: Set if the bridge can keep the cache of this model.
         self.family: Family | None = (
-            known if known and known.head_class and known.is_plain(self.decoder.config) else None
+            known if known and known.head_class and known.is_plain(config_of(self.decoder)) else None
         )
         self.prepare, self.update = users_hook(model, PREPARE), users_hook(model, UPDATE)
         self.prepare_words, self.update_words = words_of(self.prepare), words_of(self.update)

@@ -79,7 +79,7 @@ def read_pairs(cache: Any, count: int | None = None) -> list[Pair | None]:
     if _LAYER is None:
         stored = zip(cache.key_cache[:count], cache.value_cache[:count], strict=True)
     else:
-        stored = ((layer.keys, layer.values) for layer in cache.layers[:count])  # type: ignore[assignment]
+        stored = ((getattr(it, "keys", None), getattr(it, "values", None)) for it in cache.layers[:count])  # type: ignore[assignment]
     # Unwritten layers hold None, [] or an empty 1-D tensor, depending on the release.
     return [(keys, values) if getattr(keys, "ndim", 0) > 1 else None for keys, values in stored]
 
@@ -182,8 +182,11 @@ def check_whole(cache: Any) -> None:
 
 def stop_sliding(cache: Any) -> None:
     """Make its sliding layers keep every token from now on."""
-    pairs = zip(cache.layers, read_pairs(cache), strict=True)
-    cache.layers[:] = [plain_layer(*(pair or ())) if is_sliding(layer) else layer for layer, pair in pairs]
+    for index, layer in enumerate(cache.layers):
+        if type(layer) in GROWING_LAYERS and is_sliding(layer):
+            cache.layers[index] = plain_layer(
+                *((layer.keys, layer.values) if getattr(layer.keys, "ndim", 0) > 1 else ())
+            )
 
 
 def seen_tokens(cache: Any) -> int:

@@ -20,6 +20,11 @@ def member_of(module: Any, name: str) -> Any:
     return None
 
 
+def index_of(attention: Any) -> Any:
+    """Its layer's place in a Cache, or None."""
+    return vars(attention).get("layer_idx", vars(attention).get("layer_id"))
+
+
 def backend_of(config: Any) -> str:
     return getattr(config, "_attn_implementation", None) or "eager"
 

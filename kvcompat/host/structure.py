@@ -110,10 +110,10 @@ class Structure:
 
     @cached_property
     def has_rotary(self) -> bool:
-        """Whether it has a rotary module that needs no more than positions, or a length."""
-        return self.host_parameters("rotary")[1:2] in (["position_ids"], ["seq_len"]) and not (
-            {*self.host_parameters("rotary")[2:]} - {"seq_len"}
-        )
+        """Whether one rotary module serves all layers, and needs no more than positions or a length."""
+        taken = self.host_parameters("rotary")[1:]
+        is_single = not any(re.match(r"decoder\.(\w+_rotary|rotary_emb\w)", key) for key in self.facts)
+        return is_single and bool(taken) and {*taken} <= {"position_ids", "seq_len"}
 
     @cached_property
     def host_indexes_tables(self) -> bool:

@@ -1,5 +1,6 @@
 """Pieces of old attention that the model families share."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -71,6 +72,17 @@ def with_causality(mask: torch.Tensor | None, queries: torch.Tensor, keys: torch
     new, total = queries.shape[-2], keys.shape[-2]
     causal = masks.make_causal_mask((1, new), queries.dtype, queries.device, total - new)
     return causal if mask is None else torch.minimum(mask[..., :total], causal)
+
+
+def taking_head_mask(stock: Any) -> Callable[..., Pair]:
+    """The `_attn` method as it was, from the host's, which hides neither the future nor heads."""
+    stock = inspect.unwrap(stock)
+
+    def _attn(module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, head_mask: Any = None) -> Pair:
+        mixed, weights = stock(module, query, key, value, with_causality(attention_mask, query, key))
+        return (mixed, weights) if head_mask is None else (mixed * head_mask, weights * head_mask)
+
+    return _attn
 
 
 def _triangle(size: int, device: torch.device) -> torch.Tensor:

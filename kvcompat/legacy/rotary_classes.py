@@ -129,6 +129,8 @@ def _forward(original: Any, old: type[RotaryEmbedding] | None) -> Any:
             if given == takes and (
                 is_compiling() or not (_stretches_as_before(self) if given == "positions" else _is_old_caller())
             ):
+                if "seq_len" not in parameters:  # it was unused, once positions were given
+                    kwargs.pop("seq_len", None)
                 return original(self, *args, **kwargs)
             if old is None and (given, takes) == ("length", "positions") and not is_altered(self):
                 return _tables_from_rows(original, self, *args, **kwargs)
@@ -164,7 +166,11 @@ class _Apply(NamedTuple):
     #: Whether the family once indexed tables, and so rotates as Llama does.
     has_tables: bool
 
-    def call(self, q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        is_hosts = len(args) < 5 and "position_ids" not in kwargs and "offset" not in kwargs
+        return self.stock(*args, **kwargs) if is_hosts else self._with_positions(*args, **kwargs)
+
+    def _with_positions(self, q: Any, k: Any, cos: Any, sin: Any, *args: Any, **kwargs: Any) -> Any:
         positions = args[0] if args else kwargs.get("position_ids", 0)
         if (offset := kwargs.pop("offset", None)) is not None:  # GPT-NeoX-Japanese's
             positions = kwargs["position_ids"] = torch.arange(offset, offset + q.shape[-2], device=q.device)[None]

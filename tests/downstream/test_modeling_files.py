@@ -16,7 +16,8 @@ CASES = [
         "4.34.0": "llama mistral gpt_neox opt gpt2 falcon bloom gptj mpt t5 bart",
         "4.41.2": "llama mistral qwen2 phi3 gpt_neox opt gpt2 falcon bloom gptj gemma t5 bart",
         "4.47.1": "llama mistral qwen2 phi3 gpt_neox opt gpt2 falcon bloom gptj gemma t5 bart",
-        "4.57.6": "llama mistral qwen2 phi3 gpt_neox opt gpt2 falcon bloom gptj gemma t5 bart",
+        "4.57.6": "llama mistral qwen2 phi3 gpt_neox opt gpt2 falcon bloom gptj gemma t5 bart mixtral",
+        "5.8.0": "llama cohere mixtral",
     }.items()
     for family in families.split()
 ]
@@ -41,7 +42,7 @@ def publish(stock, family, package, folder):
         "AutoConfig": f"configuration_{family}.{type(stock.config).__name__}",
         auto: f"modeling_{family}.{type(stock).__name__}",
     }
-    settings = {"model_type": family, "auto_map": classes, **TOKENS, **(SETTINGS | OTHERS)[family]}
+    settings = {"model_type": family, "auto_map": classes, **TOKENS, **(SETTINGS | OTHERS).get(family, OTHERS["gemma"])}
     (folder / "config.json").write_text(json.dumps(settings))
     return getattr(transformers, auto).from_pretrained(folder, trust_remote_code=True)
 

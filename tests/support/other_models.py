@@ -1,4 +1,4 @@
-"""Tiny models outside the bridge's families, and old repositories as the hub holds them."""
+"""Tiny models of other families, and old repositories as the hub holds them."""
 
 import torch
 import transformers
@@ -34,18 +34,21 @@ OTHERS = {
     "bart": {"d_model": 32, "dropout": 0.0, "forced_eos_token_id": None, **_HALVES},
     "whisper": {"d_model": 32, "num_mel_bins": 4, "max_source_positions": 5, **_HALVES},
 }
+_ALIKE = {"gpt_bigcode": "gptj"}
 
 
 def seeded(model):
     """With weights that are the same on every release."""
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            weight.copy_(_weight(name, weight.shape))
+            weight.copy_(_weight(name.replace("experts.gate_up_proj", "experts"), weight.shape))
     return model.eval()
 
 
 def other(family, **settings):
-    config = transformers.AutoConfig.for_model(family, **TOKENS, **(OTHERS.get(family) or OTHERS["gemma"]), **settings)
+    config = transformers.AutoConfig.for_model(
+        family, **TOKENS, **(OTHERS.get(_ALIKE.get(family, family)) or OTHERS["gemma"]), **settings
+    )
     kind = "SpeechSeq2Seq" if family == "whisper" else "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"
     return seeded(getattr(transformers, f"AutoModelFor{kind}").from_config(config))
 

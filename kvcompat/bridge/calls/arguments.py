@@ -40,7 +40,8 @@ def prepare(
         elif convention.category is Category.STOCK:
             usual = usual.union(family.special_parameters)
         # Some layers were given the angles of every kind of layer, and used their own.
-        sources |= {name: _ANGLES for name in {_ANGLES, *usual, *convention.parameters} if name.startswith(_ANGLES)}
+        angles = (name for name in {_ANGLES, *usual, *convention.parameters} if name.startswith(_ANGLES))
+        sources |= {name: name if name in from_host else _ANGLES for name in angles}
         arguments |= dict.fromkeys(sources)
         if signatures.takes_cache(family, convention.release):
             arguments[signatures.PAST] = call.past
@@ -82,7 +83,11 @@ def _as_the_hosts(
     mask, positions = from_host.get("attention_mask"), from_host.get("position_ids")
     backend = backend_of(step.decoder.config).partition("_")[0]
     is_understood = backend == "eager" or (backend in call.convention.backends and not step.output_attentions)
-    if call.attends and not is_understood and (mask is None or isinstance(mask, torch.Tensor)):
+    if (
+        call.attends
+        and not is_understood
+        and (mask is None or getattr(mask, "ndim", 0) == (2 if backend == "flash" else 4))
+    ):
         stored = causal_masks.stored(call.past, call.index, hidden.shape[1])
         mask = old_masks.from_hosts(family, step.decoder.config, mask, hidden, stored, call.convention)
     return {

@@ -17,18 +17,22 @@ _settled: WeakKeyDictionary[Any, set[Patch]] = WeakKeyDictionary()
 def checked(family: Family, decoder: Any, patches: list[Patch], call: Callable[[], Any]) -> Any:
     """The result of the call, unless it has passed over a patch that the old release would have used."""
     pending = [patch for patch in patches if patch not in _settled.get(decoder, ())]
-    if not pending or sys.getprofile() is not None:  # a profiler cannot be put back, so the check waits for it
+    if not pending:
+        return call()
+    # A profiler cannot be put back, and neither can a debugger's tracer. Either of the two hooks sees every call.
+    watch = sys.setprofile if sys.getprofile() is None else sys.settrace if sys.gettrace() is None else None
+    if watch is None:
         return call()
     ran: set[CodeType] = set()
 
     def note(frame: FrameType, event: str, argument: Any) -> None:
         ran.add(frame.f_code)
 
-    sys.setprofile(note)
+    watch(note)
     try:
         result = call()
     finally:
-        sys.setprofile(None)
+        watch(None)
     if not any(code.co_name == "compile_wrapper" for code in ran):  # compiled code leaves no trace
         names = {name for code in ran for name in code.co_names}
         for patch in pending:

@@ -77,7 +77,7 @@ def _rotary(family: Family, name: str, rotary: Any, date: Date) -> Part | None:
             return _early(family, described, date)
         return _by_rows(family, described, date) if is_ignored else None
     # A stock class. One that was built from numbers is ignored by layers that get their angles from the model.
-    if member_of(rotary, "config") is None and (is_ignored or is_altered(rotary)):
+    if is_altered(rotary) or (is_ignored and member_of(rotary, "config") is None):
         return _early(family, described, date)
     return _by_rows(family, "its own rotary frequencies", date) if is_ignored and is_retuned(rotary) else None
 

@@ -19,6 +19,7 @@ from kvcompat.dating.dates import UNDATED, Date
 from kvcompat.dating.origin import users_classes, users_function
 from kvcompat.dating.register import date_of_function
 from kvcompat.errors import CompatError
+from kvcompat.history.outline.facts import DROPOUT
 from kvcompat.history.outline.uses import BACKENDS, Use
 from kvcompat.history.releases import Release, before, spell
 from kvcompat.host.modules import KEPT, config_of
@@ -64,15 +65,26 @@ def _use(facts: dict[str, str], role: str, name: str, backend: str) -> Use:
     return Use(facts.get(f"{role}>{name}", "---")[column])
 
 
+def _may_be_lost(family: Family, role: str, name: str, backend: str) -> bool:
+    """Attention has several ways to attend, and the host may have left a dropout to only one of them."""
+    use = _use(family.facts, role, name, backend)
+    return use is Use.NEVER or (use is Use.MAYBE and family.facts.get(f"{role}{name}") == DROPOUT)
+
+
 @cache
 def names_used(family: Family, role: str, backend: str) -> _Names:
     known = [facts for release, facts in family.past.conventions.items() if release <= RELEASE]
     names = {key.partition(">")[2] for facts in known for key in facts if key.startswith(f"{role}>")}
     names = {name for name in names if any(_use(facts, role, name, backend) is not Use.NEVER for facts in known)}
     attributes = {name for name in names if name[0] == "." and not hasattr(nn.Module, name[1:])}
-    lost = (name for name in attributes if _use(family.facts, role, name, backend) is Use.NEVER)
+    lost = (name for name in attributes if _may_be_lost(family, role, name, backend))
     scope = (name for name in names if name[0] != ".")
     return _Names(frozenset(scope), frozenset(it[1:] for it in attributes), frozenset(it[1:] for it in lost))
+
+
+def is_on_host(family: Family, role: str, name: str) -> bool:
+    """Whether undated code may have meant the host's own member or global. No unused method counts."""
+    return f"{role}{name}" in family.facts if name[0] == "." else f"{role}>{name}" in family.facts
 
 
 def _functions(value: Any) -> list[FunctionType]:
@@ -147,12 +159,12 @@ def find(
         for name, functions in _differences(family, role, modules, backend, date.is_old) if modules else ():
             own = date_of_function(functions[0], patched) if functions else date
             dated = own if own.is_old or not date.is_old else date
-            on_host = f"{role}>{name}" in family.facts or f"{role}{name}" in family.facts
-            if (dated.is_old or not on_host or near) and (
+            on_host = is_on_host(family, role, name)
+            if (dated.is_old or near or (not on_host and _may_be_lost(family, role, name, backend))) and (
                 release := _release(family, role, name, backend, dated, near)
             ):
                 use = _use(family.past.conventions_at(release), role, name, backend)
-                is_lost = _use(family.facts, role, name, backend) is Use.NEVER and (dated.is_old or not on_host)
+                is_lost = _may_be_lost(family, role, name, backend) and (dated.is_old or not on_host)
                 codes = frozenset(function.__code__ for function in functions)
                 found[role, name, codes] = Patch(role, name, codes, release, use, is_lost, dated.is_old)
     return list(found.values())

@@ -47,7 +47,7 @@ def _watched(family: Family) -> tuple[frozenset[str], frozenset[str]]:
         for role in ("decoder", "attention", "rotary")
         for backend in BACKENDS
         for name in patches.names_used(family, role, backend).lost
-        if f"{role}.{name}" not in family.facts and f"{role}>.{name}" not in family.facts
+        if not patches.is_on_host(family, role, f".{name}")
     )
     return lost - _held(family) | {"forward", KEPT}, lost | {"rotary_emb", "maybe_rotary"}
 

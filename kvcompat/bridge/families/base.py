@@ -72,7 +72,8 @@ class Family(Structure):
         if self.is_described:
             return not self.host_packs
         counts_positions = self.rotary_class is not None and "position_ids" in self.decoder_keywords
-        return counts_positions and not self.special_parameters and super().is_plain(config)
+        sizes_tables = "decoder.rotary_emb" in self.facts and self.host_indexes_tables  # by the cache's length
+        return counts_positions and not sizes_tables and not self.special_parameters and super().is_plain(config)
 
     @cached_property
     def shares_cache(self) -> bool:

@@ -1,6 +1,5 @@
 """GPT-NeoX, which Pythia is, and its Japanese cousin."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -132,18 +131,7 @@ class GPTNeoXJapanese(Family):
         return _MOVED
 
     def old_methods(self) -> dict[str, Any]:
-        if self.host_takes_tuples:
-            return {}
-        stock = inspect.unwrap(self.attention_class._attn)
-
-        def _attn(
-            module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, head_mask: Any = None
-        ) -> Any:
-            mask = attention.with_causality(attention_mask, query, key)
-            mixed, weights = stock(module, query, key, value, mask)
-            return (mixed, weights) if head_mask is None else (mixed * head_mask, weights * head_mask)
-
-        return {"_attn": _attn}
+        return {} if self.host_takes_tuples else {"_attn": attention.taking_head_mask(self.attention_class._attn)}
 
     def nested(self, results: tuple[Any, ...], release: Release) -> tuple[Any, ...]:
         return (results[:-1], results[-1]) if release < self.milestones.no_present else results

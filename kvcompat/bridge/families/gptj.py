@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from kvcompat import history
 from kvcompat.bridge.families.base import Family
 from kvcompat.bridge.families.kernels import Kernel
 from kvcompat.host.modules import kept
@@ -42,6 +43,11 @@ def _dropout(module: Any) -> nn.Module:
 
 class GPTNeo(Family):
     is_described = applies_causality = True
+    methods_changed = history.NO_HEAD_MASK
+
+    def old_methods(self) -> dict[str, Any]:
+        is_changed = not self.host_takes_tuples and "attention>._attn" in self.facts
+        return {"_attn": attention.taking_head_mask(self.attention_class._attn)} if is_changed else {}
 
 
 class GPTJ(GPTNeo):
@@ -60,9 +66,6 @@ class GPTJ(GPTNeo):
             "_split_heads": staticmethod(self.split_heads),
             "_merge_heads": staticmethod(merge_heads),
         }
-
-    def old_methods(self) -> dict[str, Any]:
-        return {} if self.host_takes_tuples or "attention>._attn" not in self.facts else {"_attn": _attn}
 
     def _table(self, module: Any) -> torch.Tensor:
         call, sizes = old_call.get(), (module.config.max_position_embeddings, module.rotary_dim or module.embed_dim)

@@ -64,7 +64,7 @@ def with_slot(family: Any, module: Any, hidden: torch.Tensor, given: dict[str, A
     heads = None if arguments.keys() & {"head_mask", "layer_head_mask"} else heads
     forward = with_globals(family.host_attention, **swapped) if swapped else family.host_attention
     del arguments["hidden_states"]
-    results = flattened(as_host(forward, _eager(module, heads), hidden, **accepted(forward, arguments)))
+    results = flattened(as_host(forward, eager(module, heads), hidden, **accepted(forward, arguments)))
 
     weights = next((it for it in results[1 : len(results) - family.extra_results] if torch.is_tensor(it)), None)
     weights = weights if heads is None or weights is None else weights * heads.view(1, -1, 1, 1)
@@ -86,7 +86,7 @@ def extras_among(family: Any, results: Any) -> tuple[Any, ...]:
     return tuple(results[len(results) - family.extra_results :])
 
 
-def _eager(module: Any, heads: torch.Tensor | None) -> Any:
+def eager(module: Any, heads: torch.Tensor | None = None) -> Any:
     """The module as it is under the eager backend. Masking a head's weights is the same as masking its output."""
     changes = {}
     if (config := member_of(module, "config")) is not None:

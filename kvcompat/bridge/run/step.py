@@ -57,8 +57,10 @@ class Step:
     mask_builders: frozenset[str] = frozenset()
     #: Whether the host runs with the cache, so that old code gets the cache and the masks that the host hands down.
     follows_host: bool = False
-    #: What the host's layer has last passed to each attention module.
+    #: What the host has last passed to each linked module.
     from_host: dict[Any, dict[str, Any]] = field(default_factory=dict)
+    #: What the host's own forward has returned, for each layer that old code is around.
+    for_host: dict[Any, Any] = field(default_factory=dict)
     prepared: dict[Any, Any] = field(default_factory=dict)
     visits: dict[Any, int] = field(default_factory=lambda: defaultdict(int))
 

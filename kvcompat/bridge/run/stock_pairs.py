@@ -45,3 +45,7 @@ def _check_shapes(call: DecoderCall, slots: list[Slot]) -> None:
     for index, slot in enumerate(slots):
         if not call.layout.holds(slot, call.layout.stock_heads):
             raise call.layout.mismatch(slot, index)
+        if length_of(slot) != length_of(slots[0]):
+            raise CompatError(
+                f"Layer {index} of the cache holds {length_of(slot)} tokens, and layer 0 {length_of(slots[0])}."
+            )

@@ -12,16 +12,16 @@ from kvcompat.bridge.calls.signatures import PAST
 from kvcompat.bridge.context import as_host, current_step, hosting
 from kvcompat.bridge.detect import parts, ranges
 from kvcompat.bridge.families import Family, kernels
-from kvcompat.bridge.families.host_attention import extras_among, flattened, rotary_of
+from kvcompat.bridge.families.host_attention import eager, extras_among, flattened, rotary_of
 from kvcompat.dating.callers import module_caller
 from kvcompat.dating.dates import Date
 from kvcompat.dating.functions import takes_any_keyword
 from kvcompat.dating.origin import users_method
 from kvcompat.dating.register import date_of_frame
 from kvcompat.history.releases import Release
-from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache, find_keyword
+from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache, find_keyword, without_cache
 from kvcompat.host.compiler import is_compiling, is_tracing
-from kvcompat.host.modules import backend_of
+from kvcompat.host.modules import backend_of, index_of
 from kvcompat.host.version import RELEASE
 from kvcompat.legacy import attention, causal_masks
 from kvcompat.legacy.calls import OldCall, call_in, old_call, takeover
@@ -76,7 +76,7 @@ def stored_in(family: Family, past: Any, module: Any, release: Release, hidden: 
     if not acts_as_cache(past):
         return attention.stored_in(family.from_attention(past, len(hidden), release))
     is_early = release < family.milestones.cache_position
-    return causal_masks.stored(past, getattr(module, "layer_idx", None) or 0, hidden.shape[1], is_early)
+    return causal_masks.stored(past, index_of(module) or 0, hidden.shape[1], is_early)
 
 
 def with_angles(family: Family, module: Any, hidden: torch.Tensor, given: dict[str, Any]) -> dict[str, Any]:
@@ -104,6 +104,12 @@ def _with_pair(family: Family, module: Any, given: dict[str, Any]) -> Any:
     return family.nested(results, call.release)
 
 
+def _over_hosts(step: Any, module: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """With what the host's layer has passed, and old code could not know of."""
+    from_host = without_cache(step.from_host.get(module, {}))
+    return {name: value for name, value in from_host.items() if name != "hidden_states"} | given
+
+
 def _with_cache(family: Family, by_host: Any, module: Any, release: Release, given: dict[str, Any]) -> Any:
     hidden, cache, backend = (
         given.pop("hidden_states"),
@@ -124,12 +130,14 @@ def _with_cache(family: Family, by_host: Any, module: Any, release: Release, giv
     needs_eager = (wants_weights and is_fused) or any(given.get(name) is not None for name in _HEAD_MASKS)
     needs_eager |= backend == "eager" and given.get("alibi") is not None  # which it added on top of the mask's
     is_renewed = family.renews_attention(release) and not parts.in_attention(family, module, Date(release, release))
-    if not needs_eager and (is_renewed or not (is_fused or backend == "eager")):
+    if (step := current_step.get()) and step.follows_host and (is_renewed or not family.is_plain(config)):
+        results = by_host(eager(module) if needs_eager else module, hidden, _over_hosts(step, module, given))
+    elif not needs_eager and (is_renewed or not (is_fused or backend == "eager")):
         if is_whole and not causal_masks.static_width(cache) and not family.shares_cache:
             mask = mask[..., : stored + queries]
         results = by_host(module, hidden, {**given, "attention_mask": mask})
     else:
-        window = family.window(config, module.layer_idx or 0)
+        window = family.window(config, index_of(module) or 0)
         fused = family.has_fused_forward and is_fused and not needs_eager
         kernel = backend if fused and kernels.replaces_flash(family.modeling, module) else "sdpa" if fused else "eager"
         if "flash" in kernel and not is_whole:
@@ -143,7 +151,7 @@ def _with_cache(family: Family, by_host: Any, module: Any, release: Release, giv
         elif mask is not None:
             mask = None
         later = {"cache_position": columns} if release >= family.milestones.cache_position else {}
-        past = None if cache is None else attention.CacheLayer(cache, module.layer_idx, stored, later)
+        past = None if cache is None else attention.CacheLayer(cache, index_of(module), stored, later)
         given = {
             **dict.fromkeys(family.keywords),
             **given,

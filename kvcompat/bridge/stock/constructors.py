@@ -36,8 +36,7 @@ def install(family: Family) -> None:
     if not users_method(attention, "__init__"):
         journal.wrap(attention, "__init__", lambda original: _attention_constructor(family, original))
     journal.wrap(attention, "__getstate__", _with_successors)
-    if not users_method(family.layer_class, "forward"):
-        layer_forward.install(family)
+    layer_forward.install(family, family.layer_class)
     if not users_method(family.layer_class, "__init__"):
         journal.wrap(family.layer_class, "__init__", lambda original: _layer_constructor(family, original))
 
@@ -147,6 +146,9 @@ def bring_up_to_date(family: Family, decoder: Any, caller: Date) -> None:
     layers, config = family.layers(decoder), decoder.config
     attentions = [attention_of(family, layer) for layer in layers]
     activate_backend(family, config, attentions, caller)
+    for cls in set(map(type, layers)) if family.shares_cache else ():
+        if cls.__module__ == family.modeling.__name__:
+            layer_forward.install(family, cls)
     rotaries.share_changed(family, decoder, attentions)
     if "attention_type" in family.decoder_names:  # which the model reads off each layer
         for layer, kind in zip(layers, config.layer_types, strict=False):

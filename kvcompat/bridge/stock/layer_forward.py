@@ -10,7 +10,7 @@ from kvcompat.bridge import links, state
 from kvcompat.bridge.attention import AttentionLink
 from kvcompat.bridge.calls import old_masks, signatures
 from kvcompat.bridge.calls.signatures import PAST
-from kvcompat.bridge.context import as_host, hosting
+from kvcompat.bridge.context import as_host, current_step, hosting
 from kvcompat.bridge.detect import ranges
 from kvcompat.bridge.detect.convention import OLD_CATEGORIES, STOCK, Category, Convention, convention_of
 from kvcompat.bridge.detect.survey import NO_ATTENTION, attention_of, users_forwards
@@ -21,21 +21,27 @@ from kvcompat.dating.bytecode import takes_tuple
 from kvcompat.dating.callers import module_caller
 from kvcompat.dating.dates import UNDATED
 from kvcompat.dating.functions import parameter_names
+from kvcompat.dating.origin import users_method
 from kvcompat.dating.register import date_of_frame, date_of_function
 from kvcompat.errors import CompatError
 from kvcompat.history.releases import Release
-from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache
+from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache, find_keyword
 from kvcompat.host.compiler import is_compiling, is_tracing
 from kvcompat.host.version import RELEASE, VERSION, checkpoints_itself
 from kvcompat.legacy.calls import OldCall, old_call
 from kvcompat.ops.masks import columns_after
 from kvcompat.patching import journal
 
+_installed: set[type] = set()
 _FOR_ATTENTION = {*CACHE_KEYWORDS, "attention_mask", "use_cache", "head_mask", "layer_head_mask"}
 
 
-def install(family: Family) -> None:
-    cls = family.layer_class
+def install(family: Family, cls: Any) -> None:
+    """For the layer class, or for another that a hybrid has among its layers."""
+    if users_method(cls, "forward") or cls in _installed:
+        return
+    _installed.add(cls)
+    journal.on_undo(_installed.clear)
     checkpoints = checkpoints_itself(cls.forward)  # then that wrapper is made anew, around ours
 
     def wrap(original: Any) -> Any:
@@ -63,6 +69,8 @@ def _forward(family: Family, original: Callable[..., Any]) -> Callable[..., Any]
         )
         given = signatures.by_name(parameters, args, kwargs)
         release = context.release if context else ranges.of_call(family, args, kwargs, given, date, convention)
+        if (step := current_step.get()) and step.follows_host and self in step.from_host:
+            return _along_host(family, original, self, step, given, release)
         if release < RELEASE:
             order = signatures.order(family, "layer", release)
             given = signatures.by_name(("hidden_states", *order), args, kwargs)
@@ -85,10 +93,28 @@ def _forward(family: Family, original: Callable[..., Any]) -> Callable[..., Any]
     return forward
 
 
+def _along_host(
+    family: Family, original: Callable[..., Any], layer: Any, step: Step, given: dict[str, Any], release: Release
+) -> Any:
+    """A layer that has old hooks or wrappers gets the host's arguments back, with any changes that those have made."""
+    hidden, attention = given.pop("hidden_states"), attention_of(family, layer)
+    from_host = signatures.by_name((), (), step.from_host[layer])
+    arguments = {name: given.get(name, value) for name, value in from_host.items() if name != "hidden_states"}
+    call = step.calls[layer][0]
+    if attention is not NO_ATTENTION:
+        AttentionLink.attach(attention)
+        step.calls[attention] = [call]
+    keyword = find_keyword(step.from_host[layer]) or signatures.keyword(family, RELEASE, "layer")
+    results = step.for_host[layer] = as_host(original, layer, hidden, **signatures.spelled(arguments, keyword))
+    hidden = results if isinstance(results, torch.Tensor) else results[0]
+    weights, present = [call.weights] * step.output_attentions, [given[PAST]] * step.use_cache
+    return signatures.layer_results(family, release, hidden, weights, present)
+
+
 def _renamed(family: Family, original: Callable[..., Any], layer: Any, given: dict[str, Any], release: Release) -> Any:
     """For a layer that has no attention."""
     hidden, present = given.pop("hidden_states"), [given[PAST]] * bool(given.get("use_cache"))
-    results = as_host(original, layer, hidden, **_for_host(family, given, family.layer_keywords))
+    results = as_host(original, layer, hidden, **_for_host(family, given, parameter_names(original)))
     hidden = results if isinstance(results, torch.Tensor) else results[0]
     return signatures.layer_results(family, release, hidden, [None] * bool(given.get("output_attentions")), present)
 
@@ -157,6 +183,7 @@ def _relay(
     # Only a layer with more than attention in it, such as a recurrent part, has a use for the cache and the mask.
     others = _for_host(family, given, family.layer_keywords - (set() if family.shares_cache else _FOR_ATTENTION))
     needed = dict.fromkeys(family.layer_keywords & {"attention_mask", "alibi", "position_bias"})
+    needed |= {name: given.get("position_embeddings") for name in family.layer_keywords if "embeddings_" in name}
     results = step.run(original, layer, hidden, **needed | others)
     hidden = results if isinstance(results, torch.Tensor) else results[0]
     weights, present = [call.weights] * wants_weights, [past if takes_cache else call.present] * use_cache

@@ -85,11 +85,11 @@ def give_users(family: Family, attention: Any) -> None:
 def share_changed(family: Family, decoder: Any, attentions: list[Any]) -> None:
     """Code that walks a model for its rotary modules now finds only one. What it does to that is meant for all."""
     rotary = decoder._modules.get("rotary_emb")
-    if rotary is None or not family.has_rotary or "attention.rotary_emb" in family.facts:
+    if rotary is None or not family.has_rotary:
         return
     is_replaced = users_function(rotary.forward) is not None
     if is_replaced or rotary._forward_hooks or rotary._forward_pre_hooks or is_altered(rotary) or is_retuned(rotary):
-        for attention in attentions:
+        for attention in () if "attention.rotary_emb" in family.facts else attentions:
             if isinstance(attention, family.attention_class) or is_users_class(type(attention)):
                 kept(attention)["rotary_emb"] = rotary
     if is_replaced and takes_seq_len(type(rotary)):

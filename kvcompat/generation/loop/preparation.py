@@ -72,5 +72,6 @@ class Preparation:
             kwargs["next_sequence_length"] = len(columns) if columns.start else None
         with assigned(wanted_columns, columns if self.is_old else None):
             inputs = self.hook(ids, **(accepted(self.hook, kwargs) if self.is_users_hook else kwargs))
-        renamed = {self.conventions.keyword: given_cache(inputs)} if find_keyword(inputs) else {}
+        is_named = find_keyword(inputs) or (self.conventions.caller.is_old and self.conventions.family)
+        renamed = {self.conventions.keyword: given_cache(inputs)} if is_named else {}
         return {name: value for name, value in without_cache(inputs).items() if name not in self.unwanted} | renamed

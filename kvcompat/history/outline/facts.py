@@ -94,7 +94,7 @@ def _returned(function: ast.FunctionDef | None) -> list[ast.expr]:
                 built.setdefault(ast.unparse(node.targets[0]), value)
 
     def items(value: ast.expr | None) -> list[ast.expr]:
-        value = value and built.get(ast.unparse(value), value)
+        value = value.left if isinstance(value, ast.BinOp) else value and built.get(ast.unparse(value), value)
         if not isinstance(value, ast.Tuple):
             return []
         return [*(items(value.elts[0]) or value.elts[:1]), *value.elts[1:]] if value.elts else []

@@ -9,6 +9,7 @@ import torch
 
 from kvcompat.dating.callers import accessing_frame, called_by_host
 from kvcompat.host.cache import (
+    GROWING_LAYERS,
     HAS_LAYERS,
     Cache,
     check_whole,
@@ -47,7 +48,9 @@ def read(cache: Any, side: str) -> list[Any]:
 def _put(cache: Any, side: str, index: int, item: Any) -> None:
     layers, seen = cache.layers, seen_tokens(cache)
     layers.extend(plain_layer() for _ in range(index + 1 - len(layers)))
-    if is_sliding(layers[index]):  # it would go on counting the tokens that were there
+    if (
+        is_sliding(layers[index]) and type(layers[index]) in GROWING_LAYERS
+    ):  # it would go on counting the tokens that were there
         layers[index] = plain_layer(layers[index].keys, layers[index].values)
     members, is_tensor = vars(layers[index]), isinstance(item, torch.Tensor)
     members[side] = item if is_tensor else None
@@ -126,8 +129,8 @@ def _assign(cache: Any, side: str, items: Any) -> None:
         sources.clear()
     sources[side] = items.cache if isinstance(items, LayerList) and items.side == side else None
     _write(cache, side, list(items))
-    lender: Any = sources.get("keys")
-    if lender is not None and lender is sources.get("values") and lender is not cache:
+    lender = sources[side]
+    if lender is not None and lender is not cache and sources.get("keys") is sources.get("values"):
         seen, cache.layers = seen_tokens(cache), lender.layers
         set_seen_tokens(cache, seen)
         _sources[cache], _sources[lender] = {"layers": _SHARED}, {"layers": _SHARED}
