@@ -82,6 +82,8 @@ def translate(host: HostForward, decoder: Any, arguments: dict[str, Any], found:
         if not found.is_translated and _needs_old_attention(decoder, arguments, found.caller):
             found = found.as_of(found.caller.clamp(max(family.milestones.takes_cache, family.past.first)))
         return along_host.run(host, decoder, arguments, found)
+    if (given is None or is_pairs(given)) and _builds_users_cache(decoder, arguments, found):
+        return _with_users_cache(host, decoder, arguments, found)
     if _is_packed(family, arguments, found.caller):
         return _with_packed_slots(host, decoder, arguments, found)
     return _translate_plain(host, decoder, arguments, found)
@@ -91,6 +93,25 @@ def _is_beyond_layers(arguments: dict[str, Any]) -> bool:
     """A model around the decoder has built a mask for each kind of layer, or positions with several axes."""
     mask = arguments.get("attention_mask")
     return (isinstance(mask, dict) and len(mask) > 1) or getattr(arguments.get("position_ids"), "ndim", 0) > 2
+
+
+def _builds_users_cache(decoder: Any, arguments: dict[str, Any], found: Survey) -> bool:
+    """Whether the user has replaced the DynamicCache that the old decoder built. Later `generate` brought its own."""
+    is_brought = is_generating.get() and not found.caller.is_before(history.STARTS_WITH_A_CACHE)
+    is_replaced = any(patch.name == "DynamicCache" and patch.is_dated for patch in found.patches)
+    return is_replaced and not (is_brought or found.is_legacy) and option(decoder, arguments, "use_cache", True)
+
+
+def _with_users_cache(host: HostForward, decoder: Any, arguments: dict[str, Any], found: Survey) -> Any:
+    cache = host.family.modeling.DynamicCache.from_legacy_cache(tuple(slots_of(given_cache(arguments))) or None)
+    changed = without_cache(arguments) | {host.cache_keyword: cache, "return_dict": True}
+    if found.is_translated or is_needed_for(host.family, decoder, changed, found.caller):
+        outputs = _translate_plain(host, decoder, changed, found)
+    else:
+        outputs = as_host(host.function, decoder, **changed)
+    if ownership_of(host.family, found) is Ownership.VALUE:
+        outputs = rebuilt(outputs, **{host.cache_keyword: cache.to_legacy_cache()})
+    return as_asked(decoder, arguments, outputs)
 
 
 def _is_packed(family: Family, arguments: dict[str, Any], caller: Date) -> bool:

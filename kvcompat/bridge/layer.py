@@ -56,7 +56,7 @@ class LayerLink(Link):
             return (results[0], *stock[1:]) if isinstance(stock, tuple) else results[0]
         for_host = signatures.layer_results(family, RELEASE, results[0], (), [call.past] * step.follows_host)
         has_routers = from_host.get("output_router_logits") and isinstance(for_host, tuple)
-        return (*for_host, results[-1]) if has_routers else for_host
+        return (*for_host, (stock or results)[-1]) if has_routers else for_host
 
 
 def _has_lost_checkpointing(family: Family, layer: Any) -> bool:

@@ -6,7 +6,6 @@ from kvcompat import history
 from kvcompat.bridge import state
 from kvcompat.bridge.call import DecoderCall
 from kvcompat.bridge.calls.shapes import check_depth
-from kvcompat.bridge.context import is_generating
 from kvcompat.bridge.detect.survey import Survey
 from kvcompat.bridge.families import Family
 from kvcompat.caches.forms import is_object, is_pairs
@@ -55,8 +54,6 @@ def take_for_update(call: DecoderCall, found: Survey, given: Any) -> CallersCach
     """The same, for old code that updates a Cache in place."""
     is_value = ownership_of(call.family, found) is Ownership.VALUE
     knows_sliding = (found.release or OLDEST) >= history.PREFILLED_LAYERS and not is_value
-    if given is None and call.use_cache and found.cache_class and not is_generating.get():
-        given = found.cache_class()
     if given is None and knows_sliding and call.use_cache:
         made = DynamicCache(config=call.decoder.config)
         given = made if slides(made) else None

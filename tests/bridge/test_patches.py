@@ -243,6 +243,16 @@ class TestCaches:
         assert isinstance(cache, Other)
         close(model(IDS[:, 7:], past_key_values=cache).logits, tiny()(IDS).logits[:, 7:])
 
+    def test_class_put_in_the_modeling_module(self, monkeypatch):
+        class Silent(transformers.DynamicCache):
+            def update(self, keys, values, layer_idx, cache_kwargs=None):
+                return super().update(keys, values * 0, layer_idx, cache_kwargs)
+
+        wanted = without_values(model := tiny())
+        monkeypatch.setattr(modeling_llama, "DynamicCache", Silent)
+        past = model(IDS[:, :7]).past_key_values
+        close(model(IDS[:, 7:], past_key_values=past).logits, wanted[:, 7:])
+
     def test_a_pass_that_only_scores(self):
         def forward(self, hidden_states, past_key_value=None, **kwargs):
             seen.append(past_key_value.get_seq_length(self.layer_idx))
@@ -324,3 +334,13 @@ def test_text_tower_of_a_vision_model():
     model.model.language_model.layers[0].self_attn.register_forward_hook(count, with_kwargs=True)
     close(generate(kvcompat.patch(model, written_for="4.53"), ids, 3, **inputs).scores, wanted)
     assert lengths == [9, 10, 11]
+
+
+@since((4, 44))
+def test_router_logits_beside_an_old_hook():
+    options = {"labels": IDS, "output_router_logits": True}
+    model = other("mixtral")
+    wanted = model(IDS, **options)
+    model.model.layers[0].register_forward_hook(lambda module, args, output: (output[0], *output[1:]))
+    got = kvcompat.patch(model, written_for="4.40")(IDS, **options)
+    close((got.loss, got.aux_loss), (wanted.loss, wanted.aux_loss))

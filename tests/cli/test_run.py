@@ -138,3 +138,9 @@ def test_packages_are_dated_by_name_and_explained():
     assert result.stdout.split() == ["3", "0"], result.stderr
     assert "date of paper: 4.44 (written_for['paper'])" in result.stderr
     assert "'4.99'" in kvcompat("run", "--written-for", "paper=4.99", "main.py").stderr
+
+
+def test_flash_attn_is_emulated_even_before_transformers_is_imported():
+    write("main.py", "from flash_attn import flash_attn_func\nprint(flash_attn_func.__name__)")
+    assert "No module named 'flash_attn'" in kvcompat(*RUN, "main.py").stderr
+    assert kvcompat(*RUN, "--emulate-flash-attn", "main.py").stdout == "flash_attn_func\n"

@@ -50,8 +50,6 @@ class Survey:
     stack_settings: dict[str, Any] = field(default_factory=dict)
     #: Those that must be seen to take effect.
     patches: list[Patch] = field(default_factory=list)
-    #: What the user has put in the place of the decoder's DynamicCache.
-    cache_class: Any = None
 
     @property
     def is_stock(self) -> bool:
@@ -137,7 +135,16 @@ def survey(
     layers, attentions, conventions = layers[:count], attentions[:count], conventions[:count]
     config = twin(decoder.config, **settings) if settings else decoder.config
     windows = [family.window(config, index) for index in range(count)]
-    found = Survey(attentions, conventions, caller, decoder=own, stack=layers, windows=windows, stack_settings=settings)
+    found = Survey(
+        attentions,
+        conventions,
+        caller,
+        decoder=own,
+        stack=layers,
+        windows=windows,
+        stack_settings=settings,
+        patches=put,
+    )
     if old is None and (release >= RELEASE or getattr(decoder.config, "add_cross_attention", False)):
         return found
 
@@ -159,8 +166,6 @@ def survey(
         earliest=old.earliest if old else OLDEST,
         layers=called,
         decoder=own,
-        patches=put,
-        cache_class=next((family.modeling.DynamicCache for patch in put if patch.name == "DynamicCache"), None),
     ).as_of(release)
 
 

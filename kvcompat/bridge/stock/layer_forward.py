@@ -166,7 +166,8 @@ def _relay(
             "before anything wraps the model's forward."
         )
     use_cache, wants_weights = bool(given.get("use_cache")), bool(given.get("output_attentions"))
-    if given.get("output_router_logits") and release < RELEASE:
+    outer_step = current_step.get()
+    if given.get("output_router_logits") and release < RELEASE and outer_step is None:
         raise CompatError(f"A layer of transformers {VERSION} does not return router logits. Ask the model for them.")
     given = _completed(family, attention, hidden, given, convention, is_exact, release)
     given |= {"use_cache": use_cache, "output_attentions": wants_weights}
@@ -185,6 +186,8 @@ def _relay(
     needed = dict.fromkeys(family.layer_keywords & {"attention_mask", "alibi", "position_bias"})
     needed |= {name: given.get("position_embeddings") for name in family.layer_keywords if "embeddings_" in name}
     results = step.run(original, layer, hidden, **needed | others)
+    if outer_step is not None:
+        outer_step.for_host[layer] = results
     hidden = results if isinstance(results, torch.Tensor) else results[0]
     weights, present = [call.weights] * wants_weights, [past if takes_cache else call.present] * use_cache
     return signatures.layer_results(family, release, hidden, weights, present)
