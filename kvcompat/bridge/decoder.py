@@ -10,7 +10,7 @@ from torch import nn
 from kvcompat.bridge import dispatch, links, state
 from kvcompat.bridge.attention import AttentionLink
 from kvcompat.bridge.call import HostForward
-from kvcompat.bridge.calls import hooks, padding, positional
+from kvcompat.bridge.calls import hooks, old_meanings, padding, positional
 from kvcompat.bridge.context import as_host, head_mask
 from kvcompat.bridge.detect import effects, untouched
 from kvcompat.bridge.detect.convention import OLD_CATEGORIES, STOCK, warn_of_other_base
@@ -52,6 +52,8 @@ def _forward(host: HostForward) -> Callable[..., Any]:
         args, kwargs = positional.updated(family, "decoder", host.parameters, decoder, decoder, args, kwargs)
         arguments, found = named(host.parameters, args, kwargs), look_at(family, decoder, caller)
         if not found.is_translated and (mask := padding.covering_cache(arguments)) is not None:
+            args, kwargs = (), (arguments := {**arguments, "attention_mask": mask})
+        if caller.is_old and (mask := old_meanings.mask_for(family, decoder, arguments, caller)) is not None:
             args, kwargs = (), (arguments := {**arguments, "attention_mask": mask})
         if (heads := head_mask.get()) is not None:
             arguments["head_mask"] = heads

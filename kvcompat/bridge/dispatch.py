@@ -79,8 +79,11 @@ def translate(host: HostForward, decoder: Any, arguments: dict[str, Any], found:
     if not found.windows:  # the survey was skipped
         found = replace(found, windows=[family.window(decoder.config, it) for it in range(len(found.stack))])
     if not family.is_plain(decoder.config) or (_is_beyond_layers(arguments) and not found.is_legacy):
-        if not found.is_translated and _needs_old_attention(decoder, arguments, found.caller):
-            found = found.as_of(found.caller.clamp(max(family.milestones.takes_cache, family.past.first)))
+        if not (found.is_translated or family.host_takes_tuples) and _needs_old_attention(
+            decoder, arguments, found.caller
+        ):
+            first = max(family.milestones.takes_cache, family.past.first)
+            found = found.as_of(min(RELEASE, max(first, found.caller.clamp(first))))
         return along_host.run(host, decoder, arguments, found)
     if (given is None or is_pairs(given)) and _builds_users_cache(decoder, arguments, found):
         return _with_users_cache(host, decoder, arguments, found)
@@ -224,11 +227,24 @@ def _release_of_users_attention(family: Family, decoder: Any, found: Survey) -> 
 
 def _needs_old_attention(decoder: Any, arguments: dict[str, Any], caller: Date) -> bool:
     """Old code masks heads, and reads attention weights without asking for a backend that can give them."""
+    if caller.is_old and _has_other_rope(decoder, caller):
+        return True
     wants_weights = option(decoder, arguments, "output_attentions", False) and backend_of(decoder.config) != "eager"
     if not wants_weights and arguments.get("head_mask") is None:
         return False
     change = history.NO_WEIGHTS_UNDER_SDPA if arguments.get("head_mask") is None else history.NO_HEAD_MASK
     return state.is_bridged(decoder, caller) and (caller.is_old or caller.may_be_before(change))
+
+
+def _has_other_rope(decoder: Any, caller: Date) -> bool:
+    """Dynamic scaling has changed its rules, and a table was made before `model.half()` could round its frequencies."""
+    rotary = decoder._modules.get("rotary_emb") if caller.is_before(history.DYNAMIC_ROPE_RESETS) else None
+    if rotary is None:
+        return False
+    is_rounded = getattr(rotary._buffers.get("inv_freq"), "itemsize", 4) < 4
+    return vars(rotary).get("rope_type") == "dynamic" or (
+        is_rounded and caller.is_before(history.TABLES_FROM_POSITIONS)
+    )
 
 
 def refuse_budget(decoder: Any, cache: Any, source: str | None) -> None:

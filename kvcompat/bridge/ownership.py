@@ -44,7 +44,9 @@ def ownership_of(family: Family, found: Survey) -> Ownership | None:
 def take(call: DecoderCall, found: Survey, given: Any, is_opaque: bool = False) -> CallersCache:
     """The cache that a decoder was given."""
     change, insists = call.family.tuples_end(found.caller), found.caller is CURRENT
-    callers_cache = CallersCache(given, ownership_of(call.family, found), change, call.fits, insists, is_opaque)
+    callers_cache = CallersCache(
+        given, ownership_of(call.family, found), change, call.fits, insists, is_opaque, found.caller
+    )
     if found.is_legacy or not found.is_translated:  # attention that takes a Cache finds its own layer in it
         check_depth(len(callers_cache.start), len(found.attentions))
     return callers_cache

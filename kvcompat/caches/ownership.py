@@ -5,10 +5,11 @@ from typing import Any
 
 from kvcompat.caches.forms import slots_of
 from kvcompat.caches.pairs import Line, Ownership, PairCache, is_pair, length_of
-from kvcompat.dating.dates import Date
+from kvcompat.dating.callers import is_step_of_generate
+from kvcompat.dating.dates import UNDATED, Date
 from kvcompat.errors import CompatError
 from kvcompat.history.releases import Release, before, spell
-from kvcompat.host.cache import Cache, is_plain, write_pairs
+from kvcompat.host.cache import Cache, is_plain, slides, write_pairs
 
 
 def ownership_for(caller: Date, change: Release) -> Ownership | None:
@@ -27,13 +28,14 @@ class CallersCache:
         fits: Callable[[PairCache], bool],
         insists: bool = False,
         is_opaque: bool = False,
+        caller: Date = UNDATED,
     ) -> None:
         """`fits` says whether the rest of the call makes sense with a cache of that length.
 
         A caller that `insists` has named the cache as only current code does, so its `ownership` beats the cache's own.
         An opaque cache is one that pairs cannot stand in for. The model gets it as it is.
         """
-        self.given, self.is_opaque = given, is_opaque
+        self.given, self.is_opaque, self.got_tuples = given, is_opaque, caller.is_old and caller.is_before(change)
         self._fork: PairCache | None = None
         #: What the call starts from. It may be the caller's own object, so it is only to be read.
         self.start = given if isinstance(given, PairCache) else PairCache(() if is_opaque else slots_of(given))
@@ -90,7 +92,10 @@ class CallersCache:
             write_pairs(given, pairs, seen, keeps_lists=True)
             return given
         result.ownership = self.ownership
-        return result.exported()
+        is_tuple = (
+            self.got_tuples and self.ownership is Ownership.VALUE and not (slides(result) or is_step_of_generate())
+        )
+        return tuple(result.slots) if is_tuple else result.exported()
 
 
 def _ambiguous(changed_in: Release) -> str:

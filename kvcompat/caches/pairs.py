@@ -104,6 +104,12 @@ class PairCache(DynamicCache):
         adopted.is_hosts = True
         return adopted
 
+    @classmethod
+    def of_tuples(cls, slots: Iterable[Slot]) -> "PairCache":
+        cache = cls(slots)
+        cache.ownership = Ownership.VALUE
+        return cache
+
     def for_host(self) -> Any:
         """A fork of the host's own class."""
         return self._recast(DynamicCache, "_held", "evicted", "is_hosts")

@@ -73,6 +73,16 @@ def caller_date(patched: Release | None = None) -> Date:
     return register.date_of(vars(sys.modules["__main__"]), None, patched)  # a thread that was started on a model
 
 
+def is_step_of_generate() -> bool:
+    """Whether what this call returns goes to a loop of `generate`, and not to the user's code."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not (is_users_frame(frame) and not _passes_on(frame)):
+        if home(frame).startswith(("transformers.generation.", "kvcompat.generation.loop.")):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def as_current(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Make a call in which `caller_date` is `CURRENT`, except for the user's code that it runs in turn."""
     token = _current_caller.set(_next_user(sys._getframe(1)))

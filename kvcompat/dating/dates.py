@@ -1,9 +1,15 @@
 """The releases that a module can have been written for."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
 
 from kvcompat.errors import CompatError
+from kvcompat.history import defaults
 from kvcompat.history.releases import NEVER, OLDEST, Lifetime, Release, before, spell
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,22 @@ class Date:
         if self.straddles(change):
             raise self.doubt(change, subject)
         return self.is_before(change)
+
+    def agreed(self, settings: Iterable[str], outcome: Callable[[Release], T], subject: str) -> T:
+        """What a call comes to in every release of the range. It depends on these rows of the table of defaults."""
+        changes = sorted({it for name in settings for it in defaults.changes(name) if self.straddles(it)})
+        latest = outcome(self.last)
+        for change in reversed(changes):
+            if outcome(before(change)) != latest:
+                raise self.doubt(change, subject)
+        return latest
+
+    def default(self, setting: str, subject: str) -> Any:
+        """For a call that any change of it would show in."""
+        return self.agreed([setting], partial(defaults.default, setting), subject)
+
+    def is_unsure_of(self, setting: str) -> bool:
+        return any(map(self.straddles, defaults.changes(setting)))
 
     def doubt(self, change: Release, subject: str) -> CompatError:
         package = self.module.partition(".")[0]

@@ -181,6 +181,15 @@ class Conventions:
         return not self._supports_cache_class or self.prepare_words.isdisjoint(_CACHE_WORDS)
 
     @property
+    def looks_at_first_cache(self) -> bool:
+        """Whether the user's code around the decoder was handed an empty cache on the first step."""
+        date = self.forward_date if self.forward else self.caller
+        is_watched = self.forward or self.found.decoder or self.model._forward_pre_hooks or self.model._forward_hooks
+        if not (is_watched and date.is_old and self.family) or self.found.is_legacy:
+            return False
+        return date.first >= max(history.STARTS_WITH_A_CACHE, self.family.milestones.takes_cache)
+
+    @property
     def needs_cache_without_layers(self) -> bool:
         """The host's has a length while it is empty. One with no layers yet means the same to code of any date."""
         is_plain = not (self.model.config.is_encoder_decoder or host.has_recurrent_state(self.model))

@@ -14,9 +14,10 @@ from kvcompat.bridge.run import eviction
 from kvcompat.caches.forms import is_pairs, reported_length
 from kvcompat.caches.pairs import PairCache
 from kvcompat.caches.token_log import TokenLog, read_log
-from kvcompat.dating.dates import CURRENT
+from kvcompat.dating.dates import CURRENT, Date
+from kvcompat.dating.functions import named, parameter_names
 from kvcompat.errors import CompatError
-from kvcompat.generation import by_host, links, ownership, stop_strings
+from kvcompat.generation import by_host, links, ownership, settings, stop_strings
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.drafts import speculation
 from kvcompat.generation.loop.run import Generation, current_run
@@ -24,6 +25,8 @@ from kvcompat.generation.loop.undo import copied
 from kvcompat.generation.old import loops
 from kvcompat.generation.request import Request
 from kvcompat.generation.resume import align, ending, recording
+from kvcompat.generation.search import install as searches
+from kvcompat.generation.settings import DatedCall, dated_call
 from kvcompat.host import capabilities
 from kvcompat.host import generation as host
 from kvcompat.host.cache import given_cache
@@ -32,7 +35,20 @@ from kvcompat.patching import assigned, process
 
 def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
     def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        conventions = Conventions(self, state.date_for(self))
+        caller = state.date_for(self)
+        if not (caller.is_old or dated_call.get() or searches.are_needed(self, kwargs)):
+            return convene(self, caller, args, kwargs)
+        kwargs = named(parameter_names(original), args, kwargs)
+        if settings.is_ours(caller):
+            settings.resolve(self, kwargs, caller)
+        wants_tuples = ownership.wants_tuples(self, kwargs, caller)
+        is_dated = caller.is_old or searches.are_needed(self, kwargs)
+        with assigned(dated_call, DatedCall(self, caller, kwargs.get("max_length") is not None) if is_dated else None):
+            outputs = convene(self, caller, (), kwargs)
+        return ownership.with_tuples(outputs) if wants_tuples else outputs
+
+    def convene(self: Any, caller: Date, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        conventions = Conventions(self, caller)
         is_nested = conventions.caller is CURRENT and recording.is_paused.get() and not conventions.is_old
         if is_nested or not (_concerns_us(conventions, given_cache(kwargs), kwargs) or loops.are_replaced(self)):
             return original(self, *args, **kwargs)

@@ -2,14 +2,15 @@
 
 from transformers import GenerationMixin, PreTrainedModel
 
-from kvcompat.generation import entry, repairs
-from kvcompat.generation.old import encoder, loops, names, processors, steps
+from kvcompat.generation import entry, repairs, settings
+from kvcompat.generation.old import config, encoder, loops, names, processors, setup, steps
 from kvcompat.generation.resume import recording
+from kvcompat.generation.search import install as searches
 from kvcompat.patching import journal
 
 
 def install() -> None:
     journal.wrap(GenerationMixin, "generate", entry.wrap)
     journal.wrap(PreTrainedModel, "_call_impl", recording.wrap)
-    for part in (repairs, encoder, names, steps, processors, loops):
+    for part in (repairs, settings, config, setup, encoder, names, steps, processors, loops, searches):
         part.install()

@@ -1,20 +1,25 @@
 """Taking the caller's cache for the length of `generate`, and giving it back."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from kvcompat import history
 from kvcompat.bridge.calls.shapes import check_depth
 from kvcompat.bridge.ownership import calls_for_pairs, ownership_of
+from kvcompat.bridge.run import other_layouts
 from kvcompat.caches.forms import is_object, is_pairs, slots_of, tensors_in
 from kvcompat.caches.ownership import CallersCache, ownership_for
 from kvcompat.caches.pairs import PairCache
 from kvcompat.caches.token_log import read_log, write_log
-from kvcompat.dating.dates import CURRENT
+from kvcompat.dating.dates import CURRENT, Date
 from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.request import Request
 from kvcompat.generation.resume.matching import agree, rows_of
+from kvcompat.generation.settings import lacks
 from kvcompat.history.families import first_returning_cache
 from kvcompat.history.releases import OLDEST
-from kvcompat.host.cache import is_plain, only_grows
+from kvcompat.host.cache import given_cache, halves, is_plain, only_grows, slides
+from kvcompat.host.generation import CACHE_KEYWORD
 
 
 def is_wanted_empty(cache: Any, conventions: Conventions) -> bool:
@@ -74,3 +79,24 @@ def settled(callers_cache: CallersCache | None, given: Any, final: Any) -> Any:
     result = callers_cache.settle(pairs)
     write_log(result, log)
     return result
+
+
+def wants_tuples(model: Any, arguments: dict[str, Any], caller: Date) -> bool:
+    """Whether this call's release turned the cache that it returned into tuples."""
+    name, config = "return_legacy_cache", arguments.get("generation_config") or model.generation_config
+    asked = (arguments.pop if lacks(name) and caller.is_old else arguments.get)(name, vars(config).get(name))
+    if not caller.is_old or is_object(given_cache(arguments)):
+        return False
+    return caller.is_before(history.GENERATE_RETURNS_CACHE) if asked is None else asked
+
+
+def with_tuples(outputs: Any) -> Any:
+    cache = given_cache(outputs) if isinstance(outputs, Mapping) else None
+    if cache is None or not all(isinstance(it, PairCache) or only_grows(it) for it in halves(cache)):
+        return outputs
+    if any(map(slides, halves(cache))):  # tuples cannot say how many tokens have left
+        return outputs
+    log, pairs = read_log(cache), tuple(cache.slots if isinstance(cache, PairCache) else other_layouts.from_host(cache))
+    write_log(pairs, log)
+    outputs[CACHE_KEYWORD] = pairs
+    return outputs

@@ -8,6 +8,7 @@ import torch
 from kvcompat.caches.token_log import encode
 from kvcompat.dating.functions import named, parameter_names
 from kvcompat.errors import CompatError
+from kvcompat.generation.settings import dated_call, is_ours
 from kvcompat.host.cache import given_cache, without_cache
 from kvcompat.host.generation import setting
 
@@ -28,7 +29,9 @@ class Request:
     def setting(self, name: str) -> Any:
         if name in self.arguments:
             return self.arguments[name]
-        return setting(self.model, self.arguments.get("generation_config"), name)
+        config, call = self.arguments.get("generation_config"), dated_call.get()
+        is_resolved = config is not None and call is not None and call.model is self.model and is_ours(call.date)
+        return getattr(config, name, None) if is_resolved else setting(self.model, config, name)
 
     def has(self, name: str) -> bool:
         return self.arguments.get(name) is not None

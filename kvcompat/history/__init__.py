@@ -1,7 +1,8 @@
 """Which release of transformers changed what. No other module names a release.
 
 A pair is the first release with the change, and a `Period` the releases that had something for a while. What each model
-family did in its own time is in `families`, and the names that can no longer be imported are in `names`.
+family did in its own time is in `families`, the names that can no longer be imported are in `names`, and what a
+release did when a program did not say is in `defaults`.
 """
 
 from kvcompat.history.releases import Period, Release
@@ -23,6 +24,8 @@ BACKEND_CLASSES = Period((4, 36), (4, 48))  # a model is built from Sdpa and Fla
 # Masks.
 SQUARE_MASK = (4, 38)  # in this release alone
 CAUSAL_MASK_FOR_ALL = (4, 44)  # eager GPT-NeoX is given it too
+ADDITIVE_4D_MASK = (4, 41)  # a caller's 4-D mask held 1 for a key that is seen, and 0
+FLASH_PACKS = (4, 44)  # flash attention takes positions that start again for another sequence
 EXACT_FLASH_WINDOW = (4, 56)  # flash attention saw one token more
 EXACT_MASK = (5, 2)  # eager attention no longer cuts it to the keys
 INPUTS_EMBEDS_IN_MASKS = (5, 2)
@@ -33,6 +36,7 @@ WIDER_WINDOW = Period((4, 41), (4, 42))  # by one token
 
 # Rotary embeddings.
 FLAT_TABLES = (4, 35)  # 2-D, where they were 4-D
+TABLES_FROM_POSITIONS = (4, 38)  # and so from frequencies that `model.half()` has rounded
 DYNAMIC_ROPE_RESETS = (4, 43)  # on a short sequence
 ROPE_FUNCTIONS = (4, 43)  # with which came the `LATER_SCALINGS`
 LATER_SCALINGS = "llama3", "yarn", "longrope"
@@ -57,6 +61,8 @@ LEGACY_CONVERTERS = Period(CACHE_CLASSES, (5, 0))  # `from_legacy_cache` and `to
 COPIES_GIVEN_CACHE = Period((4, 38), (4, 41))  # a model works on a copy of a DynamicCache, and returns tuples
 
 # `generate`.
+FEEDS_ALL_NEW_TOKENS = (4, 35)  # with a cache, it had fed only the last
+PLACEHOLDER_LAYERS = Period((4, 45), (4, 46))  # its cache may begin with an empty list for each layer
 NO_LEADING_BOS = (4, 38)  # in what is generated from embeddings alone
 PRIVATE_LOOPS = (4, 39)  # `_greedy_search` for `greedy_search`
 MERGED_LOOPS = (4, 41)  # `_sample` and `_beam_search` do it all
@@ -69,6 +75,7 @@ GENERATE_RETURNS_CACHE = (4, 49)  # where it had returned tuples
 GENERATE_NOT_INHERITED = (4, 50)
 MODEL_FILLS_GIVEN_CONFIG = (4, 50)
 CACHE_FOR_EVERY_MODEL = (4, 54)
+DOWNLOADS_SEARCHES = (4, 56)  # contrastive search, and a release later grouped beams
 REFUSES_TUPLES = (5, 0)
 NEXT_SEQUENCE_LENGTH = (5, 3)
 LOOKUP_WITHOUT_EOS = (5, 13)  # prompt lookup no longer fails on it
@@ -80,6 +87,7 @@ NO_DEFAULT_CACHE = Period((5, 0), (5, 1))  # although the hooks expect one
 # Building and loading.
 BUILDS_SAVED_DTYPE = (4, 49)  # `from_config`
 BUILDS_WITHOUT_WEIGHTS = (4, 51)
+NO_IS_COMPOSITION = (4, 52)  # it is `has_no_defaults_at_init`
 AUTO_DOCSTRING_MODULE = (4, 54)  # it was `args_doc`
 BACKEND_CHECKED_IN_CONSTRUCTOR = (4, 54)
 DTYPE_KEYWORD = (4, 56)  # it was `torch_dtype`

@@ -44,7 +44,7 @@ CACHE_KEYWORD = history.cache_keyword(RELEASE)
 #: The decoding loops that `generate` calls, and the public ones that it called for greedy and for sampled steps.
 LOOPS: dict[str, tuple[str, ...]] = {}
 if has(history.MERGED_LOOPS):
-    LOOPS = {"_sample": ("greedy_search", "sample"), "_beam_search": ("beam_search", "beam_sample")}
+    LOOPS = {"_sample": ("greedy_search", "sample")}
 elif has(history.PRIVATE_LOOPS):
     LOOPS = {f"_{name}": (name,) for name in ("greedy_search", "sample", "beam_search", "beam_sample")}
 

@@ -5,12 +5,13 @@ from types import FrameType
 from typing import Any
 
 from kvcompat.dating.callers import accessing_frame, home, is_users_frame
+from kvcompat.dating.dates import Date
 from kvcompat.dating.origin import is_library
 from kvcompat.dating.probes import is_probe
 from kvcompat.history.releases import NEVER, Release
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.modules import member_of
-from kvcompat.legacy.calls import is_current_probe, old_call
+from kvcompat.legacy.calls import date_asking, is_current_probe, old_call
 from kvcompat.patching import journal
 
 
@@ -56,6 +57,21 @@ def revive(owner: Any, name: str, member: Any, replaces: bool = False) -> None:
         journal.set(owner, name, member)
     else:
         journal.set(owner, name, (_RevivedProperty if isinstance(member, property) else _Revived)(name, member))
+
+
+class ForUsers:
+    """A member of a class and its instances that only the user's code sees. transformers would act on it."""
+
+    def __init__(self, compute: Callable[[Any, Date], Any]) -> None:
+        self.compute = compute
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if is_compiling() or not is_users_frame(frame := accessing_frame()) or is_current_probe(frame):
+            raise absent(owner, self.name)
+        return self.compute(owner, date_asking(frame))
 
 
 class Restored:

@@ -1,6 +1,6 @@
 """What `install` restores for all old code, whatever its model."""
 
-from kvcompat.legacy import cache, causal_masks, config, flash, methods, rope
+from kvcompat.legacy import cache, causal_masks, config, flash, mask_builders, methods, rope
 
 
 def install() -> None:
@@ -8,5 +8,6 @@ def install() -> None:
     causal_masks.install_builders()
     config.install_weights_switch()
     flash.install()
+    mask_builders.install_window()
     methods.install()
     rope.install_functions()

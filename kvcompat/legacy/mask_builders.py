@@ -1,19 +1,27 @@
 """Put the old mask builders back where code imports them from."""
 
+import functools
 import importlib
 import sys
 from types import ModuleType
+from typing import Any
 
 import transformers
 
+from kvcompat.dating.callers import caller_date
+from kvcompat.dating.functions import named
+from kvcompat.history.defaults import default
+from kvcompat.host.compiler import is_compiling
 from kvcompat.host.modules import backend_of
 from kvcompat.host.structure import Structure
+from kvcompat.host.version import RELEASE
 from kvcompat.legacy import causal_masks
 from kvcompat.legacy.attributes import Restored, revive
 from kvcompat.ops import masks
 from kvcompat.patching import journal
 
 _HOME = "modeling_attn_mask_utils"
+_COUNTS_QUERY = "masks.window_counts_query"
 _BUILDERS = {
     "_prepare_4d_attention_mask": masks.expand_mask,
     "_prepare_4d_attention_mask_for_sdpa": masks.prepare_4d_attention_mask_for_sdpa,
@@ -32,6 +40,29 @@ def _home() -> ModuleType:
         journal.on_undo(lambda: sys.modules.__delitem__(name))
         journal.set(transformers, _HOME, module)
         return module
+
+
+def install_window() -> None:
+    converter = getattr(_home(), "AttentionMaskConverter", None)
+    if converter is not None and not default(_COUNTS_QUERY, RELEASE):
+        journal.set(converter, "_make_causal_mask", staticmethod(_with_old_window(converter._make_causal_mask)))
+
+
+def _with_old_window(original: Any) -> Any:
+    """A window of three showed three keys, and later shows the query's own and three more."""
+
+    @functools.wraps(original)
+    def _make_causal_mask(*args: Any, **kwargs: Any) -> Any:
+        given = named(("input_ids_shape", "dtype", "device", "past_key_values_length", "sliding_window"), args, kwargs)
+        window, keys = (
+            given.get("sliding_window"),
+            given["input_ids_shape"][-1] + given.get("past_key_values_length", 0),
+        )
+        if window is not None and not is_compiling() and window < keys:
+            given["sliding_window"] -= caller_date().default(_COUNTS_QUERY, "the width of a sliding window")
+        return original(**given)
+
+    return _make_causal_mask
 
 
 def install(family: Structure) -> None:

@@ -1,14 +1,19 @@
 """Members of `PreTrainedModel` that old modeling files call or override, and how their classes are registered."""
 
 import inspect
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+import transformers
+from transformers import PretrainedConfig, PreTrainedModel, modeling_utils
 from transformers.models.auto.auto_factory import _LazyAutoMapping
 from transformers.models.auto.configuration_auto import _LazyConfigMapping
 
+from kvcompat import history
 from kvcompat.dating.origin import is_users_class
+from kvcompat.history.defaults import defaults_of
+from kvcompat.history.releases import before
 from kvcompat.legacy.attributes import revive
 from kvcompat.patching import journal
 
@@ -21,8 +26,22 @@ def install() -> None:
     revive(PreTrainedModel, "get_extended_attention_mask", get_extended_attention_mask)
     if "device" not in inspect.signature(PreTrainedModel.get_extended_attention_mask).parameters:
         journal.wrap(PreTrainedModel, "get_extended_attention_mask", _taking_device)
+    revive(PretrainedConfig, "_get_non_default_generation_parameters", generation_settings_in)
+    home = getattr(transformers, "initialization", modeling_utils)
+    if "_enable" not in inspect.signature(home.no_init_weights).parameters:
+        journal.wrap(home, "no_init_weights", _taking_flag)
     for mapping in (_LazyConfigMapping, _LazyAutoMapping):
         journal.wrap(mapping, "register", _overriding_stock)
+
+
+def generation_settings_in(config: Any) -> dict[str, Any]:
+    """Those in a model's config that are not the default."""
+    usual = defaults_of("config", before(history.VERSION_FIVE))
+    return {name: vars(config)[name] for name, it in usual.items() if vars(config).get(name) not in (None, it)}
+
+
+def _taking_flag(original: Any) -> Any:
+    return lambda _enable=True: original() if _enable else nullcontext()
 
 
 def get_head_mask(model: Any, head_mask: Any, num_hidden_layers: int, is_attention_chunked: bool = False) -> Any:

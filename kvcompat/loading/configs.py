@@ -8,9 +8,12 @@ from transformers import PretrainedConfig
 
 from kvcompat import history
 from kvcompat.dating.callers import accessing_frame, called_by_host, caller_date, home, is_users_frame
+from kvcompat.dating.dates import CURRENT
 from kvcompat.dating.origin import is_users_class, users_classes, users_function
 from kvcompat.dating.probes import is_probe
-from kvcompat.host import capabilities
+from kvcompat.history.defaults import defaults_of
+from kvcompat.history.releases import before
+from kvcompat.host import capabilities, rope
 from kvcompat.host.compiler import is_compiling
 from kvcompat.legacy import config as stock_config
 from kvcompat.legacy.attributes import absent, for_class
@@ -27,22 +30,12 @@ _MODEL_DEFAULTS: dict[str, Any] = {
     "pruned_heads": {},
     "tie_word_embeddings": True,
 }
-_GENERATION_DEFAULTS: dict[str, Any] = {
-    **dict.fromkeys(("bad_words_ids", "begin_suppress_tokens", "exponential_decay_length_penalty", "suppress_tokens")),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id")),
-    **dict.fromkeys(
-        ("do_sample", "early_stopping", "output_scores", "remove_invalid_values", "return_dict_in_generate"), False
-    ),
-    **dict.fromkeys(("encoder_no_repeat_ngram_size", "min_length", "no_repeat_ngram_size"), 0),
-    **dict.fromkeys(("num_beam_groups", "num_beams", "num_return_sequences"), 1),
-    **dict.fromkeys(("length_penalty", "repetition_penalty", "temperature", "top_p", "typical_p"), 1.0),
-    "diversity_penalty": 0.0,
-    "max_length": 20,
-    "top_k": 50,
-}
+_GENERATION_DEFAULTS = defaults_of("config", before(history.VERSION_FIVE))
 
 
 def install() -> None:
+    if capabilities.ignores_is_composition:
+        journal.for_each_subclass(PretrainedConfig, _mark_composition)
     if not capabilities.has_rope_parameters:
         return
     for name, value in (_MODEL_DEFAULTS | _GENERATION_DEFAULTS).items():
@@ -51,6 +44,9 @@ def install() -> None:
     initialiser = "__post_init__" if hasattr(PretrainedConfig, "__post_init__") else "__init__"
     journal.wrap(PretrainedConfig, initialiser, _keeping_settings)
     journal.wrap(PretrainedConfig, "from_dict", _with_field_types)
+    journal.wrap(PretrainedConfig, "from_dict", _with_old_overrides)
+    if "__init_subclass__" in vars(PretrainedConfig):
+        journal.wrap(PretrainedConfig, "__init_subclass__", _allowing_mutable_defaults)
     journal.wrap(PretrainedConfig, "_get_generation_parameters", _unless_old)
     journal.for_each_subclass(PretrainedConfig, _adapt)
 
@@ -75,7 +71,52 @@ class _Default:
 
 def _unless_old(original: Any) -> Any:
     """transformers refuses to save, or generate with, a config that holds generation settings."""
-    return lambda config: {} if may_be_old(type(config)) else original(config)
+
+    def _get_generation_parameters(config: Any) -> dict[str, Any]:
+        found = {} if may_be_old(type(config)) else original(config)
+        return {} if found and caller_date().is_before(history.VERSION_FIVE) else found
+
+    return _get_generation_parameters
+
+
+def _mark_composition(cls: Any) -> None:
+    if is_users_class(cls) and vars(cls).get("is_composition") and "has_no_defaults_at_init" not in vars(cls):
+        journal.set(cls, "has_no_defaults_at_init", True)
+
+
+def _allowing_mutable_defaults(original: Any) -> Any:
+    """Configs have become dataclasses, which refuse a field whose default is a list or a dict."""
+
+    def __init_subclass__(cls: Any, **kwargs: Any) -> None:
+        annotations = inspect.get_annotations(cls)
+        if mutable := {name for name in annotations if type(vars(cls).get(name)).__hash__ is None}:
+            cls.__annotations__ = {name: it for name, it in annotations.items() if name not in mutable}
+        original(cls, **kwargs)
+
+    return __init_subclass__
+
+
+def _with_old_overrides(original: Any) -> Any:
+    """A keyword of `from_pretrained` goes to the config only if that has such an attribute."""
+
+    def from_dict(cls: Any, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        names = kwargs.keys() & {*_MOVED, *_GENERATION_DEFAULTS}
+        date = caller_date() if names else CURRENT
+        if not date.is_before(history.VERSION_FIVE):
+            names &= {*_MOVED} if date.may_be_before(history.ROPE_PARAMETERS) else set()
+        overrides = {name: kwargs.pop(name) for name in names}
+        built = original(cls, config_dict, **kwargs)
+        config = built[0] if isinstance(built, tuple) else built
+        for name, value in overrides.items():
+            if name in _MOVED and name not in vars(config) and "rope_theta" in rope.parameters(config):
+                config.rope_parameters = {**config.rope_parameters, name: value}
+            elif name in _GENERATION_DEFAULTS or name in vars(config):
+                vars(config)[name] = value
+            elif isinstance(built, tuple):
+                built[1][name] = value
+        return built
+
+    return from_dict
 
 
 def _adapt(cls: Any) -> None:
@@ -167,6 +208,13 @@ def _keeping_settings(original: Any) -> Any:
         if not is_old(type(config)):
             saved = dict(kwargs.get("rope_parameters") or vars(config).get("rope_parameters") or {})
             original(config, **kwargs)
+            settings = {
+                name: kwargs[name]
+                for name, usual in _GENERATION_DEFAULTS.items()
+                if kwargs.get(name) not in (None, usual)
+            }
+            if settings and caller_date().is_before(history.VERSION_FIVE):
+                vars(config).update(settings)
             if not is_users_class(type(config)):
                 _share_rope(config, saved, kwargs.get("rope_theta"))
             return

@@ -21,7 +21,9 @@ from kvcompat.loading import (
     configs,
     decorators,
     dtype,
+    pipelines,
     remote,
+    text,
     tokenizers,
     tying,
 )
@@ -31,7 +33,19 @@ _LOADS_SAVED_DTYPE = history.LOADS_SAVED_DTYPE if has(history.LOADS_SAVED_DTYPE)
 
 
 def install() -> None:
-    for part in (building, backend, checkpoints, classes, configs, decorators, remote, tokenizers, tying):
+    for part in (
+        building,
+        backend,
+        checkpoints,
+        classes,
+        configs,
+        decorators,
+        pipelines,
+        remote,
+        text,
+        tokenizers,
+        tying,
+    ):
         part.install()
     journal.wrap(PreTrainedModel, "__init__", _constructor)
     journal.wrap(PreTrainedModel, "post_init", _checking_rotaries)
@@ -65,9 +79,9 @@ def _checking_rotaries(original: Any) -> Any:
 
 def _loader(original: Any) -> Any:
     def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
-        if has(history.LOADS_ON_META_DEVICE):
-            checkpoints.translate_keywords(kwargs)
-        with building.outside_any_build(), tying.in_load():
+        with building.outside_any_build(), tying.in_load(kwargs):
+            if has(history.LOADS_ON_META_DEVICE):
+                checkpoints.translate_keywords(kwargs)
             return dtype.build(partial(original, cls, *args), kwargs, _LOADS_SAVED_DTYPE)
 
     return from_pretrained

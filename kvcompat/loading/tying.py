@@ -2,7 +2,8 @@
 
 import inspect
 from collections import defaultdict
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from transformers import PreTrainedModel, modeling_utils
 
 from kvcompat import history
+from kvcompat.dating.callers import caller_date
 from kvcompat.dating.origin import defines, is_users_class
 from kvcompat.dating.register import date_of_class
 from kvcompat.host import capabilities
@@ -19,6 +21,8 @@ from kvcompat.patching import assigned, journal
 _HEAD = "lm_head.weight"
 #: None outside a load.
 _head_is_loaded: ContextVar[bool | None] = ContextVar("head_is_loaded", default=None)
+#: Whether the load under way is one that gave each name a tensor of its own.
+_is_placed = ContextVar("is_placed", default=False)
 
 
 def install() -> None:
@@ -29,6 +33,7 @@ def install() -> None:
         journal.set(PreTrainedModel, "_tie_or_clone_weights", _tie_or_clone_weights)
         journal.wrap(PreTrainedModel, "get_expanded_tied_weights_keys", _reading_ties)
         journal.wrap(PreTrainedModel, "tie_weights", _tying_by_methods)
+        journal.wrap(PreTrainedModel, "save_pretrained", _saving_shared)
         journal.wrap(modeling_utils, "_get_tied_weight_keys", _accepting_lists)
 
 
@@ -99,11 +104,11 @@ def _reading_ties(original: Any) -> Any:
 
 def _tying_by_methods(original: Any) -> Any:
     def tie_weights(model: Any, missing_keys: set[str] | None = None, recompute_mapping: bool = True) -> None:
+        if missing_keys is not None and (_ties_by_methods(model) or caller_date().is_old):
+            _tie_copies(model, missing_keys)
         if not _ties_by_methods(model):
             original(model, missing_keys, recompute_mapping)
             return
-        if missing_keys is not None:
-            _tie_equal_copies(model, missing_keys)
         original(model, missing_keys, recompute_mapping)
         # A load has tied what was declared. It leaves a head that the checkpoint lacks, as one from 4.54 to 4.57 may.
         wants_tie = _declares_head(model) if missing_keys is None else _HEAD in missing_keys
@@ -119,13 +124,19 @@ def _tying_by_methods(original: Any) -> Any:
     return tie_weights
 
 
-def _tie_equal_copies(model: Any, missing_keys: set[str]) -> None:
-    """Old checkpoints hold a tied weight under each of its names, and early 5.x releases then leave it untied."""
+def _tie_copies(model: Any, missing_keys: set[str]) -> None:
+    """Old checkpoints hold a tied weight under each of its names. 5.x may leave those untied, even if equal."""
     for target, source in model.all_tied_weights_keys.items():
-        copy, weight = model.get_parameter(target), model.get_parameter(source)
-        is_loaded = not (missing_keys & {target, source} or copy.is_meta or weight.is_meta)
-        if is_loaded and copy.device == weight.device and torch.equal(copy, weight):
+        copy, weight = model.get_parameter_or_buffer(target), model.get_parameter_or_buffer(source)
+        if missing_keys & {target, source} or copy.is_meta or weight.is_meta:
+            continue
+        date, subject = caller_date(), "what becomes of tied weights that were saved with different values"
+        if torch.equal(copy.to(weight.device), weight):
             missing_keys.add(target)
+        elif date.default("weights.ties_unequal", subject):
+            # Loaded into one tensor, the later of the two stayed.
+            keeps_target = not _is_placed.get() and date.default("weights.loads_into_tie", subject)
+            missing_keys.add(source if keeps_target else target)
 
 
 def _accepting_lists(original: Any) -> Any:
@@ -139,8 +150,25 @@ def _accepting_lists(original: Any) -> Any:
     return _get_tied_weight_keys
 
 
-def in_load() -> AbstractContextManager[None]:
-    return assigned(_head_is_loaded, True)
+@contextmanager
+def in_load(kwargs: dict[str, Any]) -> Iterator[None]:
+    is_placed = any(kwargs.get(name) not in (None, False) for name in ("device_map", "low_cpu_mem_usage"))
+    with assigned(_head_is_loaded, True), assigned(_is_placed, is_placed):
+        yield
+
+
+def _saving_shared(original: Any) -> Any:
+    """`safe_serialization=False` let a model hold a tensor under several names. 5.x always writes safetensors."""
+
+    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("safe_serialization") is False:
+            state, declared = dict(kwargs.get("state_dict") or model.state_dict()), model.all_tied_weights_keys
+            for name in _shared_parameters(model).keys() & state.keys() - declared.keys():
+                state[name] = state[name].clone()
+            kwargs["state_dict"] = state
+        return original(model, *args, **kwargs)
+
+    return save_pretrained
 
 
 def _noting_missing_head(original: Any) -> Any:

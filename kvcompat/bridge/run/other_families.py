@@ -24,7 +24,7 @@ from kvcompat.dating.functions import named, parameter_names
 from kvcompat.dating.origin import users_function, users_methods
 from kvcompat.errors import CompatError
 from kvcompat.history.families import first_returning_cache
-from kvcompat.host.cache import CACHE_KEYWORDS, Cache, find_keyword, given_cache, without_cache
+from kvcompat.host.cache import CACHE_KEYWORDS, HAS_CACHE_CLASSES, Cache, find_keyword, given_cache, without_cache
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.outputs import rebuilt
 from kvcompat.host.structure import returns_cache
@@ -79,6 +79,8 @@ def with_any_cache(family: str, original: Callable[..., Any], bridged: Container
         if isinstance(given, Cache) and not (is_pairs(given) or is_native) and _is_under_way(given):
             return original(self, *args, **kwargs)
         if (given is None and _only_encodes(self)) or _is_wrapper(self):
+            if type(given) in (tuple, list) and given and HAS_CACHE_CLASSES:  # a wrapper may ask for its length
+                args, kwargs = (), without_cache(named(names, args, kwargs)) | {keyword: PairCache.of_tuples(given)}
             return original(self, *args, **kwargs)
         if not is_native:
             _refuse_old_attention(self, module, bridged)
@@ -130,7 +132,7 @@ def _run(
 ) -> Any:
     change = first_returning_cache(family)
     callers_cache = CallersCache(
-        given, ownership_for(caller, change), change, partial(fits, arguments), insists=caller is CURRENT
+        given, ownership_for(caller, change), change, partial(fits, arguments), insists=caller is CURRENT, caller=caller
     )
     slots = callers_cache.start.slots
 

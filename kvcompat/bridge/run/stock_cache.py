@@ -10,7 +10,7 @@ from kvcompat import history
 from kvcompat.bridge.call import fits
 from kvcompat.caches.ownership import CallersCache
 from kvcompat.caches.pairs import Ownership, PairCache
-from kvcompat.dating.dates import CURRENT, Date
+from kvcompat.dating.dates import CURRENT, UNDATED, Date
 from kvcompat.history.releases import Release
 from kvcompat.host.cache import Cache, DynamicCache, halves, only_grows, recast, without_cache
 
@@ -31,7 +31,12 @@ def run(
 ) -> Any:
     own = None if given is None else halves(given)[0]
     callers_cache = CallersCache(
-        own, ownership, change, lambda cache: fits(arguments, cache), insists=caller is CURRENT
+        own,
+        ownership,
+        change,
+        lambda cache: fits(arguments, cache),
+        insists=caller is CURRENT,
+        caller=caller if own is given else UNDATED,
     )
     if own is not None:
         working = _with_own_half(given, callers_cache.start.for_host())

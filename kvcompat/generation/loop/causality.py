@@ -27,6 +27,8 @@ class CausalityWatch(TorchFunctionMode):
         """The sizes tell self-attention from other uses of the same functions."""
         super().__init__()
         self.queries, self.keys = queries, keys
+        #: False if attention has run on some other kernel, so that only its result can tell.
+        self.has_seen = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
@@ -43,7 +45,9 @@ class CausalityWatch(TorchFunctionMode):
         return False
 
     def _fits(self, queries: int, keys: int) -> bool:
-        return 1 < queries == self.queries and keys in self.keys
+        fits = 1 < queries == self.queries and keys in self.keys
+        self.has_seen |= fits
+        return fits
 
 
 def _leaks(mask: Any) -> bool:

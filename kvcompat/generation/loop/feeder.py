@@ -9,7 +9,7 @@ import torch
 from kvcompat.caches.forms import is_object, reported_length, stored_length
 from kvcompat.errors import CompatError
 from kvcompat.generation.loop.causality import CausalityWatch
-from kvcompat.generation.loop.undo import checkpoint, copied
+from kvcompat.generation.loop.undo import checkpoint, copied, tracks_tokens
 from kvcompat.host import layers as host_layers
 from kvcompat.host.cache import given_cache, without_cache
 from kvcompat.host.outputs import rebuilt
@@ -20,6 +20,11 @@ _TOKENS = ("decoder_input_ids", "input_ids", "inputs_embeds")
 _ALONG_TOKENS = dict.fromkeys(_TOKENS, 1) | dict.fromkeys(("position_ids", "token_type_ids", "cache_position"), -1)
 # A wrong shape, however it is reported, or `NotCausal`.
 _TAKES_ONE = (RuntimeError, AssertionError, ValueError, IndexError)
+_PROBED = 3
+_UNCHECKED = (
+    "This attention runs on a kernel of its own and keeps a state outside the cache, so there is no way to check that "
+    "it masks several new tokens from one another. Pass prefill_chunk_size=1."
+)
 
 
 def tokens_of(inputs: Inputs) -> torch.Tensor:
@@ -65,7 +70,8 @@ def _piece(inputs: Inputs, start: int, stop: int) -> Inputs:
 
 
 class Feeder:
-    def __init__(self, keyword: str, chunk: int | None, is_known_causal: bool) -> None:
+    def __init__(self, model: Any, keyword: str, chunk: int | None, is_known_causal: bool) -> None:
+        self.model = model
         self.keyword, self.chunk, self.is_known_causal = keyword, chunk, is_known_causal
         #: Whether the model takes several tokens with a filled cache. None until it has been tried.
         self.takes_many: bool | None = None
@@ -85,7 +91,7 @@ class Feeder:
             return self._in_pieces(model, inputs, size, logits)
         restore = checkpoint(cache, seen) if is_object(cache) else lambda: None
         try:
-            outputs = self._try_many(model, inputs, seen, size, logits)
+            outputs = self._try_many(model, inputs, seen, size, logits, restore)
             self.takes_many = outputs is not None
             if outputs is None:
                 restore()
@@ -96,13 +102,27 @@ class Feeder:
             raise
         return outputs
 
-    def _try_many(self, model: Callable[..., Any], inputs: Inputs, seen: int, size: int, logits: int) -> Any:
+    def _try_many(
+        self, model: Callable[..., Any], inputs: Inputs, seen: int, size: int, logits: int, restore: Callable[[], None]
+    ) -> Any:
         """None if the model takes only one token at a time."""
         cache = given_cache(inputs)
         before, keys = reported_length(cache), {seen + size, stored_length(cache) + size}
+        watch = CausalityWatch(size, keys)
+
+        def attempt(part: Inputs, size: int) -> Any:
+            return self._in_pieces(model, {**part, self.keyword: copied(cache)}, size, logits)
+
         try:
-            with nullcontext() if self.is_known_causal else CausalityWatch(size, keys):
-                outputs = self._in_pieces(model, {**inputs, self.keyword: copied(cache)}, size, logits)
+            with nullcontext() if self.is_known_causal else watch:
+                outputs = attempt(inputs, size)
+            if not (self.is_known_causal or watch.has_seen or size == 1):
+                if tracks_tokens(self.model, seen + size):
+                    raise CompatError(_UNCHECKED)
+                restore()
+                if not _agrees_with_single_steps(attempt, restore, inputs, self.model.dtype):
+                    return None
+                outputs = attempt(inputs, size)
         except (CompatError, torch.cuda.OutOfMemoryError):
             raise
         except _TAKES_ONE:
@@ -128,6 +148,19 @@ class Feeder:
         if weights[0] and weights[0][0] is not None:
             changes["attentions"] = tuple(map(_joined_weights, zip(*weights, strict=True)))
         return rebuilt(outputs, **changes)
+
+
+def _agrees_with_single_steps(
+    attempt: Callable[[Inputs, int], Any], restore: Callable[[], None], inputs: Inputs, dtype: torch.dtype
+) -> bool:
+    """The first few new tokens must give the same logits together as one by one."""
+    count, results = min(tokens_of(inputs).shape[1], _PROBED), []
+    for size in (count, 1):
+        outputs = attempt(_piece(inputs, 0, count), size)
+        results.append(outputs.logits[:, -1].float())
+        restore()
+    together, apart = results
+    return bool((together - apart).abs().max() <= max(4 * torch.finfo(dtype).eps, 1e-4) * apart.abs().max())
 
 
 def _joined_weights(pieces: tuple[torch.Tensor, ...]) -> torch.Tensor:

@@ -40,7 +40,7 @@ class Generation:
         self.request, self.conventions, self.model = request, conventions, request.model
         self.cache, self.turn, self.speculation = cache, turn, speculation
         is_known_causal = conventions.family is not None and conventions.is_stock
-        self.feeder = Feeder(conventions.keyword, request.take("prefill_chunk_size"), is_known_causal)
+        self.feeder = Feeder(self.model, conventions.keyword, request.take("prefill_chunk_size"), is_known_causal)
         #: The columns that the host knows to have been fed, and those that the cache holds, drafts included.
         self.seen = self.held = turn.log.seen if turn else 0
         #: How many columns there are once the step under way has been fed.
@@ -87,6 +87,7 @@ class Generation:
         )
         # The cache that a model makes by itself would drop what leaves a window, and so could not give drafts back.
         expects_one |= self.speculation is not None and conventions.runs_untranslated
+        expects_one |= conventions.looks_at_first_cache
         if self.cache is None and expects_one and not conventions.starts_with_none and kwargs.get("use_cache", True):
             self.cache = None if self.model.config.is_encoder_decoder else DynamicCache()
 

@@ -10,11 +10,9 @@ from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaL
 from kvcompat.caches.forms import reported_length
 from kvcompat.dating.functions import Method, named, names_in, parameters_of
 from kvcompat.dating.origin import users_method
-from kvcompat.errors import CompatError
 from kvcompat.generation.request import Request
 from kvcompat.host import generation as host
 from kvcompat.host.cache import DynamicCache, given_cache, without_cache
-from kvcompat.host.version import VERSION
 from kvcompat.legacy.attributes import revive
 from kvcompat.patching import assigned, journal
 
@@ -137,18 +135,13 @@ def _deferring(old_names: tuple[str, ...], original: Method) -> Method:
         name = old_names[0] if is_greedy or len(old_names) == 1 else old_names[1]
         if _is_stock.get() or not (users_method(self, name) if "beam" in name else _takes_criteria(self, name)):
             return original(self, input_ids, *args, **kwargs)
-        if name.startswith("beam"):
-            raise CompatError(
-                f"This code replaces {name}, which generate of transformers {VERSION} no longer calls, and whose beam "
-                "scorer is gone. Run it on its own release, or generate with num_beams=1."
-            )
         with assigned(_is_stock, True):
-            return getattr(self, name)(input_ids, *args, **_as_it_was_called(input_ids, kwargs))
+            return getattr(self, name)(input_ids, *args, **as_it_was_called(input_ids, kwargs))
 
     return loop
 
 
-def _as_it_was_called(input_ids: torch.Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
+def as_it_was_called(input_ids: torch.Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
     if "generation_config" not in kwargs:  # 4.39 and 4.40 had only renamed them
         ends = [it.eos_token_id for it in kwargs["stopping_criteria"] if hasattr(it, "eos_token_id")]
         kwargs = {name: value for name, value in kwargs.items() if name != "output_logits"}
@@ -158,8 +151,8 @@ def _as_it_was_called(input_ids: torch.Tensor, kwargs: dict[str, Any]) -> dict[s
     if "attention_mask" in kwargs and kwargs["attention_mask"] is None:
         embeddings = kwargs.get("inputs_embeds")
         kwargs["attention_mask"] = input_ids.new_ones((input_ids if embeddings is None else embeddings).shape[:2])
-    config, processors = kwargs.pop("generation_config"), kwargs.pop("logits_processor")
-    warpers = [*(kwargs.pop("logits_warper", None) or ()), *(it for it in processors if "Warper" in type(it).__name__)]
+    config = kwargs.pop("generation_config")
+    processors, warpers = apart(kwargs.pop("logits_processor"), kwargs.pop("logits_warper", None))
     criteria = _AllRows(it for it in kwargs.pop("stopping_criteria") if not hasattr(it, "eos_token_id"))
     pad = config.pad_token_id
     if pad is None and config.eos_token_id is not None:
@@ -167,16 +160,22 @@ def _as_it_was_called(input_ids: torch.Tensor, kwargs: dict[str, Any]) -> dict[s
     return {
         **kwargs,
         **{name: getattr(config, name) for name in (*_REPORTING, "eos_token_id")},
-        **({"logits_warper": LogitsProcessorList(warpers)} if config.do_sample else {}),
+        **({"logits_warper": warpers} if config.do_sample else {}),
         **({} if type(cache) is DynamicCache and not reported_length(cache) else {"past_key_values": cache}),
-        "logits_processor": LogitsProcessorList(it for it in processors if it not in warpers),
+        "logits_processor": processors,
         "stopping_criteria": criteria,
         "pad_token_id": pad,
     }
+
+
+def apart(processors: Any, warpers: Any) -> tuple[Any, Any]:
+    """The two lists that later releases have joined. Only sampling applied the second."""
+    warpers = LogitsProcessorList([*(warpers or ()), *(it for it in processors if "Warper" in type(it).__name__)])
+    return LogitsProcessorList(it for it in processors if it not in warpers), warpers
 
 
 class _AllRows(StoppingCriteriaList):
     """Criteria once answered for the whole batch."""
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
-        return super().__call__(input_ids, scores, **kwargs).all()
+        return torch.as_tensor(super().__call__(input_ids, scores, **kwargs)).all()

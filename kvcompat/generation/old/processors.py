@@ -2,17 +2,27 @@
 
 from typing import Any
 
-from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList
+from transformers import (
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessorList,
+    MaxLengthCriteria,
+    MaxTimeCriteria,
+    StoppingCriteriaList,
+)
 
 from kvcompat.dating.callers import users_caller
 from kvcompat.dating.functions import Method
 from kvcompat.dating.register import date_of_frame
+from kvcompat.history.defaults import default
 from kvcompat.host import capabilities
 from kvcompat.host import generation as host
+from kvcompat.host.version import RELEASE
 from kvcompat.legacy.attributes import revive
 from kvcompat.patching import journal
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+_PER_ROW = "criteria.answer_per_row"
 _ALSO_READ = ("num_beams", "eos_token_id", "renormalize_logits")
 
 
@@ -21,6 +31,19 @@ def install() -> None:
     revive(GenerationMixin, "_get_logits_warper", warping, replaces=True)
     journal.wrap(GenerationMixin, "_get_logits_processor", _processing)
     journal.wrap(GenerationMixin, "_get_stopping_criteria", _stopping)
+    if default(_PER_ROW, RELEASE):
+        for cls in (StoppingCriteriaList, MaxLengthCriteria, MaxTimeCriteria):
+            journal.wrap(cls, "__call__", _answering_once)
+
+
+def _answering_once(original: Method) -> Method:
+    """Criteria answered with one bool for the whole batch."""
+
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        answer, frame = original(self, *args, **kwargs), users_caller()
+        return answer if frame is None or default(_PER_ROW, date_of_frame(frame).last) else bool(answer.all())
+
+    return __call__
 
 
 def _warping(original: Method | None) -> Method:

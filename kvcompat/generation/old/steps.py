@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
+from transformers import GenerationMixin, PreTrainedModel
 
 from kvcompat import history
 from kvcompat.bridge import state
-from kvcompat.bridge.families import for_each_family
+from kvcompat.bridge.families import families_behind, for_each_family
+from kvcompat.caches.forms import slots_of
+from kvcompat.caches.pairs import PairCache
 from kvcompat.caches.token_log import tokens_seen
 from kvcompat.dating.bytecode import takes_second_item
 from kvcompat.dating.callers import users_caller
@@ -24,7 +26,7 @@ from kvcompat.host import capabilities
 from kvcompat.host import generation as host
 from kvcompat.host.cache import given_cache, without_cache
 from kvcompat.host.generation import PREPARE, UPDATE, GenerateConvention
-from kvcompat.legacy.attributes import revive
+from kvcompat.legacy.attributes import ForUsers, revive
 from kvcompat.ops.masks import positions_from
 from kvcompat.patching import journal
 
@@ -38,12 +40,25 @@ def install() -> None:
     if not users_method(GenerationMixin, UPDATE):
         journal.wrap(GenerationMixin, UPDATE, _updating)
     revive(GenerationMixin, "_extract_past_from_model_output", _extracting(GenerationMixin), replaces=True)
+    journal.add(PreTrainedModel, "_supports_cache_class", ForUsers(_takes_cache_objects))
+    journal.add(GenerationMixin, host.REORDER, ForUsers(lambda cls, date: _reorder_cache))
     revive(GenerationMixin, "_extend_attention_mask", _extend_attention_mask)
     revive(GenerationMixin, "_extend_token_type_ids", _extend_token_type_ids)
     if hasattr(GenerationMixin, "_get_initial_cache_position"):
         journal.wrap(GenerationMixin, "_get_initial_cache_position", _positioning)
     else:
         revive(GenerationMixin, "_get_initial_cache_position", _positioning(None))
+
+
+def _takes_cache_objects(cls: type, date: Date) -> bool:
+    families = [family for base in cls.__mro__ for family in families_behind(base)]
+    return any(not date.is_before(family.milestones.takes_cache) for family in families)
+
+
+def _reorder_cache(past_key_values: Any, beam_idx: torch.Tensor) -> Any:
+    pairs = PairCache(slots_of(past_key_values))
+    pairs.reorder_cache(beam_idx)
+    return tuple(pairs)
 
 
 def _wrap_preparation(owner: type) -> None:

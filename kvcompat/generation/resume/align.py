@@ -16,6 +16,7 @@ from kvcompat.generation.loop.rows import select_rows
 from kvcompat.generation.loop.undo import is_reversible, tracks_tokens
 from kvcompat.generation.request import Request
 from kvcompat.generation.resume.matching import agree, leading, read, rows_of
+from kvcompat.history import FEEDS_ALL_NEW_TOKENS
 from kvcompat.host import layers as host_layers
 from kvcompat.host.cache import is_plain, read_pairs, write_pairs
 
@@ -40,6 +41,8 @@ def begin(request: Request, conventions: Conventions, cache: Any) -> Turn:
     if mask is not None and mask.shape[1] > tokens.shape[1]:
         history = _under_mask(log, tokens, mask, cache)
         log = TokenLog((history[:, : log.seen],), log.seen, log.offset)
+    elif _is_trusted(request, conventions, log, tokens):
+        history, log = tokens, TokenLog((tokens[:, : log.seen],), log.seen, log.offset)
     elif (request.cache_input or read(log, tokens, request.setting("bos_token_id"))) == "history":
         history = tokens
         if not recalled:
@@ -57,6 +60,16 @@ def begin(request: Request, conventions: Conventions, cache: Any) -> Turn:
     turn = _Alignment(request, conventions, cache, log, history).result()
     turn.is_as_given = history is tokens and turn.is_as_given
     return turn
+
+
+def _is_trusted(request: Request, conventions: Conventions, log: TokenLog, tokens: torch.Tensor) -> bool:
+    """Old releases took a cache for the beginning of any longer input, whatever tokens it was made from."""
+    if not conventions.caller.is_old or request.cache_input or tokens.shape[1] <= log.seen:
+        return False
+    if conventions.caller.may_be_before(FEEDS_ALL_NEW_TOKENS) and tokens.shape[1] > log.seen + 1:
+        return False
+    logged = log.tokens[:, : log.seen].to(tokens.device)
+    return torch.equal(logged == PAD, tokens[:, : log.seen] == PAD)
 
 
 def _has_room(request: Request, cache: Any, history: torch.Tensor, is_as_given: bool) -> bool:

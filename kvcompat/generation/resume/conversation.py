@@ -30,7 +30,8 @@ class Conversation:
         return self.prompt.shape[1] + sequences.shape[1] - self.width
 
     def tokens(self, sequences: torch.Tensor) -> torch.Tensor:
-        return torch.cat((self.prompt, self.generated(sequences)), dim=1)
+        prompt = self.prompt.repeat_interleave(len(sequences) // len(self.prompt), dim=0)  # for contrastive search
+        return torch.cat((prompt, self.generated(sequences)), dim=1)
 
     def ids(self, sequences: torch.Tensor) -> torch.Tensor:
         """With a real id wherever `tokens` has padding or an unknown token."""

@@ -58,7 +58,7 @@ def _by_length(log: TokenLog, tokens: torch.Tensor) -> Reading:
 
 def _read_row(logged: torch.Tensor, row: torch.Tensor, bos: int | None) -> Reading | None:
     common = leading(agree(logged, row))
-    if common == min(len(logged), len(row)) or 0 < common == len(logged) - 1 or 1 < common == len(row) - 1:
+    if common == min(len(logged), len(row)) or 0 < common == len(logged) - 1:
         return "history"
     if _reappear(logged[common:].tolist(), row[common:].tolist()):
         return "history"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kvcompat.bridge import state
-from kvcompat.bridge.calls import hooks, positional
+from kvcompat.bridge.calls import hooks, old_meanings, positional
 from kvcompat.bridge.families import decoders
 from kvcompat.caches.forms import is_object, reported_length
 from kvcompat.caches.pairs import WRITTEN_FOR, PairCache
@@ -57,6 +57,7 @@ def note_date(model: Any, cache: Any) -> None:
 
 def _recorded(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     arguments = positional.all_named(model, args, kwargs)
+    old_meanings.refuse_lost_head_masks(model, arguments)
     ids: Any = arguments.get("input_ids")
     embeddings: Any = arguments.get("inputs_embeds")
     mask: Any = arguments.get("attention_mask")

@@ -140,7 +140,8 @@ class _Search:
             if source.takes_cache(layer) and (found := self.attention_in(layer)):
                 path, holder, attention = found
                 parts = (*source.parts(decoder), *source.parts(attention))
-                rotary = next((part for _, part in parts if "Rotary" in part), None)
+                built = *(part for _, part in parts), *source.classes_under(source.classes[attention])
+                rotary = next((part for part in built if "Rotary" in part), None)
                 head = next((it for it in self.heads if self.builds(it, decoder)), None)
                 classes = Classes(decoder, layer, attention, rotary, head, held or "", path, holder)
                 return None if self.always_attends_twice(layer) else classes

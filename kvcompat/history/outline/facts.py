@@ -138,6 +138,8 @@ def _flags(source: Source, found: Classes) -> Iterator[str]:
         yield "slices_layers"  # it runs only as many as its config says
     if "sliding_window" in " ".join(in_decoder | names_under(source.method(found.decoder, "_update_causal_mask"))):
         yield "slides"  # its mask may have a window
+    if "_prepare_4d_causal_attention_mask" in in_decoder:
+        yield "inverts_4d_mask"  # it takes one of ones and zeros
     if found.head and _casts_logits(source.method(found.head)):
         yield "float_logits"
     members = (it for base in source.ancestry(found.decoder) for it in source.classes[base].body)

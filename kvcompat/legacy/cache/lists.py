@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from kvcompat import history
 from kvcompat.dating.callers import accessing_frame, called_by_host
 from kvcompat.host.cache import (
     GROWING_LAYERS,
@@ -19,6 +20,7 @@ from kvcompat.host.cache import (
     set_seen_tokens,
 )
 from kvcompat.legacy.attributes import absent, is_hidden
+from kvcompat.legacy.calls import date_asking
 from kvcompat.patching import journal
 
 # On a layer: what old code put there that is no tensor, such as a placeholder. The host takes that layer for empty.
@@ -101,6 +103,12 @@ class LayerList(list[Any]):
         layers = self.cache.layers
         if type(index) is int and 0 <= index < len(layers) and (item := _item(layers[index], self.side)) is not _ABSENT:
             return item
+        if (
+            type(index) is int
+            and index >= len(self)
+            and date_asking(accessing_frame()).release in history.PLACEHOLDER_LAYERS
+        ):
+            return []
         return list.__getitem__(self.refreshed(), index)
 
     def __setitem__(self, index: Any, item: Any) -> None:
@@ -125,8 +133,8 @@ def _assign(cache: Any, side: str, items: Any) -> None:
     """Caches that are given each other's lists see each other's updates, until one gets other lists."""
     sources = _sources.setdefault(cache, {})
     if _SHARED in sources.values():
-        cache.layers = [copy.copy(layer) for layer in cache.layers]
         sources.clear()
+    cache.layers = [copy.copy(layer) for layer in cache.layers]  # a shallow copy shares them
     sources[side] = items.cache if isinstance(items, LayerList) and items.side == side else None
     _write(cache, side, list(items))
     lender = sources[side]

@@ -90,7 +90,7 @@ def _tell_modules() -> None:
         for name in scope.keys() & _AVAILABLE:
             journal.set(module, name, _is_available)
             for missing, value in _imported_by(module).items():
-                if missing not in scope:
+                if scope.get(missing) in (None, False):
                     journal.set(module, missing, value)
         if "_loaded_implementation" in scope:
             journal.set(module, "_loaded_implementation", None)
@@ -104,7 +104,10 @@ def _imported_by(module: Any) -> dict[str, Any]:
         return {}
     home = sys.modules.get("transformers.modeling_flash_attention_utils")
     helper = {flash.FUNCTION: getattr(home, flash.FUNCTION)} if home else {}
-    return {**_FUNCTIONS, **_PADDING, **helper, "_flash_supports_window_size": True}
+    # Releases that know version 3 as well hold each under a second name.
+    versioned = {name.replace("_attn_", "_attn_2_"): it for name, it in _FUNCTIONS.items()}
+    versioned |= {f"{name}_fa2": it for name, it in _PADDING.items()}
+    return {**_FUNCTIONS, **_PADDING, **versioned, **helper, "_flash_supports_window_size": True}
 
 
 def _supports_flash(model: Any) -> bool:

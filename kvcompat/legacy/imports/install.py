@@ -1,5 +1,6 @@
 """Serve removed names and modules. Both are asked last, so whatever really exists wins."""
 
+import re
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -16,6 +17,7 @@ from kvcompat.host.version import RELEASE
 from kvcompat.legacy.imports import lookup
 from kvcompat.patching import journal
 
+_VISITED = re.compile(r"transformers\.(models\..*\.modeling_.*|pipelines)")
 _visitors: list[Callable[[str], None]] = []
 
 
@@ -97,14 +99,14 @@ class _Finder:
     """Visits modules as they are imported, and stands in for those that vanished."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in sections() and not (name.startswith("transformers.models.") and ".modeling_" in name):
+        if name not in sections() and not _VISITED.fullmatch(name):
             return None
         for finder in sys.meta_path:
             if finder is not self and hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 spec.loader = spec.loader and _Loader(spec.loader)  # type: ignore[assignment]
                 return spec
         last, user = name in sections() and sections()[name].vanished_after, importer(sys._getframe(1))
-        if last and last < RELEASE and user and not is_probe(user):
+        if last and last < RELEASE and user and (not is_probe(user) or date_of_frame(user).last <= last):
             return ModuleSpec(name, _Vanished(), is_package=True)  # type: ignore[arg-type]
         return None
 

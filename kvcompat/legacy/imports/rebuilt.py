@@ -11,6 +11,7 @@ import transformers
 from packaging.version import Version
 from transformers import activations, utils
 
+from kvcompat.legacy import beams
 from kvcompat.legacy.rope import default_frequencies
 
 _TORCH = Version(Version(torch.__version__).base_version)
@@ -73,6 +74,7 @@ _MAKERS: dict[str, Callable[[re.Match[str]], Any]] = {
     r".*:SiLUActivation": lambda _: torch.nn.SiLU,
     r".*:AutoModelForVision2Seq": lambda _: transformers.AutoModelForImageTextToText,
     r".*:_compute_default_rope_parameters": lambda _: default_frequencies,
+    r".*:(BeamHypotheses|Beam(Search)?Scorer|HammingDiversityLogitsProcessor)": lambda match: vars(beams)[match[1]],
     r".*:get_embed_positions": lambda _: get_embed_positions,
 }
 

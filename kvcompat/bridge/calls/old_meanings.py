@@ -1,0 +1,70 @@
+"""Masks and positions that an old caller gives, and that the host would read in another way."""
+
+from typing import Any
+
+import torch
+
+from kvcompat import history
+from kvcompat.bridge import state
+from kvcompat.bridge.families import Family, families_behind
+from kvcompat.caches.forms import reported_length
+from kvcompat.dating.dates import Date
+from kvcompat.dating.origin import users_function
+from kvcompat.errors import CompatError
+from kvcompat.history.defaults import default
+from kvcompat.host import capabilities
+from kvcompat.host.cache import given_cache
+from kvcompat.host.modules import backend_of
+from kvcompat.host.version import RELEASE, VERSION
+
+_PACKS = "masks.packs_sequences"
+_HEAD_MASKS = "head_mask", "decoder_head_mask", "cross_attn_head_mask"
+
+
+def mask_for(family: Family, decoder: Any, arguments: dict[str, Any], caller: Date) -> torch.Tensor | None:
+    """The mask that says to the host what this call said to its release, or None if the given one does."""
+    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+    if mask is None:
+        is_sequence = getattr(positions, "ndim", 0) == 2 and positions.shape[1] > 1  # type: ignore[union-attr]
+        return _unpacked(decoder, arguments, caller) if is_sequence and default(_PACKS, RELEASE) else None
+    if getattr(mask, "ndim", 0) != 4 or not _took_ones(family, caller) or _took_ones_on_host(family):
+        return None
+    if mask.dtype != torch.bool and not mask.max() > 0:  # it is additive already
+        return None
+    return torch.zeros_like(mask, dtype=decoder.dtype).masked_fill(mask == 0, torch.finfo(decoder.dtype).min)
+
+
+def _took_ones(family: Family, caller: Date) -> bool:
+    """A family did while it used the shared mask builder, and those that first left that did for a while longer."""
+    facts = family.past.at(caller.first)
+    return caller.may_be_before(history.ADDITIVE_4D_MASK) or "inverts_4d_mask" in facts
+
+
+def _took_ones_on_host(family: Family) -> bool:
+    return RELEASE < history.ADDITIVE_4D_MASK or "inverts_4d_mask" in family.facts
+
+
+def _unpacked(decoder: Any, arguments: dict[str, Any], caller: Date) -> torch.Tensor | None:
+    """With no mask, the host takes a gap in the positions for the start of another sequence."""
+    positions = arguments["position_ids"]
+    is_flash = "flash" in backend_of(decoder.config) and not caller.is_before(history.FLASH_PACKS)
+    if is_flash or default(_PACKS, caller.first) or reported_length(given_cache(arguments)):
+        return None
+    if (positions.diff() == 1).all():
+        return None
+    caller.default(_PACKS, "whether a gap in position_ids begins another sequence")
+    tokens = arguments["inputs_embeds"] if arguments.get("input_ids") is None else arguments["input_ids"]
+    return positions.new_ones(tokens.shape[:2], dtype=torch.long)
+
+
+def refuse_lost_head_masks(model: Any, arguments: dict[str, Any]) -> None:
+    """Outside the decoder families, the host would take one and not use it."""
+    name = next((name for name in _HEAD_MASKS if arguments.get(name) is not None), None)
+    if name is None or not capabilities.lacks_head_mask or users_function(model.forward):
+        return
+    is_served = name == "head_mask" and families_behind(type(model)) and not model.config.is_encoder_decoder
+    if not is_served and state.date_for(model).is_before(history.NO_HEAD_MASK):
+        raise CompatError(
+            f"{type(model).__name__} of transformers {VERSION} ignores {name}, and kvcompat restores it only for "
+            "decoder-only models. Zero those heads in a hook on the output projection, or run it on its own release."
+        )

@@ -1,0 +1,1 @@
+"""The searches that the host no longer has, or now runs to other results."""
