@@ -116,7 +116,16 @@ QUESTIONS: dict[str, Callable[[Source], Any]] = {
     "generate.model_config_wins": model_config_wins,
     "generate.checkpoint_fills": checkpoint_fills,
     "generate.default_length_is_new": lambda it: it.says(GENERATE, r"max_length = generation_config.max_length \+ "),
-    "generate.length_counts_embeddings": lambda it: it.says(GENERATE, r"max_length -= inputs_tensor.shape"),
+    "generate.length_counts_embeddings": lambda it: (
+        it.says(GENERATE, r"max_length -= inputs_tensor.shape") and not it.says(GENERATE, "input_ids_length != 0")
+    ),
+    "generate.penalties_skip_padding": lambda it: it.says(GENERATE, "padding_lengths"),
+    "beams.sorts_samples": lambda it: (
+        it.says(GENERATE, r"topk_log_probs.sort\(") or not it.says(GENERATE, "_gather_beams")
+    ),
+    "beams.stops_each_row": lambda it: (
+        it.says(GENERATE, "_check_early_stop_heuristic") or not it.says(GENERATE, "_gather_beams")
+    ),
     "beams.scorer": lambda it: it.says(GENERATE, r"BeamSearchScorer\(") and not it.says(GENERATE, "_gather_beams"),
     "beams.length_counts_prompt": lambda it: not it.says(GENERATE, "decoder_prompt_len"),
     "beams.warps_totals": lambda it: it.says(GENERATE, r"scores \+= \(logits_warper\("),

@@ -25,17 +25,17 @@ class HostForward:
         self.parameters = parameter_names(function)
         self.cache_keyword = cache_keyword(function)
 
-    def under(self, settings: dict[str, Any]) -> "HostForward":
-        """The same, as if the decoder's config had these settings."""
+    def under(self, settings: dict[str, Any], parts: dict[str, Any]) -> "HostForward":
+        """The same, as if the decoder's config had these settings, and the decoder these modules."""
 
         @wraps(self.function)
         def forward(decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
-            stand_in = twin(decoder, config=twin(decoder.config, **settings))
+            stand_in = twin(decoder, config=twin(decoder.config, **settings), _modules=decoder._modules | parts)
             outputs = self.function(stand_in, *args, **kwargs)
-            vars(decoder).update(vars(stand_in), config=decoder.config)
+            vars(decoder).update(vars(stand_in), config=decoder.config, _modules=decoder._modules)
             return outputs
 
-        return twin(self, function=forward) if settings else self
+        return twin(self, function=forward) if settings or parts else self
 
 
 @dataclass

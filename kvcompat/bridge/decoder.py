@@ -59,7 +59,10 @@ def _forward(host: HostForward) -> Callable[..., Any]:
             arguments["head_mask"] = heads
         if family.counts_by_mask(caller) and (positions := _by_mask(family, arguments)) is not None:
             args, kwargs = (), (arguments := {**arguments, "position_ids": positions})
-        arranged = host.under(found.stack_settings) if found.stack_settings else host
+        arranged = host.under(found.stack_settings, {}) if found.stack_settings else host
+        if caller.is_old and not found.is_translated:
+            window = old_meanings.window_for(family, decoder, arguments, caller)
+            arranged = arranged.under(window, old_meanings.rotary_for(family, decoder, caller))
         if found.is_translated or dispatch.is_needed_for(family, decoder, arguments, caller):
             translate = partial(dispatch.translate, arranged, decoder, arguments, found)
             return effects.checked(family, decoder, found.patches, translate) if found.patches else translate()

@@ -227,24 +227,11 @@ def _release_of_users_attention(family: Family, decoder: Any, found: Survey) -> 
 
 def _needs_old_attention(decoder: Any, arguments: dict[str, Any], caller: Date) -> bool:
     """Old code masks heads, and reads attention weights without asking for a backend that can give them."""
-    if caller.is_old and _has_other_rope(decoder, caller):
-        return True
     wants_weights = option(decoder, arguments, "output_attentions", False) and backend_of(decoder.config) != "eager"
     if not wants_weights and arguments.get("head_mask") is None:
         return False
     change = history.NO_WEIGHTS_UNDER_SDPA if arguments.get("head_mask") is None else history.NO_HEAD_MASK
     return state.is_bridged(decoder, caller) and (caller.is_old or caller.may_be_before(change))
-
-
-def _has_other_rope(decoder: Any, caller: Date) -> bool:
-    """Dynamic scaling has changed its rules, and a table was made before `model.half()` could round its frequencies."""
-    rotary = decoder._modules.get("rotary_emb") if caller.is_before(history.DYNAMIC_ROPE_RESETS) else None
-    if rotary is None:
-        return False
-    is_rounded = getattr(rotary._buffers.get("inv_freq"), "itemsize", 4) < 4
-    return vars(rotary).get("rope_type") == "dynamic" or (
-        is_rounded and caller.is_before(history.TABLES_FROM_POSITIONS)
-    )
 
 
 def refuse_budget(decoder: Any, cache: Any, source: str | None) -> None:

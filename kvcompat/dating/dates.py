@@ -52,9 +52,11 @@ class Date:
 
     def agreed(self, settings: Iterable[str], outcome: Callable[[Release], T], subject: str) -> T:
         """What a call comes to in every release of the range. It depends on these rows of the table of defaults."""
-        changes = sorted({it for name in settings for it in defaults.changes(name) if self.straddles(it)})
+        return self.agreed_across((it for name in settings for it in defaults.changes(name)), outcome, subject)
+
+    def agreed_across(self, changes: Iterable[Release], outcome: Callable[[Release], T], subject: str) -> T:
         latest = outcome(self.last)
-        for change in reversed(changes):
+        for change in sorted(set(filter(self.straddles, changes)), reverse=True):
             if outcome(before(change)) != latest:
                 raise self.doubt(change, subject)
         return latest

@@ -53,8 +53,9 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         if is_nested or not (_concerns_us(conventions, given_cache(kwargs), kwargs) or loops.are_replaced(self)):
             return original(self, *args, **kwargs)
         request = Request(original, self, args, kwargs)
-        outputs = _dispatch(original, request, conventions, partial(original, self, *args, **kwargs))
-        return _with_leading_bos(request, conventions, outputs)
+        _supply_leading_bos(request, caller)
+        kwargs = kwargs | {name: it for name, it in request.arguments.items() if name == "input_ids"}
+        return _dispatch(original, request, conventions, partial(original, self, *args, **kwargs))
 
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not process.is_installed or kwargs.get("custom_generate") or kwargs.get("cache_implementation") == "paged":
@@ -187,18 +188,11 @@ def _with_users_loop(original: Callable[..., Any], request: Request) -> Any:
     return original(request.model, **request.arguments, **({} if cache is None else {host.CACHE_KEYWORD: cache}))
 
 
-def _with_leading_bos(request: Request, conventions: Conventions, outputs: Any) -> Any:
-    model, bos = request.model, request.setting("bos_token_id")
-    is_embedded = request.ids is None and request.embeddings is not None and not model.config.is_encoder_decoder
-    change, subject = history.NO_LEADING_BOS, "whether what is generated from embeddings begins with a BOS"
-    if not (
-        is_embedded
-        and bos is not None
-        and capabilities.omits_leading_bos
-        and conventions.caller.means_old(change, subject)
-    ):
-        return outputs
-    if not isinstance(outputs, Mapping):
-        return torch.nn.functional.pad(outputs, (1, 0), value=bos)
-    outputs["sequences"] = torch.nn.functional.pad(outputs["sequences"], (1, 0), value=bos)  # type: ignore[index]
-    return outputs
+def _supply_leading_bos(request: Request, caller: Date) -> None:
+    """What is generated from embeddings alone began with it, also for processors, criteria and streamers."""
+    embeddings, bos = request.embeddings, request.setting("bos_token_id")
+    if request.ids is not None or embeddings is None or bos is None or request.model.config.is_encoder_decoder:
+        return
+    subject = "whether what is generated from embeddings begins with a BOS"
+    if capabilities.omits_leading_bos and caller.means_old(history.NO_LEADING_BOS, subject):
+        request.ids = request.arguments["input_ids"] = torch.full((len(embeddings), 1), bos, device=embeddings.device)

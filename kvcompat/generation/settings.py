@@ -9,6 +9,7 @@ from typing import Any
 from transformers import GenerationConfig, GenerationMixin
 from transformers import __version__ as host_version
 
+from kvcompat import history
 from kvcompat.dating.callers import users_caller
 from kvcompat.dating.dates import Date
 from kvcompat.dating.functions import Method, named, parameter_names
@@ -159,9 +160,8 @@ def _measuring(original: Method) -> Method:
 def _lengths(call: DatedCall, config: Any, length: int, embedded: int, release: Release) -> tuple[int, int]:
     """The least and the most that the host's sequences may come to."""
     least, most = config.min_length or 0, config.max_length or _USUAL_LENGTH
-    if embedded:  # before they counted, a BOS stood for them
-        counted = embedded if default(_COUNTS_EMBEDDINGS, release) else int(not length)
-        least, most = max(least - counted, 0), most - counted
+    if embedded and release >= history.NO_LEADING_BOS:
+        least, most = max(least - embedded, 0), most - embedded * bool(length or default(_COUNTS_EMBEDDINGS, release))
     elif default(_IS_NEW, release) and not call.names_length and most == _USUAL_LENGTH:
         most = min(most + length, getattr(call.model.config, "max_position_embeddings", None) or most + length)
     return (

@@ -24,6 +24,7 @@ BACKEND_CLASSES = Period((4, 36), (4, 48))  # a model is built from Sdpa and Fla
 # Masks.
 SQUARE_MASK = (4, 38)  # in this release alone
 CAUSAL_MASK_FOR_ALL = (4, 44)  # eager GPT-NeoX is given it too
+WINDOW_UNDER_SDPA = (4, 40)  # the mask for it had none
 ADDITIVE_4D_MASK = (4, 41)  # a caller's 4-D mask held 1 for a key that is seen, and 0
 FLASH_PACKS = (4, 44)  # flash attention takes positions that start again for another sequence
 EXACT_FLASH_WINDOW = (4, 56)  # flash attention saw one token more

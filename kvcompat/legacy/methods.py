@@ -1,11 +1,11 @@
 """Members of `PreTrainedModel` that old modeling files call or override, and how their classes are registered."""
 
 import inspect
+import sys
 from contextlib import nullcontext
 from typing import Any
 
 import torch
-import transformers
 from transformers import PretrainedConfig, PreTrainedModel, modeling_utils
 from transformers.models.auto.auto_factory import _LazyAutoMapping
 from transformers.models.auto.configuration_auto import _LazyConfigMapping
@@ -27,7 +27,7 @@ def install() -> None:
     if "device" not in inspect.signature(PreTrainedModel.get_extended_attention_mask).parameters:
         journal.wrap(PreTrainedModel, "get_extended_attention_mask", _taking_device)
     revive(PretrainedConfig, "_get_non_default_generation_parameters", generation_settings_in)
-    home = getattr(transformers, "initialization", modeling_utils)
+    home = sys.modules.get("transformers.initialization", modeling_utils)
     if "_enable" not in inspect.signature(home.no_init_weights).parameters:
         journal.wrap(home, "no_init_weights", _taking_flag)
     for mapping in (_LazyConfigMapping, _LazyAutoMapping):

@@ -193,6 +193,8 @@ def _rows(rotary: Any, x: torch.Tensor, positions: torch.Tensor) -> Tables:
 def _stretched_for(rotary: Any, length: int) -> int:
     """The length that dynamic scaling takes its frequencies from, once it is given positions."""
     trained, last = rope_of(rotary).max_positions, rotary.max_seq_len_cached
+    if _release(rotary) < history.TABLES_FROM_POSITIONS:
+        return max(length, last)
     if _release(rotary) < history.DYNAMIC_ROPE_RESETS:
         return length if length > trained else last
     return length if length < trained else max(length, last)

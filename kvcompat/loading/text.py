@@ -21,8 +21,8 @@ _GIVES_DICT = "tokenizer.chat_gives_dict"
 _SETTING = "clean_up_tokenization_spaces"
 #: On a tokenizer whose builder's date leaves the clean-up open: that date.
 _UNSURE = "_kvcompat_unsure"
-#: These built their template from `add_bos_token`, which was on unless the config said otherwise.
-_ADDED_BOS = "Llama", "CodeLlama", "Gemma", "Cohere"
+#: These built their template from `add_bos_token`. By default it was on, and the clean-up off.
+_LIKE_LLAMA = "Llama", "CodeLlama", "Gemma", "Cohere"
 
 
 def install() -> None:
@@ -71,8 +71,10 @@ def _following_its_file(original: Method) -> Method:
         if is_rebuilt and date.is_old and default(_FOLLOWS_FILE, date.first) and not kwargs.get("from_slow"):
             before = _sample(tokenizer)
             _take_parts(tokenizer, Tokenizer.from_file(str(path)), kwargs)
-            if cls.__name__.startswith(_ADDED_BOS):
-                settings = (json.loads(Path(config).read_bytes()) if config else {}) | kwargs
+            settings = (json.loads(Path(config).read_bytes()) if config else {}) | kwargs
+            if (settings.get("tokenizer_class") or cls.__name__).startswith(_LIKE_LLAMA):
+                vars(tokenizer).pop(_UNSURE, None)
+                setattr(tokenizer, _SETTING, settings.get(_SETTING, False))
                 tokenizer.add_bos_token = settings.get("add_bos_token", True)
                 tokenizer.add_eos_token = settings.get("add_eos_token", False)
             if before != _sample(tokenizer):

@@ -1,4 +1,4 @@
-"""Masks and positions that an old caller gives, and that the host would read in another way."""
+"""What a stock model did for an old caller with masks and positions, where the host does something else."""
 
 from typing import Any
 
@@ -11,13 +11,17 @@ from kvcompat.caches.forms import reported_length
 from kvcompat.dating.dates import Date
 from kvcompat.dating.origin import users_function
 from kvcompat.errors import CompatError
+from kvcompat.history import defaults
 from kvcompat.history.defaults import default
+from kvcompat.history.releases import Release
 from kvcompat.host import capabilities
 from kvcompat.host.cache import given_cache
-from kvcompat.host.modules import backend_of
+from kvcompat.host.modules import backend_of, kept
 from kvcompat.host.version import RELEASE, VERSION
+from kvcompat.legacy.rotary import RotaryEmbedding, is_retuned
 
 _PACKS = "masks.packs_sequences"
+_COUNTS_QUERY = "masks.window_counts_query"
 _HEAD_MASKS = "head_mask", "decoder_head_mask", "cross_attn_head_mask"
 
 
@@ -55,6 +59,57 @@ def _unpacked(decoder: Any, arguments: dict[str, Any], caller: Date) -> torch.Te
     caller.default(_PACKS, "whether a gap in position_ids begins another sequence")
     tokens = arguments["inputs_embeds"] if arguments.get("input_ids") is None else arguments["input_ids"]
     return positions.new_ones(tokens.shape[:2], dtype=torch.long)
+
+
+def window_for(family: Family, decoder: Any, arguments: dict[str, Any], caller: Date) -> dict[str, int]:
+    """The setting under which the host's mask is as wide as that release's was."""
+    window = vars(decoder.config).get("sliding_window")
+    if not isinstance(window, int) or "flash" in backend_of(decoder.config) or family.ever("slides") is None:
+        return {}
+    tokens = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
+    if tokens is None or (length := reported_length(given_cache(arguments)) + tokens.shape[1]) <= window:
+        return {}
+
+    def width(release: Release) -> int:
+        facts = family.past.at(release)
+        if release < family.past.first or family.slid_in_layers(release):
+            return window
+        is_wider = release in history.WIDER_WINDOW or (
+            "inverts_4d_mask" in facts and not default(_COUNTS_QUERY, release)
+        )
+        is_lost = backend_of(decoder.config) == "sdpa" and "sdpa" in facts and release < history.WINDOW_UNDER_SDPA
+        return window + is_wider if "slides" in facts and not is_lost else length
+
+    changes = (
+        *family.past.versions,
+        *defaults.changes(_COUNTS_QUERY),
+        history.WIDER_WINDOW.end,
+        history.WINDOW_UNDER_SDPA,
+    )
+    then, now = caller.agreed_across(changes, width, "the width of a sliding window"), width(RELEASE)
+    is_hosts = then == now or "inverts_4d_mask" in family.facts  # that builder follows the caller by itself
+    return {} if is_hosts else {"sliding_window": then - (now == window + 1)}
+
+
+def rotary_for(family: Family, decoder: Any, caller: Date) -> dict[str, Any]:
+    """Dynamic scaling has changed its rules, and tables were made before `model.half()` could round frequencies."""
+    rotary = decoder._modules.get("rotary_emb")
+    if (
+        type(rotary) is not family.rotary_class
+        or not family.rotary
+        or not caller.is_before(history.DYNAMIC_ROPE_RESETS)
+    ):
+        return {}
+    is_rounded = getattr(rotary._buffers.get("inv_freq"), "itemsize", 4) < 4
+    is_other = vars(rotary).get("rope_type") == "dynamic" or (
+        is_rounded and caller.is_before(history.TABLES_FROM_POSITIONS)
+    )
+    if not is_other or rotary._forward_hooks or users_function(rotary.forward) or is_retuned(rotary):
+        return {}
+    if "old_rotary" not in (store := kept(rotary)):
+        store["old_rotary"] = RotaryEmbedding.from_config(decoder.config)
+    store["old_rotary"].written_for = caller.last
+    return {"rotary_emb": store["old_rotary"]}
 
 
 def refuse_lost_head_masks(model: Any, arguments: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from transformers import (
 from kvcompat.dating.callers import users_caller
 from kvcompat.dating.functions import Method
 from kvcompat.dating.register import date_of_frame
+from kvcompat.generation.settings import dated_call
 from kvcompat.history.defaults import default
 from kvcompat.host import capabilities
 from kvcompat.host import generation as host
@@ -23,6 +24,7 @@ from kvcompat.patching import journal
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 _PER_ROW = "criteria.answer_per_row"
+_SKIPS_PADDING = "generate.penalties_skip_padding"
 _ALSO_READ = ("num_beams", "eos_token_id", "renormalize_logits")
 
 
@@ -72,6 +74,9 @@ def _processing(original: Method) -> Method:
                 generation_config.do_sample = False
             if capabilities.warper_takes_device and len(args) < 5:
                 kwargs.setdefault("device", self.device)
+        call, given = dated_call.get(), kwargs.get("model_kwargs")
+        if given and call and default(_SKIPS_PADDING, RELEASE) and not default(_SKIPS_PADDING, call.date.last):
+            kwargs["model_kwargs"] = {name: it for name, it in given.items() if not name.endswith("attention_mask")}
         return original(self, generation_config, *args, **kwargs)
 
     return _get_logits_processor

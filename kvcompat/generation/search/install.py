@@ -12,8 +12,9 @@ from kvcompat.bridge import state
 from kvcompat.dating.dates import Date
 from kvcompat.dating.functions import Method
 from kvcompat.dating.origin import users_method
+from kvcompat.errors import CompatError
 from kvcompat.generation.old import loops
-from kvcompat.generation.search import beams, contrastive, methods
+from kvcompat.generation.search import beams, contrastive, methods, vectorised
 from kvcompat.generation.search.stepper import REPORTING, Search
 from kvcompat.generation.settings import dated_call
 from kvcompat.history.defaults import default
@@ -24,6 +25,7 @@ from kvcompat.legacy import beams as scorers
 from kvcompat.legacy.attributes import revive
 from kvcompat.patching import journal
 
+_SEES_PADDING = "contrastive.sees_padding"
 _BEFORE_DIVERSITY = "UnbatchedClassifierFreeGuidanceLogitsProcessor", "SequenceBiasLogitsProcessor"
 
 
@@ -31,6 +33,7 @@ def install() -> None:
     scorers.follow_callers(scorers.BeamHypotheses)
     with suppress(ImportError):
         scorers.follow_callers(importlib.import_module("transformers.generation.beam_search").BeamHypotheses)
+    vectorised.install()
     for name, method in methods.PUBLIC.items():
         revive(GenerationMixin, name, method)
     if not capabilities.has_merged_loops:
@@ -117,8 +120,12 @@ def _contrastive(model: Any, ids: torch.Tensor, date: Date, kwargs: dict[str, An
     if users_method(model, "contrastive_search"):
         settings = {"top_k": config.top_k, "penalty_alpha": config.penalty_alpha}
         return model.contrastive_search(ids, **settings, **loops.as_it_was_called(ids, kwargs))
-    if mask is not None and not model.config.is_encoder_decoder and not mask.all():
-        date.default("contrastive.sees_padding", "whether contrastive search compares a token with padding")
+    is_padded = mask is not None and not model.config.is_encoder_decoder and not mask.all()
+    if is_padded and date.is_old and default(_SEES_PADDING, date.first) and not default(_SEES_PADDING, RELEASE):
+        raise CompatError(
+            f"{date.module} is dated {date}. Contrastive search then compared each token with the hidden states of "
+            "padding too, which differ from release to release. Generate the rows one at a time, with no padding."
+        )
     return contrastive.run(model, ids, _search(date, kwargs), config.top_k, config.penalty_alpha, streamer, kwargs)
 
 
