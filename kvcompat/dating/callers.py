@@ -13,12 +13,13 @@ from kvcompat.dating.register import date_of_frame, register
 from kvcompat.history.releases import Release
 
 _OURS = ("kvcompat.",)
+_SHARED_LAYERS = "transformers.modeling_layers"
 _AROUND_FORWARD = (
     *_OURS,
     "torch.nn.",
     "torch.utils._contextlib",
     "accelerate.hooks",
-    "transformers.modeling_layers",
+    _SHARED_LAYERS,
     "transformers.utils.",
 )
 _ACCESSORS = ("__get__", "__set__", "attr__", "attribute__")
@@ -38,7 +39,9 @@ def is_users_frame(frame: FrameType) -> bool:
 
 
 def _past(frame: FrameType, homes: tuple[str, ...]) -> FrameType:
-    while (frame.f_globals.get("__name__") or "").startswith(homes) and frame.f_back:
+    while (name := frame.f_globals.get("__name__") or "").startswith(homes) and frame.f_back:
+        if name == _SHARED_LAYERS and frame.f_code.co_name == "forward":  # of a head that every family shares
+            break
         frame = frame.f_back
     return frame
 

@@ -18,7 +18,7 @@ from kvcompat.dating.dates import CURRENT, Date
 from kvcompat.dating.functions import named, parameter_names
 from kvcompat.errors import CompatError
 from kvcompat.generation import by_host, links, ownership, settings, stop_strings
-from kvcompat.generation.conventions import Conventions
+from kvcompat.generation.conventions import Conventions, users_hook
 from kvcompat.generation.drafts import speculation
 from kvcompat.generation.loop.run import Generation, current_run
 from kvcompat.generation.loop.undo import copied
@@ -41,6 +41,10 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         kwargs = named(parameter_names(original), args, kwargs)
         if settings.is_ours(caller):
             settings.resolve(self, kwargs, caller)
+        if caller.is_before(history.PASSES_ALL_KEYWORDS) and not (
+            self.config.is_encoder_decoder or users_hook(self, host.PREPARE)
+        ):
+            kwargs.pop("head_mask", None)  # it was accepted, and never reached the model
         wants_tuples = ownership.wants_tuples(self, kwargs, caller)
         is_dated = caller.is_old or searches.are_needed(self, kwargs)
         with assigned(dated_call, DatedCall(self, caller, kwargs.get("max_length") is not None) if is_dated else None):
@@ -54,7 +58,9 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(self, *args, **kwargs)
         request = Request(original, self, args, kwargs)
         _supply_leading_bos(request, caller)
-        kwargs = kwargs | {name: it for name, it in request.arguments.items() if name == "input_ids"}
+        kwargs = kwargs | {
+            name: it for name, it in request.arguments.items() if name in ("input_ids", "attention_mask")
+        }
         return _dispatch(original, request, conventions, partial(original, self, *args, **kwargs))
 
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -196,3 +202,5 @@ def _supply_leading_bos(request: Request, caller: Date) -> None:
     subject = "whether what is generated from embeddings begins with a BOS"
     if capabilities.omits_leading_bos and caller.means_old(history.NO_LEADING_BOS, subject):
         request.ids = request.arguments["input_ids"] = torch.full((len(embeddings), 1), bos, device=embeddings.device)
+        if not request.has("attention_mask"):  # the host would size it by the BOS
+            request.arguments["attention_mask"] = request.ids.new_ones(embeddings.shape[:2])

@@ -71,6 +71,7 @@ STOP_STRINGS = (4, 41)
 WARPER_TAKES_DEVICE = (4, 42)
 STARTS_WITH_A_CACHE = (4, 42)
 UNTRIMMED_MASK = (4, 43)  # the stock hook no longer cuts it to what the cache can hold
+PASSES_ALL_KEYWORDS = (4, 46)  # the stock hook does, where each family's had picked some
 ASSISTS_WITH_A_CACHE = (4, 47)  # an assistant's drafts are taken back from a Cache that `generate` made
 GENERATE_RETURNS_CACHE = (4, 49)  # where it had returned tuples
 GENERATE_NOT_INHERITED = (4, 50)

@@ -53,12 +53,14 @@ def _with_old_window(original: Any) -> Any:
 
     @functools.wraps(original)
     def _make_causal_mask(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(*args, **kwargs)
         given = named(("input_ids_shape", "dtype", "device", "past_key_values_length", "sliding_window"), args, kwargs)
         window, keys = (
             given.get("sliding_window"),
             given["input_ids_shape"][-1] + given.get("past_key_values_length", 0),
         )
-        if window is not None and not is_compiling() and window < keys:
+        if window is not None and window < keys:
             given["sliding_window"] -= caller_date().default(_COUNTS_QUERY, "the width of a sliding window")
         return original(**given)
 

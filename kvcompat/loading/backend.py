@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from kvcompat import history
 from kvcompat.dating.callers import caller_date
 from kvcompat.history.families import first_running_sdpa
 from kvcompat.host import capabilities
@@ -40,3 +41,12 @@ def _checking_as_before(original: Any) -> Any:
         return config if is_settled else original(cls, config, hard_check_only)
 
     return _check_and_enable_sdpa
+
+
+def suit_experts(model: Any) -> None:
+    """The kernel that experts now run on by default takes only sizes that are a multiple of 16 bytes."""
+    if getattr(model.config, "_experts_implementation", None) != "grouped_mm":
+        return
+    sizes = (size for weight in model.parameters() if weight.dim() == 3 for size in weight.shape[1:])
+    if any(size % 8 for size in sizes) and caller_date().is_before(history.VERSION_FIVE):
+        model.config._experts_implementation = "eager"

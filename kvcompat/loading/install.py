@@ -71,6 +71,7 @@ def _constructor(original: Any) -> Any:
 def _checking_rotaries(original: Any) -> Any:
     def post_init(model: Any) -> None:
         original(model)
+        backend.suit_experts(model)
         if is_users_class(type(model)) and not is_users_class(type(model.config)):
             scaling.refuse_unscaled(model, model.config, date_of_class(type(model)).last)
 

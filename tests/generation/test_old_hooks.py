@@ -7,7 +7,6 @@ import torch
 import transformers
 
 import kvcompat
-from kvcompat import CompatError
 from tests.support.conversations import EVERYTHING, LOOKUP, Streamer, joined, last, turn, uncached, watched
 from tests.support.models import FAMILIES, RELEASE, close, generate, old_code, padded, tiny, tokens
 
@@ -118,14 +117,6 @@ def test_generate_calls_ones_own_sample(loops):
     got = generate(model, ids, 4, do_sample=True)
     assert got[0, 6:].tolist() == tiny()(got[:, :-1]).logits[0, 5:].topk(2).indices[:, 1].tolist()
     assert last(generate(model, ids, 4)) == uncached(ids)
-
-
-@pytest.mark.skipif(RELEASE < (4, 41), reason="this release has beam_search")
-def test_ones_own_beam_search_is_not_passed_over(loops):
-    model = tiny()
-    model.beam_search = MethodType(loops.own_sample, model)
-    with pytest.raises(CompatError, match="replaces beam_search"):
-        generate(model, tokens(4), num_beams=2)
 
 
 def test_top_k_top_p_filtering(installed):

@@ -42,7 +42,7 @@ def test_crop_beyond_a_sliding_window(installed):
     with pytest.raises(kvcompat.CompatError, match="sliding window"):
         cache.crop(6)
     assert not hasattr(cache, "key_cache")
-    cache = kvcompat.patch(model, written_for="4.47")(ids).past_key_values
+    cache = kvcompat.patch(model, written_for="4.48")(ids).past_key_values
     cache.crop(6)
     close(model(ids[:, 6:], past_key_values=cache).logits, model(ids).logits[:, 6:])
 

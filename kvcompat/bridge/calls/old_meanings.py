@@ -112,14 +112,15 @@ def rotary_for(family: Family, decoder: Any, caller: Date) -> dict[str, Any]:
     return {"rotary_emb": store["old_rotary"]}
 
 
-def refuse_lost_head_masks(model: Any, arguments: dict[str, Any]) -> None:
-    """Outside the decoder families, the host would take one and not use it."""
+def head_mask_for(model: Any, arguments: dict[str, Any]) -> Any:
+    """The one that a stock model would take and not use, for its decoder to pick up."""
     name = next((name for name in _HEAD_MASKS if arguments.get(name) is not None), None)
     if name is None or not capabilities.lacks_head_mask or users_function(model.forward):
-        return
+        return None
     is_served = name == "head_mask" and families_behind(type(model)) and not model.config.is_encoder_decoder
     if not is_served and state.date_for(model).is_before(history.NO_HEAD_MASK):
         raise CompatError(
             f"{type(model).__name__} of transformers {VERSION} ignores {name}, and kvcompat restores it only for "
             "decoder-only models. Zero those heads in a hook on the output projection, or run it on its own release."
         )
+    return arguments[name] if is_served else None

@@ -31,7 +31,8 @@ def select_rows(model: Any, cache: Any, rows: torch.Tensor, of: int) -> Any:
 
 def _of_tuples(model: Any, cache: Any, rows: torch.Tensor, of: int) -> Any:
     """A model's `_reorder_cache` was given tuples only, and knows their layout."""
-    if len(rows) != of and all(tensor.dim() == 3 and len(tensor) % of == 0 for tensor in tensors_in(cache)):
+    is_hooks = len(rows) == of and users_hook(model, REORDER)
+    if not is_hooks and all(tensor.dim() == 3 and len(tensor) % of == 0 for tensor in tensors_in(cache)):
         # Heads are folded into the rows, and such a hook takes the number of rows from the indices.
         heads = len(tensors_in(cache)[0]) // of
         rows = (rows[:, None] * heads + torch.arange(heads, device=rows.device)).flatten()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.bridge.calls import padding
 from kvcompat.caches.forms import is_object, reported_length
 from kvcompat.caches.token_log import PAD, UNKNOWN
@@ -34,7 +35,9 @@ class StepInputs:
             raise CompatError("These position_ids are for the input alone, not the conversation. Pass the history.")
 
         # Later hosts make the positions, where old hooks made their own.
-        is_redone = (conventions.is_old or not talk.is_as_given) and not request.has("position_ids")
+        is_counted = conventions.caller.is_before(history.NEXT_SEQUENCE_LENGTH) and conventions.positions_follow_mask
+        ends_in_padding = is_counted and bool((talk.prompt[:, -1] == PAD).any())  # from which the host would count on
+        is_redone = (conventions.is_old or ends_in_padding or not talk.is_as_given) and not request.has("position_ids")
         self.drops_positions = is_redone and "position_ids" in kwargs
         makes_none = conventions.prepare is None or conventions.prepare_convention >= GenerateConvention.NEXT_LENGTH
         needs_old_ones = is_redone and conventions.release is not None and "position_ids" in conventions.parameters

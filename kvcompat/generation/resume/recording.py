@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kvcompat.bridge import state
+from kvcompat.bridge import context, state
 from kvcompat.bridge.calls import hooks, old_meanings, positional
 from kvcompat.bridge.families import decoders
 from kvcompat.caches.forms import is_object, reported_length
@@ -19,6 +19,7 @@ from kvcompat.generation.loop.run import current_run
 from kvcompat.host.cache import acts_as_cache, given_cache
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.generation import has_no_key_value_cache
+from kvcompat.patching import assigned
 
 # A model is made of models, and the outermost one logs for the rest.
 is_paused = ContextVar("is_paused", default=False)
@@ -57,7 +58,8 @@ def note_date(model: Any, cache: Any) -> None:
 
 def _recorded(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     arguments = positional.all_named(model, args, kwargs)
-    old_meanings.refuse_lost_head_masks(model, arguments)
+    if (heads := old_meanings.head_mask_for(model, arguments)) is not None:
+        call = partial(_with_head_mask, heads, call)
     ids: Any = arguments.get("input_ids")
     embeddings: Any = arguments.get("inputs_embeds")
     mask: Any = arguments.get("attention_mask")
@@ -96,6 +98,11 @@ def _recorded(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwarg
     if returned is not given and isinstance(outputs, Mapping) and cache_after(given, outputs) is given:
         write_log(given, log if is_appended else None)
     return outputs
+
+
+def _with_head_mask(heads: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with assigned(context.head_mask, heads):
+        return call(*args, **kwargs)
 
 
 def _known(cache: Any, inputs: torch.Tensor, mask: Any) -> TokenLog:

@@ -53,14 +53,14 @@ def beam_sample(self: Any, input_ids: torch.Tensor, beam_scorer: Any, *args: Any
     return beams.run(self, input_ids, beam_scorer, _search(self, kwargs), warpers, kwargs)
 
 
-@torch.no_grad()
 def contrastive_search(
     self: Any, input_ids: torch.Tensor, top_k: int = 1, penalty_alpha: float = 0, *args: Any, **kwargs: Any
 ) -> Any:
     kwargs = named(_OF_CONTRASTIVE, args, kwargs)
     streamer, search = kwargs.pop("streamer", None), _search(self, kwargs)
     search.processors += kwargs.pop("logits_warper", None) or ()
-    return contrastive.run(self, input_ids, search, top_k, penalty_alpha, streamer, kwargs)
+    with torch.no_grad():
+        return contrastive.run(self, input_ids, search, top_k, penalty_alpha, streamer, kwargs)
 
 
 PUBLIC = {

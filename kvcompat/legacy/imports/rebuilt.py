@@ -34,6 +34,12 @@ def get_embed_positions(embed_positions: torch.Tensor, position_ids: torch.Tenso
     return embed_positions.to(position_ids.device).repeat(len(position_ids), 1, 1)
 
 
+class MaxNewTokensCriteria(transformers.MaxLengthCriteria):
+    def __init__(self, start_length: int, max_new_tokens: int) -> None:
+        super().__init__(start_length + max_new_tokens)
+        self.start_length, self.max_new_tokens = start_length, max_new_tokens
+
+
 def _constant(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
@@ -75,6 +81,7 @@ _MAKERS: dict[str, Callable[[re.Match[str]], Any]] = {
     r".*:AutoModelForVision2Seq": lambda _: transformers.AutoModelForImageTextToText,
     r".*:_compute_default_rope_parameters": lambda _: default_frequencies,
     r".*:(BeamHypotheses|Beam(Search)?Scorer|HammingDiversityLogitsProcessor)": lambda match: vars(beams)[match[1]],
+    r".*:MaxNewTokensCriteria": lambda _: MaxNewTokensCriteria,
     r".*:get_embed_positions": lambda _: get_embed_positions,
 }
 
