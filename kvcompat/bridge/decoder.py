@@ -60,6 +60,8 @@ def _forward(host: HostForward) -> Callable[..., Any]:
         if family.counts_by_mask(caller) and (positions := _by_mask(family, arguments)) is not None:
             args, kwargs = (), (arguments := {**arguments, "position_ids": positions})
         arranged = host.under(found.stack_settings, {}) if found.stack_settings else host
+        if caller.is_old or found.is_translated:
+            old_meanings.refuse_rounded_tables(family, decoder, arguments, found.release or caller.last)
         if caller.is_old and not found.is_translated:
             window = old_meanings.window_for(family, decoder, arguments, caller)
             arranged = arranged.under(window, old_meanings.rotary_for(family, decoder, caller))

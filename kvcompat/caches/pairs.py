@@ -239,15 +239,15 @@ class PairCache(DynamicCache):
         self.fill(cropped.slots, 0)
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        self._map_rows(lambda rows: rows.index_select(0, beam_idx.to(rows.device)))
+        self.map_rows(lambda rows: rows.index_select(0, beam_idx.to(rows.device)))
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._map_rows(lambda rows: rows.repeat_interleave(repeats, dim=0))
+        self.map_rows(lambda rows: rows.repeat_interleave(repeats, dim=0))
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        self._map_rows(lambda rows: rows[indices])
+        self.map_rows(lambda rows: rows[indices])
 
-    def _map_rows(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def map_rows(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
         def visit(item: Any) -> Any:
             if isinstance(item, torch.Tensor):
                 return change(item) if item.dim() else item

@@ -45,7 +45,7 @@ def _checking_as_before(original: Any) -> Any:
 
 def suit_experts(model: Any) -> None:
     """The kernel that experts now run on by default takes only sizes that are a multiple of 16 bytes."""
-    if getattr(model.config, "_experts_implementation", None) != "grouped_mm":
+    if getattr(model.config, "_experts_implementation", None) not in ("auto", "grouped_mm"):
         return
     sizes = (size for weight in model.parameters() if weight.dim() == 3 for size in weight.shape[1:])
     if any(size % 8 for size in sizes) and caller_date().is_before(history.VERSION_FIVE):

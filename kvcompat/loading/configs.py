@@ -111,7 +111,7 @@ def _with_old_overrides(original: Any) -> Any:
             if name in _MOVED and name not in vars(config) and "rope_theta" in rope.parameters(config):
                 config.rope_parameters = {**config.rope_parameters, name: value}
             elif name in _GENERATION_DEFAULTS or name in vars(config):
-                vars(config)[name] = value
+                setattr(config, name, value)
             elif isinstance(built, tuple):
                 built[1][name] = value
         return built

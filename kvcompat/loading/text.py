@@ -66,14 +66,15 @@ def _following_its_file(original: Method) -> Method:
 
     def _from_pretrained(cls: Any, files: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         path, config = files.get("tokenizer_file"), files.get("tokenizer_config_file")
-        tokenizer, date = original(cls, files, *args, **kwargs), caller_date()
+        tokenizer: Any = original(cls, files, *args, **kwargs)
+        date = caller_date()
         is_rebuilt = path and hasattr(tokenizer, "backend_tokenizer") and not is_users_class(cls)
         if is_rebuilt and date.is_old and default(_FOLLOWS_FILE, date.first) and not kwargs.get("from_slow"):
             before = _sample(tokenizer)
             _take_parts(tokenizer, Tokenizer.from_file(str(path)), kwargs)
             settings = (json.loads(Path(config).read_bytes()) if config else {}) | kwargs
             if (settings.get("tokenizer_class") or cls.__name__).startswith(_LIKE_LLAMA):
-                vars(tokenizer).pop(_UNSURE, None)
+                tokenizer.__dict__.pop(_UNSURE, None)
                 setattr(tokenizer, _SETTING, settings.get(_SETTING, False))
                 tokenizer.add_bos_token = settings.get("add_bos_token", True)
                 tokenizer.add_eos_token = settings.get("add_eos_token", False)

@@ -18,6 +18,7 @@ from kvcompat.host import capabilities
 from kvcompat.loading.authorship import is_old, parts_of
 from kvcompat.patching import assigned, journal
 
+SUBJECT = "what becomes of tied weights that were saved with different values"
 _HEAD = "lm_head.weight"
 #: None outside a load.
 _head_is_loaded: ContextVar[bool | None] = ContextVar("head_is_loaded", default=None)
@@ -85,7 +86,7 @@ def _tie_or_clone_weights(model: Any, output_embeddings: Any, input_embeddings: 
     model._adjust_bias(output_embeddings, input_embeddings)
 
 
-def _shared_parameters(model: Any) -> dict[str, str]:
+def shared_parameters(model: Any) -> dict[str, str]:
     """Each later name of a parameter, and its first."""
     names = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -97,7 +98,7 @@ def _reading_ties(original: Any) -> Any:
     def get_expanded_tied_weights_keys(model: Any, all_submodels: bool = False) -> dict[str, str]:
         if all_submodels or not _ties_by_methods(model):
             return original(model, all_submodels)
-        return _shared_parameters(model)
+        return shared_parameters(model)
 
     return get_expanded_tied_weights_keys
 
@@ -130,12 +131,12 @@ def _tie_copies(model: Any, missing_keys: set[str]) -> None:
         copy, weight = model.get_parameter_or_buffer(target), model.get_parameter_or_buffer(source)
         if missing_keys & {target, source} or copy.is_meta or weight.is_meta:
             continue
-        date, subject = caller_date(), "what becomes of tied weights that were saved with different values"
+        date = caller_date()
         if torch.equal(copy.to(weight.device), weight):
             missing_keys.add(target)
-        elif date.default("weights.ties_unequal", subject):
+        elif date.default("weights.ties_unequal", SUBJECT):
             # Loaded into one tensor, the later of the two stayed.
-            keeps_target = not _is_placed.get() and date.default("weights.loads_into_tie", subject)
+            keeps_target = not _is_placed.get() and date.default("weights.loads_into_tie", SUBJECT)
             missing_keys.add(source if keeps_target else target)
 
 
@@ -145,15 +146,18 @@ def _accepting_lists(original: Any) -> Any:
             return original(model)
         declared = ((prefix, getattr(module, "_tied_weights_keys", None)) for prefix, module in model.named_modules())
         keys = [f"{prefix}.{key}".lstrip(".") for prefix, keys in declared for key in keys or ()]
-        return keys or [*_shared_parameters(model)]
+        return keys or [*shared_parameters(model)]
 
     return _get_tied_weight_keys
 
 
+def is_placed(kwargs: dict[str, Any]) -> bool:
+    return any(kwargs.get(name) not in (None, False) for name in ("device_map", "low_cpu_mem_usage"))
+
+
 @contextmanager
 def in_load(kwargs: dict[str, Any]) -> Iterator[None]:
-    is_placed = any(kwargs.get(name) not in (None, False) for name in ("device_map", "low_cpu_mem_usage"))
-    with assigned(_head_is_loaded, True), assigned(_is_placed, is_placed):
+    with assigned(_head_is_loaded, True), assigned(_is_placed, is_placed(kwargs)):
         yield
 
 
@@ -163,7 +167,7 @@ def _saving_shared(original: Any) -> Any:
     def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("safe_serialization") is False:
             state, declared = dict(kwargs.get("state_dict") or model.state_dict()), model.all_tied_weights_keys
-            for name in _shared_parameters(model).keys() & state.keys() - declared.keys():
+            for name in shared_parameters(model).keys() & state.keys() - declared.keys():
                 state[name] = state[name].clone()
             kwargs["state_dict"] = state
         return original(model, *args, **kwargs)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from kvcompat import CompatError, CompatWarning
+from kvcompat.dating.dates import Date
 from tests.support.projects import date, register_with, span, write
 
 OLD = "def f(cache):\n    return cache.get_usable_length(1)\n"
@@ -146,3 +147,11 @@ def test_dating_imports_neither_torch_nor_transformers():
         subprocess.check_output([sys.executable, "-c", code], text=True, cwd=Path(__file__).parents[2]).strip()
         == "set()"
     )
+
+
+def test_a_range_is_in_doubt_only_where_its_releases_disagree():
+    date = Date((4, 40), (4, 57), is_old=True, module="chat")
+    assert date.default("tokenizer.chat_gives_dict", "a result") is False
+    assert date.agreed(["generate.default_length_is_new"], lambda release: 8, "a length") == 8
+    with pytest.raises(CompatError, match=r'4\.47 changed a length.*"chat": "4\.46"'):
+        date.default("generate.default_length_is_new", "a length")

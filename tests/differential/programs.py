@@ -131,11 +131,13 @@ def dynamic_rope(draw, release):
     return [numbers(model(tokens(count)).logits[0, -1, :4]) for count in (draw.randint(20, 30), 12, 6)]
 
 
-@drawn(1)
+@drawn(6)
 def rounded_rope(draw, release):
     """`half` rounds the frequencies, or only the tables. The keys are scaled down to the tolerance of their dtype."""
-    model = tiny(max_position_embeddings=600).half()
-    far = model(tokens(500)).past_key_values[0][0][0, 0, -1]
+    model = tiny(
+        draw.choice(["llama", "gpt_neox", "falcon" if release >= (4, 36) else "llama"]), max_position_embeddings=600
+    ).half()
+    far = model(tokens(500)).past_key_values[0][0].flatten()[-8:]
     return numbers(far / 8)
 
 

@@ -101,3 +101,18 @@ def test_drafts_are_not_shown_to_one_another(installed):
     drafted = turn(model, ids, 8, prompt_lookup_num_tokens=4, output_scores=True)
     close(torch.stack(drafted.scores), torch.stack(wanted.scores))
     assert max(model.lengths[1:]) > 1  # it was offered drafts
+
+
+def test_a_kernel_that_cannot_be_watched_is_judged_by_its_result(installed, monkeypatch):
+    def elsewhere(scores, dim, **kwargs):
+        return (scores - scores.logsumexp(dim, keepdim=True)).exp()
+
+    for owner, name in ((torch, "softmax"), (torch.Tensor, "softmax"), (torch.nn.functional, "softmax")):
+        monkeypatch.setattr(owner, name, elsewhere)
+    for way, final in (("by_softmax", [1] * 9), ("right_softmax", [6, 1, 1, 1])):
+        model = watched(old_code("one_query").convert(tiny(), way))
+        first = turn(model, tokens(8))
+        history = joined(first.sequences, tokens(5, 2))
+        second = turn(model, history, cache=first.past_key_values, output_scores=True)
+        close(second.scores[0], tiny()(history).logits[:, -1])
+        assert model.lengths == [6, 3, 1, 1, 1, *final]

@@ -7,13 +7,13 @@ import torch
 from kvcompat import history
 from kvcompat.bridge import state
 from kvcompat.bridge.families import Family, families_behind
-from kvcompat.caches.forms import reported_length
+from kvcompat.caches.forms import reported_length, stored_length
 from kvcompat.dating.dates import Date
 from kvcompat.dating.origin import users_function
 from kvcompat.errors import CompatError
 from kvcompat.history import defaults
 from kvcompat.history.defaults import default
-from kvcompat.history.releases import Release
+from kvcompat.history.releases import OLDEST, Release, spell
 from kvcompat.host import capabilities
 from kvcompat.host.cache import given_cache
 from kvcompat.host.modules import backend_of, kept
@@ -66,8 +66,7 @@ def window_for(family: Family, decoder: Any, arguments: dict[str, Any], caller: 
     window = vars(decoder.config).get("sliding_window")
     if not isinstance(window, int) or "flash" in backend_of(decoder.config) or family.ever("slides") is None:
         return {}
-    tokens = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
-    if tokens is None or (length := reported_length(given_cache(arguments)) + tokens.shape[1]) <= window:
+    if (length := _length(arguments)) <= window:
         return {}
 
     def width(release: Release) -> int:
@@ -93,23 +92,47 @@ def window_for(family: Family, decoder: Any, arguments: dict[str, Any], caller: 
 
 def rotary_for(family: Family, decoder: Any, caller: Date) -> dict[str, Any]:
     """Dynamic scaling has changed its rules, and tables were made before `model.half()` could round frequencies."""
-    rotary = decoder._modules.get("rotary_emb")
-    if (
-        type(rotary) is not family.rotary_class
-        or not family.rotary
-        or not caller.is_before(history.DYNAMIC_ROPE_RESETS)
-    ):
+    rotary, had_tables = decoder._modules.get("rotary_emb"), _had_tables(family, caller.last)
+    if type(rotary) is not family.rotary_class or not family.rotary:
         return {}
-    is_rounded = getattr(rotary._buffers.get("inv_freq"), "itemsize", 4) < 4
-    is_other = vars(rotary).get("rope_type") == "dynamic" or (
-        is_rounded and caller.is_before(history.TABLES_FROM_POSITIONS)
+    is_dynamic = vars(rotary).get("rope_type") == "dynamic"
+    is_other = (
+        (is_dynamic or _is_rounded(rotary))
+        if had_tables
+        else is_dynamic and caller.is_before(history.DYNAMIC_ROPE_RESETS)
     )
     if not is_other or rotary._forward_hooks or users_function(rotary.forward) or is_retuned(rotary):
         return {}
     if "old_rotary" not in (store := kept(rotary)):
         store["old_rotary"] = RotaryEmbedding.from_config(decoder.config)
-    store["old_rotary"].written_for = caller.last
+    store["old_rotary"].written_for = OLDEST if had_tables else caller.last
     return {"rotary_emb": store["old_rotary"]}
+
+
+def _had_tables(family: Family, release: Release) -> bool:
+    return release < history.TABLES_FROM_POSITIONS or family.past.at(release).get("rotary()") == "x,seq_len"
+
+
+def _is_rounded(rotary: Any) -> bool:
+    return rotary is not None and getattr(rotary._buffers.get("inv_freq"), "itemsize", 4) < 4
+
+
+def refuse_rounded_tables(family: Family, decoder: Any, arguments: dict[str, Any], release: Release) -> None:
+    """A table that was made after `model.half()` had its positions and angles rounded too."""
+    if not (family.rotary and _had_tables(family, release) and _is_rounded(decoder._modules.get("rotary_emb"))):
+        return
+    is_late = family.name == "falcon" and release < history.FALCON_UNFOLDED
+    if is_late or _length(arguments) > decoder.config.max_position_embeddings:
+        raise CompatError(
+            f"This model was cast to half precision after it was built, and transformers {spell(release)} would now "
+            "compute its rotary table in that precision, which kvcompat does not imitate. Name the dtype in "
+            "from_pretrained instead."
+        )
+
+
+def _length(arguments: dict[str, Any]) -> int:
+    tokens = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
+    return 0 if tokens is None else stored_length(given_cache(arguments)) + tokens.shape[1]
 
 
 def head_mask_for(model: Any, arguments: dict[str, Any]) -> Any:

@@ -41,5 +41,5 @@ def _of_tuples(model: Any, cache: Any, rows: torch.Tensor, of: int) -> Any:
             if (hook := unlinked(model, REORDER)) is not None:
                 return hook(cache, rows)
     pairs = PairCache(list(cache))
-    pairs.reorder_cache(rows)
+    pairs.map_rows(lambda tensor: tensor.index_select(0, rows.to(tensor.device)))  # these may not be the log's rows
     return tuple(pairs)
