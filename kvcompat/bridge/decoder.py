@@ -18,7 +18,7 @@ from kvcompat.bridge.detect.survey import NO_ATTENTION, Survey, survey
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.run import user_decoder
 from kvcompat.bridge.state import by_keyword
-from kvcompat.bridge.stock import constructors
+from kvcompat.bridge.stock import constructors, old_rope
 from kvcompat.dating.dates import Date
 from kvcompat.dating.functions import named
 from kvcompat.dating.origin import users_function, users_method
@@ -61,10 +61,10 @@ def _forward(host: HostForward) -> Callable[..., Any]:
             args, kwargs = (), (arguments := {**arguments, "position_ids": positions})
         arranged = host.under(found.stack_settings, {}) if found.stack_settings else host
         if caller.is_old or found.is_translated:
-            old_meanings.refuse_rounded_tables(family, decoder, arguments, found.release or caller.last)
+            old_rope.refuse_rounded_tables(family, decoder, arguments, found.release or caller.last)
         if caller.is_old and not found.is_translated:
             window = old_meanings.window_for(family, decoder, arguments, caller)
-            arranged = arranged.under(window, old_meanings.rotary_for(family, decoder, caller))
+            arranged = arranged.under(window, old_rope.parts_for(family, decoder, found.attentions, caller))
         if found.is_translated or dispatch.is_needed_for(family, decoder, arguments, caller):
             translate = partial(dispatch.translate, arranged, decoder, arguments, found)
             return effects.checked(family, decoder, found.patches, translate) if found.patches else translate()

@@ -35,7 +35,7 @@ class CallersCache:
         A caller that `insists` has named the cache as only current code does, so its `ownership` beats the cache's own.
         An opaque cache is one that pairs cannot stand in for. The model gets it as it is.
         """
-        self.given, self.is_opaque, self.got_tuples = given, is_opaque, caller.is_old and caller.is_before(change)
+        self.given, self.is_opaque, self.got_tuples = given, is_opaque, caller.is_before(change)
         self._fork: PairCache | None = None
         #: What the call starts from. It may be the caller's own object, so it is only to be read.
         self.start = given if isinstance(given, PairCache) else PairCache(() if is_opaque else slots_of(given))

@@ -185,7 +185,7 @@ class Conventions:
         """Whether the user's code around the decoder was handed an empty cache on the first step."""
         date = self.forward_date if self.forward else self.caller
         is_watched = self.forward or self.found.decoder or self.model._forward_pre_hooks or self.model._forward_hooks
-        if not (is_watched and date.is_old and self.family) or self.found.is_legacy:
+        if not (is_watched and (date.is_old or date.release) and self.family) or self.found.is_legacy:
             return False
         return date.first >= max(history.STARTS_WITH_A_CACHE, self.family.milestones.takes_cache)
 

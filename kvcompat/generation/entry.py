@@ -36,7 +36,8 @@ from kvcompat.patching import assigned, process
 def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
     def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         caller = state.date_for(self)
-        if not (caller.is_old or dated_call.get() or searches.are_needed(self, kwargs)):
+        is_dated = caller.is_old or searches.are_needed(self, kwargs)
+        if not (is_dated or dated_call.get() or caller.is_before(history.GENERATE_RETURNS_CACHE)):
             return convene(self, caller, args, kwargs)
         kwargs = named(parameter_names(original), args, kwargs)
         if settings.is_ours(caller):
@@ -46,7 +47,6 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         ):
             kwargs.pop("head_mask", None)  # it was accepted, and never reached the model
         wants_tuples = ownership.wants_tuples(self, kwargs, caller)
-        is_dated = caller.is_old or searches.are_needed(self, kwargs)
         with assigned(dated_call, DatedCall(self, caller, kwargs.get("max_length") is not None) if is_dated else None):
             outputs = convene(self, caller, (), kwargs)
         return ownership.with_tuples(outputs) if wants_tuples else outputs
@@ -58,9 +58,8 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(self, *args, **kwargs)
         request = Request(original, self, args, kwargs)
         _supply_leading_bos(request, caller)
-        kwargs = kwargs | {
-            name: it for name, it in request.arguments.items() if name in ("input_ids", "attention_mask")
-        }
+        if caller.is_old and request.embeddings is not None:
+            kwargs = kwargs | request.arguments
         return _dispatch(original, request, conventions, partial(original, self, *args, **kwargs))
 
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -204,3 +203,6 @@ def _supply_leading_bos(request: Request, caller: Date) -> None:
         request.ids = request.arguments["input_ids"] = torch.full((len(embeddings), 1), bos, device=embeddings.device)
         if not request.has("attention_mask"):  # the host would size it by the BOS
             request.arguments["attention_mask"] = request.ids.new_ones(embeddings.shape[:2])
+        if not (hasattr(request.model, "_prepare_generated_length") or request.setting("max_new_tokens")):
+            for name in ("min_length", "max_length"):  # from which this host takes the embeddings, out of our reach
+                request.arguments[name] = (request.setting(name) or 0) + embeddings.shape[1]

@@ -17,7 +17,7 @@ from kvcompat.generation.request import Request
 from kvcompat.generation.resume.matching import agree, rows_of
 from kvcompat.generation.settings import lacks
 from kvcompat.history.families import first_returning_cache
-from kvcompat.history.releases import OLDEST
+from kvcompat.history.releases import NEVER, OLDEST
 from kvcompat.host.cache import given_cache, halves, is_plain, only_grows, slides
 from kvcompat.host.generation import CACHE_KEYWORD
 
@@ -85,7 +85,7 @@ def wants_tuples(model: Any, arguments: dict[str, Any], caller: Date) -> bool:
     """Whether this call's release turned the cache that it returned into tuples."""
     name, config = "return_legacy_cache", arguments.get("generation_config") or model.generation_config
     asked = (arguments.pop if lacks(name) and caller.is_old else arguments.get)(name, vars(config).get(name))
-    if not caller.is_old or is_object(given_cache(arguments)):
+    if caller.last == NEVER or is_object(given_cache(arguments)):
         return False
     return caller.is_before(history.GENERATE_RETURNS_CACHE) if asked is None else asked
 

@@ -51,9 +51,9 @@ def install() -> None:
         part.install()
     journal.wrap(PreTrainedModel, "__init__", _constructor)
     journal.wrap(PreTrainedModel, "post_init", _checking_rotaries)
+    journal.wrap(PreTrainedModel, "from_pretrained", _loader)
     if not has(history.BUILDS_SAVED_DTYPE):
         return
-    journal.wrap(PreTrainedModel, "from_pretrained", _loader)
     for auto in vars(modeling_auto).values():  # each has its own copy of both methods
         if isinstance(auto, type) and issubclass(auto, _BaseAutoModelClass):
             journal.wrap(auto, "from_pretrained", partial(_auto_builder, _LOADS_SAVED_DTYPE))
@@ -85,7 +85,7 @@ def _loader(original: Any) -> Any:
         with building.outside_any_build(), tying.in_load(kwargs):
             if has(history.LOADS_ON_META_DEVICE):
                 checkpoints.translate_keywords(kwargs)
-            return dtype.build(partial(original, cls, *args), kwargs, _LOADS_SAVED_DTYPE)
+            return dtype.build(partial(saved_heads.load, partial(original, cls, *args)), kwargs, _LOADS_SAVED_DTYPE)
 
     return from_pretrained
 

@@ -1,26 +1,28 @@
 """A tied head that a checkpoint holds apart from the embedding, on the hosts that let the embedding replace it."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, modeling_utils
+from transformers import modeling_utils
 
 from kvcompat.dating.callers import caller_date
+from kvcompat.dating.dates import CURRENT
 from kvcompat.history.defaults import default
 from kvcompat.host.version import RELEASE
 from kvcompat.loading import tying
 from kvcompat.patching import assigned, journal
 
 _HEAD_WINS = "weights.loads_into_tie"
+_IS_NEEDED = default("weights.ties_unequal", RELEASE) and not default(_HEAD_WINS, RELEASE)
 #: The checkpoint files that the load under way has read.
 _files: ContextVar[set[Any] | None] = ContextVar("files", default=None)
 
 
 def install() -> None:
-    if default("weights.ties_unequal", RELEASE) and not default(_HEAD_WINS, RELEASE):
+    if _IS_NEEDED:
         journal.wrap(modeling_utils, "load_state_dict", _noting_file)
-        journal.wrap(PreTrainedModel, "from_pretrained", _keeping_head)
 
 
 def _noting_file(original: Any) -> Any:
@@ -32,20 +34,17 @@ def _noting_file(original: Any) -> Any:
     return load_state_dict
 
 
-def _keeping_head(original: Any) -> Any:
-    def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
-        date, files = caller_date(), set[Any]()
-        if not (date.is_old and default(_HEAD_WINS, date.first)) or tying.is_placed(kwargs):
-            return original(cls, *args, **kwargs)
-        with assigned(_files, files):
-            loaded = original(cls, *args, **kwargs)
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
-        shared = tying.shared_parameters(model)
-        for state in map(modeling_utils.load_state_dict, files if shared else ()):
-            for name in shared.keys() & state.keys():
-                weight = model.get_parameter(name).data
-                if not torch.equal(saved := state[name].to(weight), weight) and date.default(_HEAD_WINS, tying.SUBJECT):
-                    weight.copy_(saved)
-        return loaded
-
-    return from_pretrained
+def load(make: Callable[..., Any], **kwargs: Any) -> Any:
+    date, files = caller_date() if _IS_NEEDED else CURRENT, set[Any]()
+    if not (date.is_old and default(_HEAD_WINS, date.first)) or tying.is_placed(kwargs):
+        return make(**kwargs)
+    with assigned(_files, files):
+        loaded = make(**kwargs)
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    shared = tying.shared_parameters(model)
+    for state in map(modeling_utils.load_state_dict, files if shared else ()):
+        for name in shared.keys() & state.keys():
+            weight = model.get_parameter(name).data
+            if not torch.equal(saved := state[name].to(weight), weight) and date.default(_HEAD_WINS, tying.SUBJECT):
+                weight.copy_(saved)
+    return loaded

@@ -153,4 +153,4 @@ def test_a_function_gets_one_wrapper(owner, name, installed):
     while function is not None:
         homes.append(function.__globals__["__name__"].partition(".")[0])
         function = getattr(function, "__wrapped__", None)
-    assert homes.count("kvcompat") == (name != "from_pretrained" or RELEASE >= (4, 49))
+    assert homes.count("kvcompat") == 1

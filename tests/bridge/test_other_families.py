@@ -89,12 +89,11 @@ def test_checkpointing_trains_and_refuses_a_prefix_that_the_host_would_drop():
     with torch.enable_grad():
         model(tokens(4), labels=tokens(4)).loss.backward()
         assert model.model.layers[0].mlp.up_proj.weight.grad.any()
-        try:
-            step = model(tokens(4)[:, 3:], past_key_values=prefix)
-        except kvcompat.CompatError as error:
-            assert "did not use the cache" in str(error)
-        else:  # some releases hand a checkpointed layer its cache
-            close(step.logits, model(tokens(4)).logits[:, 3:])
+        if RELEASE >= (4, 53):
+            with pytest.raises(kvcompat.CompatError, match="did not use the cache"):
+                model(tokens(4)[:, 3:], past_key_values=prefix)
+        else:  # a checkpointed layer is still handed its cache
+            close(model(tokens(4)[:, 3:], past_key_values=prefix).logits, model(tokens(4)).logits[:, 3:])
     close(model.eval()(tokens(4)[:, 3:], past_key_values=prefix).logits, model(tokens(4)).logits[:, 3:])
 
 

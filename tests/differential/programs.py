@@ -127,8 +127,8 @@ def windows(draw, release):
 
 @drawn(2)
 def dynamic_rope(draw, release):
-    model = tiny(max_position_embeddings=8, rope_scaling={"type": "dynamic", "factor": 4.0})
-    return [numbers(model(tokens(count)).logits[0, -1, :4]) for count in (draw.randint(20, 30), 12, 6)]
+    model = tiny(max_position_embeddings=16, rope_scaling={"type": "dynamic", "factor": 4.0})
+    return [numbers(model(tokens(count)).logits[0, -1, :4]) for count in (draw.randint(25, 30), 20, 6)]
 
 
 @drawn(6)

@@ -23,6 +23,10 @@ def agrees(got, wanted):
 @pytest.mark.parametrize("version", [version for version in RECORDED if parse(version) <= RELEASE])
 def test_gives_what_its_release_gave(version, name):
     kvcompat.install(written_for=version)
+    if (RELEASE, name, version) == ((4, 38), "square_masks", "4.37.2"):
+        with pytest.raises(kvcompat.CompatError, match="ignores a 4-D mask"):
+            programs.run(name, 0, parse(version))
+        return
     for seed in range(programs.PROGRAMS[name][1]):
         got, wanted = programs.run(name, seed, parse(version)), RECORDED[version][f"{name} {seed}"]
         assert agrees(got, wanted), f"seed {seed}: {got} is not {wanted}"

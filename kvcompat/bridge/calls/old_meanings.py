@@ -13,12 +13,11 @@ from kvcompat.dating.origin import users_function
 from kvcompat.errors import CompatError
 from kvcompat.history import defaults
 from kvcompat.history.defaults import default
-from kvcompat.history.releases import OLDEST, Release, spell
+from kvcompat.history.releases import Release
 from kvcompat.host import capabilities
 from kvcompat.host.cache import given_cache
-from kvcompat.host.modules import backend_of, kept
+from kvcompat.host.modules import backend_of
 from kvcompat.host.version import RELEASE, VERSION
-from kvcompat.legacy.rotary import RotaryEmbedding, is_retuned
 
 _PACKS = "masks.packs_sequences"
 _COUNTS_QUERY = "masks.window_counts_query"
@@ -31,7 +30,11 @@ def mask_for(family: Family, decoder: Any, arguments: dict[str, Any], caller: Da
     if mask is None:
         is_sequence = getattr(positions, "ndim", 0) == 2 and positions.shape[1] > 1  # type: ignore[union-attr]
         return _unpacked(decoder, arguments, caller) if is_sequence and default(_PACKS, RELEASE) else None
-    if getattr(mask, "ndim", 0) != 4 or not _took_ones(family, caller) or _took_ones_on_host(family):
+    if getattr(mask, "ndim", 0) != 4 or not _took_ones(family, caller) or "inverts_4d_mask" in family.facts:
+        return None
+    if RELEASE == history.SQUARE_MASK and family.milestones.cache_position <= RELEASE:
+        raise CompatError(f"{family.prefix} of transformers {VERSION} ignores a 4-D mask. Use another release.")
+    if RELEASE < history.ADDITIVE_4D_MASK:
         return None
     if mask.dtype != torch.bool and not mask.max() > 0:  # it is additive already
         return None
@@ -42,10 +45,6 @@ def _took_ones(family: Family, caller: Date) -> bool:
     """A family did while it used the shared mask builder, and those that first left that did for a while longer."""
     facts = family.past.at(caller.first)
     return caller.may_be_before(history.ADDITIVE_4D_MASK) or "inverts_4d_mask" in facts
-
-
-def _took_ones_on_host(family: Family) -> bool:
-    return RELEASE < history.ADDITIVE_4D_MASK or "inverts_4d_mask" in family.facts
 
 
 def _unpacked(decoder: Any, arguments: dict[str, Any], caller: Date) -> torch.Tensor | None:
@@ -66,7 +65,7 @@ def window_for(family: Family, decoder: Any, arguments: dict[str, Any], caller: 
     window = vars(decoder.config).get("sliding_window")
     if not isinstance(window, int) or "flash" in backend_of(decoder.config) or family.ever("slides") is None:
         return {}
-    if (length := _length(arguments)) <= window:
+    if (length := length_of_call(arguments)) <= window:
         return {}
 
     def width(release: Release) -> int:
@@ -86,51 +85,14 @@ def window_for(family: Family, decoder: Any, arguments: dict[str, Any], caller: 
         history.WINDOW_UNDER_SDPA,
     )
     then, now = caller.agreed_across(changes, width, "the width of a sliding window"), width(RELEASE)
+    if then == length > now:
+        return {"sliding_window": length + 1}
     is_hosts = then == now or "inverts_4d_mask" in family.facts  # that builder follows the caller by itself
     return {} if is_hosts else {"sliding_window": then - (now == window + 1)}
 
 
-def rotary_for(family: Family, decoder: Any, caller: Date) -> dict[str, Any]:
-    """Dynamic scaling has changed its rules, and tables were made before `model.half()` could round frequencies."""
-    rotary, had_tables = decoder._modules.get("rotary_emb"), _had_tables(family, caller.last)
-    if type(rotary) is not family.rotary_class or not family.rotary:
-        return {}
-    is_dynamic = vars(rotary).get("rope_type") == "dynamic"
-    is_other = (
-        (is_dynamic or _is_rounded(rotary))
-        if had_tables
-        else is_dynamic and caller.is_before(history.DYNAMIC_ROPE_RESETS)
-    )
-    if not is_other or rotary._forward_hooks or users_function(rotary.forward) or is_retuned(rotary):
-        return {}
-    if "old_rotary" not in (store := kept(rotary)):
-        store["old_rotary"] = RotaryEmbedding.from_config(decoder.config)
-    store["old_rotary"].written_for = OLDEST if had_tables else caller.last
-    return {"rotary_emb": store["old_rotary"]}
-
-
-def _had_tables(family: Family, release: Release) -> bool:
-    return release < history.TABLES_FROM_POSITIONS or family.past.at(release).get("rotary()") == "x,seq_len"
-
-
-def _is_rounded(rotary: Any) -> bool:
-    return rotary is not None and getattr(rotary._buffers.get("inv_freq"), "itemsize", 4) < 4
-
-
-def refuse_rounded_tables(family: Family, decoder: Any, arguments: dict[str, Any], release: Release) -> None:
-    """A table that was made after `model.half()` had its positions and angles rounded too."""
-    if not (family.rotary and _had_tables(family, release) and _is_rounded(decoder._modules.get("rotary_emb"))):
-        return
-    is_late = family.name == "falcon" and release < history.FALCON_UNFOLDED
-    if is_late or _length(arguments) > decoder.config.max_position_embeddings:
-        raise CompatError(
-            f"This model was cast to half precision after it was built, and transformers {spell(release)} would now "
-            "compute its rotary table in that precision, which kvcompat does not imitate. Name the dtype in "
-            "from_pretrained instead."
-        )
-
-
-def _length(arguments: dict[str, Any]) -> int:
+def length_of_call(arguments: dict[str, Any]) -> int:
+    """The keys that its last token attends to."""
     tokens = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
     return 0 if tokens is None else stored_length(given_cache(arguments)) + tokens.shape[1]
 

@@ -36,7 +36,7 @@ def _of_tuples(model: Any, cache: Any, rows: torch.Tensor, of: int) -> Any:
         # Heads are folded into the rows, and such a hook takes the number of rows from the indices.
         heads = len(tensors_in(cache)[0]) // of
         rows = (rows[:, None] * heads + torch.arange(heads, device=rows.device)).flatten()
-    else:
+    elif len(rows) == of or users_hook(model, REORDER):  # a stock one may insist on as many rows
         with contextlib.suppress(NotImplementedError):  # the placeholder that models once inherited
             if (hook := unlinked(model, REORDER)) is not None:
                 return hook(cache, rows)

@@ -45,7 +45,10 @@ class Generation:
         self.seen = self.held = turn.log.seen if turn else 0
         #: How many columns there are once the step under way has been fed.
         self.total = 0
-        self.max_length = 0
+        self.max_length, self.is_contrastive = (
+            0,
+            bool(request.setting("penalty_alpha") and not request.setting("do_sample")),
+        )
         #: The host's sequences, as of the last step that was prepared.
         self.sequences: Any = None
         #: What the model's next call is to do, once its inputs have been prepared.
@@ -168,6 +171,8 @@ class Generation:
         if self.next_call is not None:  # the host has called a compiled model
             self.next_call = None
             self._advance(cache_after(self.cache, outputs), drafts=0)
+        if self.is_contrastive and given_cache(outputs) is not None:  # the host has picked rows from it
+            self.cache = given_cache(outputs)
         if conventions.update is None:
             kwargs = hook(outputs, kwargs, **options)
         else:

@@ -41,7 +41,8 @@ def install() -> None:
         journal.wrap(GenerationMixin, UPDATE, _updating)
     revive(GenerationMixin, "_extract_past_from_model_output", _extracting(GenerationMixin), replaces=True)
     journal.add(PreTrainedModel, "_supports_cache_class", ForUsers(_takes_cache_objects))
-    journal.add(GenerationMixin, host.REORDER, ForUsers(lambda cls, date: _reorder_cache))
+    if not users_method(GenerationMixin, host.REORDER):  # the host's own only raises
+        journal.set(GenerationMixin, host.REORDER, ForUsers(lambda cls, date: _reorder_cache))
     revive(GenerationMixin, "_extend_attention_mask", _extend_attention_mask)
     revive(GenerationMixin, "_extend_token_type_ids", _extend_token_type_ids)
     if hasattr(GenerationMixin, "_get_initial_cache_position"):

@@ -35,7 +35,8 @@ def install() -> None:
         scorers.follow_callers(importlib.import_module("transformers.generation.beam_search").BeamHypotheses)
     vectorised.install()
     for name, method in methods.PUBLIC.items():
-        revive(GenerationMixin, name, method)
+        is_stub = capabilities.has_merged_loops and not users_method(GenerationMixin, name)
+        revive(GenerationMixin, name, method, replaces=is_stub)
     if not capabilities.has_merged_loops:
         name = "_beam_sample" if "_beam_sample" in host.LOOPS else "beam_sample"
         _wrap(name, _sampling_as_before)

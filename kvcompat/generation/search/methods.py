@@ -22,8 +22,10 @@ _OF_CONTRASTIVE = "logits_processor", "logits_warper", "stopping_criteria", *_SH
 def _search(model: Any, kwargs: dict[str, Any]) -> Search:
     """It leaves the model's own arguments in `kwargs`."""
     given = {name: kwargs.pop(name, None) for name in ("pad_token_id", "eos_token_id", *REPORTING)}
-    given = {name: getattr(model.generation_config, name, None) if it is None else it for name, it in given.items()}
     criteria = StoppingCriteriaList(kwargs.pop("stopping_criteria", None) or ())
+    if given["eos_token_id"] is None:  # 4.39 and 4.40 name it only there
+        given["eos_token_id"] = next((it.eos_token_id for it in criteria if hasattr(it, "eos_token_id")), None)
+    given = {name: getattr(model.generation_config, name, None) if it is None else it for name, it in given.items()}
     if (limit := kwargs.pop("max_length", None)) is not None and criteria.max_length is None:
         criteria.append(MaxLengthCriteria(limit))
     for name in ("sequential", "low_memory"):  # they changed no result
