@@ -52,6 +52,7 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         return ownership.with_tuples(outputs) if wants_tuples else outputs
 
     def convene(self: Any, caller: Date, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        loops.reclaim(self)
         conventions = Conventions(self, caller)
         is_nested = conventions.caller is CURRENT and recording.is_paused.get() and not conventions.is_old
         if is_nested or not (_concerns_us(conventions, given_cache(kwargs), kwargs) or loops.are_replaced(self)):

@@ -12,5 +12,5 @@ from kvcompat.patching import journal
 def install() -> None:
     journal.wrap(GenerationMixin, "generate", entry.wrap)
     journal.wrap(PreTrainedModel, "_call_impl", recording.wrap)
-    for part in (repairs, settings, config, setup, encoder, names, steps, processors, loops, searches):
+    for part in (repairs, settings, config, setup, encoder, names, steps, processors, searches, loops):
         part.install()

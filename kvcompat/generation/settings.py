@@ -69,7 +69,8 @@ def resolve(model: Any, arguments: dict[str, Any], date: Date) -> None:
 def _values(config: Any, release: Release) -> dict[str, Any]:
     """With the defaults that later releases leave unset."""
     usual = defaults_of("generation_config", release)
-    own = {name: it for name, it in vars(config).items() if it is not None and name[0] != "_"}
+    is_none_meant = default(_FILLS, RELEASE) != "unset"
+    own = {name: it for name, it in vars(config).items() if (it is not None or is_none_meant) and name[0] != "_"}
     return {name: it for name, it in (usual | own).items() if it is not None and name != "transformers_version"}
 
 

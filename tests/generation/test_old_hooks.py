@@ -119,6 +119,21 @@ def test_generate_calls_ones_own_sample(loops):
     assert last(generate(model, ids, 4)) == uncached(ids)
 
 
+@pytest.mark.skipif(RELEASE < (4, 41), reason="this release has a loop for each kind of step")
+def test_ones_own_sample_under_both_names_serves_only_sampling(installed):
+    calls, stock = [], transformers.GenerationMixin.sample
+
+    def sample(self, input_ids, logits_processor=None, stopping_criteria=None, logits_warper=None, **kwargs):
+        calls.append(len(logits_warper))
+        return stock(self, input_ids, logits_processor, stopping_criteria, logits_warper, **kwargs)
+
+    model = tiny()
+    model.__class__ = type("Own", (type(model),), {"sample": sample, "_sample": sample})
+    assert (last(generate(model, tokens(4), 3), 3), calls) == (uncached(tokens(4), 3), [])
+    sampled = model.generate(tokens(4), max_new_tokens=3, do_sample=True, top_k=1)
+    assert (last(sampled, 3), calls) == (uncached(tokens(4), 3), [1])
+
+
 def test_top_k_top_p_filtering(installed):
     logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]]).log()
     assert transformers.top_k_top_p_filtering(logits, top_k=3).isfinite().tolist() == [[True, True, True, False]]

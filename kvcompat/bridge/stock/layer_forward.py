@@ -184,7 +184,7 @@ def _relay(
     # Only a layer with more than attention in it, such as a recurrent part, has a use for the cache and the mask.
     others = _for_host(family, given, family.layer_keywords - (set() if family.shares_cache else _FOR_ATTENTION))
     needed = dict.fromkeys(family.layer_keywords & {"attention_mask", "alibi", "position_bias"})
-    needed |= {name: given.get("position_embeddings") for name in family.layer_keywords if "embeddings_" in name}
+    needed |= {name: given.get("position_embeddings") for name in family.layer_keywords if "_embeddings" in name}
     results = step.run(original, layer, hidden, **needed | others)
     if outer_step is not None:
         outer_step.for_host[layer] = results

@@ -10,7 +10,9 @@ from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaL
 from kvcompat.caches.forms import reported_length
 from kvcompat.dating.functions import Method, named, names_in, parameters_of
 from kvcompat.dating.origin import users_method
+from kvcompat.errors import CompatError
 from kvcompat.generation.request import Request
+from kvcompat.host import capabilities
 from kvcompat.host import generation as host
 from kvcompat.host.cache import DynamicCache, given_cache, without_cache
 from kvcompat.legacy.attributes import revive
@@ -41,6 +43,8 @@ _PARAMETERS = ("max_length", "pad_token_id", "eos_token_id", *_REPORTING, "synce
 _MADE_BY_LATER_HOSTS = ("position_ids", "cache_position", "logits_to_keep", "num_logits_to_keep")
 _NO_LIMIT = 1 << 30
 
+#: The host's loops as we have wrapped them, which the user's code may overwrite.
+_stock: dict[str, Method] = {}
 # Set while a stock loop runs, which an override may have called.
 _is_stock = ContextVar("is_stock_loop", default=False)
 
@@ -51,6 +55,22 @@ def install() -> None:
     for name, old_names in host.LOOPS.items():
         if not users_method(GenerationMixin, name):
             journal.wrap(GenerationMixin, name, partial(_deferring, old_names))
+            journal.set_item(_stock, name, vars(GenerationMixin)[name])
+
+
+def reclaim(model: Any) -> None:
+    """A `sample` that old code has also put in as `_sample` would get the host's arguments, and greedy calls too."""
+    own = users_method(type(model), "_sample")
+    if own is None or not capabilities.has_merged_loops or "logits_warper" not in parameters_of(own):
+        return
+    if "generation_config" in parameters_of(own):
+        return
+    if "_sample" not in _stock:
+        raise CompatError(f"{own.__qualname__} has replaced generate's own loop. Call kvcompat.install() before that.")
+    owner = next(cls for cls in type(model).__mro__ if "_sample" in vars(cls))
+    if not users_method(model, "sample"):
+        journal.set(owner, "sample", own)
+    journal.set(owner, "_sample", _stock["_sample"])
 
 
 def are_replaced(model: Any) -> bool:
