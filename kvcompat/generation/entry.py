@@ -42,10 +42,8 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         kwargs = named(parameter_names(original), args, kwargs)
         if settings.is_ours(caller):
             settings.resolve(self, kwargs, caller)
-        if caller.is_before(history.PASSES_ALL_KEYWORDS) and not (
-            self.config.is_encoder_decoder or users_hook(self, host.PREPARE)
-        ):
-            kwargs.pop("head_mask", None)  # it was accepted, and never reached the model
+        if _ignored_head_mask(self, caller):
+            kwargs.pop("head_mask", None)
         wants_tuples = ownership.wants_tuples(self, kwargs, caller)
         with assigned(dated_call, DatedCall(self, caller, kwargs.get("max_length") is not None) if is_dated else None):
             outputs = convene(self, caller, (), kwargs)
@@ -69,6 +67,12 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         return state.by_keyword(run, self, *args, **kwargs)
 
     return generate
+
+
+def _ignored_head_mask(model: Any, caller: Date) -> bool:
+    """A stock decoder's `generate` accepted one, and did not pass it on."""
+    is_stock = not (model.config.is_encoder_decoder or users_hook(model, host.PREPARE))
+    return is_stock and caller.is_before(history.PASSES_ALL_KEYWORDS)
 
 
 def _dispatch(

@@ -105,6 +105,16 @@ def test_the_public_searches_agree_with_generate(make):
     assert limit(wanted, None) is True
 
 
+@needs_cache_classes
+def test_a_turn_continues_from_the_cache_of_contrastive_search():
+    kvcompat.install(written_for="4.36")
+    model = watched(tiny())
+    first = turn(model, tokens(6), top_k=3, penalty_alpha=0.6)
+    assert first.past_key_values[0][0].shape[::2] == (1, 9)
+    history = joined(first.sequences, tokens(3, 2))
+    assert (last(turn(model, history, cache=first.past_key_values)), model.lengths[0]) == (uncached(history), 4)
+
+
 def test_ones_own_beam_search_is_called_with_a_scorer():
     kvcompat.install(written_for="4.33")
     model, scorers = tiny(), []

@@ -19,22 +19,18 @@ from kvcompat.ops.rotary import rope_of
 
 def parts_for(family: Family, decoder: Any, attentions: list[Any], caller: Date) -> dict[str, Any]:
     """Dynamic scaling has changed its rules, and tables were made before `model.half()` could round frequencies."""
-    if (
-        not family.rotary
-        or not attentions
-        or not caller.is_before(history.VERSION_FIVE)
-        or _had_tables(family, RELEASE)
-    ):
+    if not (family.rotary and attentions and caller.is_before(history.VERSION_FIVE)):
         return {}
     owner = decoder if "rotary_emb" in decoder._modules else attentions[0]
-    rotary, had_tables = getattr(owner, "_modules", {}).get("rotary_emb"), _had_tables(family, caller.last)
+    rotary: Any = getattr(owner, "_modules", {}).get("rotary_emb")
     if not isinstance(rotary, family.rotary_class) or rotary._forward_hooks or users_function(rotary.forward):
         return {}
-    if not (rope_of(rotary).kind == "dynamic" or (had_tables and _is_rounded(rotary))) or is_retuned(rotary):
+    is_other = rope_of(rotary).kind == "dynamic" or (_is_rounded(rotary) and _had_tables(family, caller.last))
+    if not is_other or _had_tables(family, RELEASE) or is_retuned(rotary):
         return {}
     if "old_rotary" not in (store := kept(rotary)):
         store["old_rotary"] = RotaryEmbedding.from_config(decoder.config)
-    store["old_rotary"].written_for = OLDEST if had_tables else caller.last
+    store["old_rotary"].written_for = OLDEST if _had_tables(family, caller.last) else caller.last
     return {"rotary_emb": store["old_rotary"]} if owner is decoder else _within(decoder, store["old_rotary"])
 
 
@@ -60,7 +56,7 @@ def _is_rounded(rotary: Any) -> bool:
 
 def refuse_rounded_tables(family: Family, decoder: Any, arguments: dict[str, Any], release: Release) -> None:
     """A table that was made after `model.half()` had its positions and angles rounded too."""
-    if not (family.rotary and _had_tables(family, release) and _is_rounded(decoder._modules.get("rotary_emb"))):
+    if not (family.rotary and _is_rounded(decoder._modules.get("rotary_emb")) and _had_tables(family, release)):
         return
     is_late = family.name == "falcon" and release < history.FALCON_UNFOLDED
     if is_late or length_of_call(arguments) > decoder.config.max_position_embeddings:

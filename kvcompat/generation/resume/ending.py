@@ -24,9 +24,13 @@ def finish(run: Generation, sequences: torch.Tensor) -> Any:
     tokens = joined(run.talk.prompt[:: run.request.copies], generated, run.request)
     if run.steps.has_beams:
         return _of_best_beams(run, cache, tokens)
-    # Contrastive search feeds the last token too. A host that looks for stops a step late takes that step back.
-    is_pending = not run.request.setting("penalty_alpha")
-    write_log(cache, TokenLog((tokens,), min(run.seen, tokens.shape[1] - is_pending), run.talk.offset))
+    held = tokens.shape[1] - 1  # a host that looks for stops a step late takes that step back
+    if run.is_contrastive and reported_length(cache) > held:  # which has fed the last token too
+        try:
+            cache = cut(cache, held, held + 1)
+        except CompatError:
+            held += 1
+    write_log(cache, TokenLog((tokens,), min(run.seen, held), run.talk.offset))
     return cache
 
 

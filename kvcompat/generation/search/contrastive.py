@@ -48,6 +48,7 @@ def run(
     if streamer is not None:
         streamer.end()
     stepper.choose(firsts, batch * count)
+    stepper.drop_last(earlier.shape[1])
     return stepper.result("ContrastiveSearch", ids)
 
 

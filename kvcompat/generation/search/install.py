@@ -55,10 +55,10 @@ def are_needed(model: Any, kwargs: dict[str, Any]) -> bool:
     )
     if not (alpha or (beams or 1) > 1):
         return False
-    is_missing = (
-        capabilities.downloads_searches and (alpha or (groups or 1) > 1) and not kwargs.get("trust_remote_code")
-    )
-    return bool(is_missing) or any(users_method(model, name) for name in methods.PUBLIC)
+    is_grouped = (groups or 1) > 1
+    is_missing = (alpha and capabilities.downloads_contrastive) or (is_grouped and capabilities.downloads_groups)
+    is_refused = bool(is_missing) and not kwargs.get("trust_remote_code")
+    return is_refused or any(users_method(model, name) for name in methods.PUBLIC)
 
 
 def _wrap(name: str, make: Any) -> None:

@@ -1,12 +1,15 @@
 """The model's side of a search: its steps, its cache, and what is reported of them."""
 
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from transformers.generation import utils
 
+from kvcompat.caches.crop import cut
 from kvcompat.caches.forms import reported_length
+from kvcompat.errors import CompatError
 from kvcompat.generation.loop.rows import select_rows
 from kvcompat.generation.loop.run import current_run
 from kvcompat.history.releases import Release
@@ -81,7 +84,15 @@ class Stepper:
     def choose(self, rows: torch.Tensor, of: int) -> None:
         if (cache := given_cache(self.kwargs)) is None:
             return
-        cache = self.kwargs[find_keyword(self.kwargs) or ""] = select_rows(self.model, cache, rows, of)
+        self._hold(select_rows(self.model, cache, rows, of))
+
+    def drop_last(self, seen: int) -> None:
+        """A returned cache lacks the last token. One that has evicted keeps it."""
+        with suppress(CompatError):
+            self._hold(cut(given_cache(self.kwargs), seen - 1, seen))
+
+    def _hold(self, cache: Any) -> None:
+        self.kwargs[find_keyword(self.kwargs) or ""] = cache
         if (run := current_run.get()) is not None and run.model is self.model:
             run.cache = cache
 
