@@ -64,9 +64,10 @@ def begin(request: Request, conventions: Conventions, cache: Any) -> Turn:
 
 def _is_trusted(request: Request, conventions: Conventions, log: TokenLog, tokens: torch.Tensor) -> bool:
     """Old releases took a cache for the beginning of any longer input, whatever tokens it was made from."""
-    if not conventions.caller.is_old or request.cache_input or tokens.shape[1] <= log.seen:
+    caller = conventions.caller
+    if not (caller.is_old and caller.release) or request.cache_input or tokens.shape[1] <= log.seen:
         return False
-    if conventions.caller.may_be_before(FEEDS_ALL_NEW_TOKENS) and tokens.shape[1] > log.seen + 1:
+    if caller.is_before(FEEDS_ALL_NEW_TOKENS) and tokens.shape[1] > log.seen + 1:
         return False
     logged = log.tokens[:, : log.seen].to(tokens.device)
     return torch.equal(logged == PAD, tokens[:, : log.seen] == PAD)
