@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
+from kvcompat.caches import tuples
 from kvcompat.dating.callers import as_current, caller_date, module_caller
 from kvcompat.dating.dates import Date
 from kvcompat.history.releases import Release
@@ -62,7 +63,7 @@ def date_for(model: Any) -> Date:
 def by_keyword(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Make a model's call. If the user's code has named the cache as only the host does, the call is current."""
     if "cache" in kwargs and module_caller():
-        return as_current(function, *args, **kwargs)
+        return as_current(function, *args, **kwargs | {"cache": tuples.revived(kwargs["cache"])})
     return function(*args, **kwargs)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from kvcompat.caches import tuples
 from kvcompat.caches.forms import slots_of
 from kvcompat.caches.pairs import Line, Ownership, PairCache, is_pair, length_of
 from kvcompat.dating.callers import is_step_of_generate
@@ -95,7 +96,7 @@ class CallersCache:
         is_tuple = (
             self.got_tuples and self.ownership is Ownership.VALUE and not (slides(result) or is_step_of_generate())
         )
-        return tuple(result.slots) if is_tuple else result.exported()
+        return tuples.returned(result.slots) if is_tuple else result.exported()
 
 
 def _ambiguous(changed_in: Release) -> str:

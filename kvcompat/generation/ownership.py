@@ -7,6 +7,7 @@ from kvcompat import history
 from kvcompat.bridge.calls.shapes import check_depth
 from kvcompat.bridge.ownership import calls_for_pairs, ownership_of
 from kvcompat.bridge.run import other_layouts
+from kvcompat.caches import tuples
 from kvcompat.caches.forms import is_object, is_pairs, slots_of, tensors_in
 from kvcompat.caches.ownership import CallersCache, ownership_for
 from kvcompat.caches.pairs import PairCache
@@ -96,7 +97,10 @@ def with_tuples(outputs: Any) -> Any:
         return outputs
     if any(map(slides, halves(cache))):  # tuples cannot say how many tokens have left
         return outputs
-    log, pairs = read_log(cache), tuple(cache.slots if isinstance(cache, PairCache) else other_layouts.from_host(cache))
+    log, pairs = (
+        read_log(cache),
+        tuples.returned(cache.slots if isinstance(cache, PairCache) else other_layouts.from_host(cache)),
+    )
     write_log(pairs, log)
     outputs[CACHE_KEYWORD] = pairs
     return outputs

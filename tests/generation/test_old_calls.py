@@ -25,6 +25,16 @@ def test_a_walk_over_nested_tuples_reaches_the_cache():
     close(model(ids[:, 5:], past_key_values=past).logits, model(ids, use_cache=False).logits[:, 5:])
 
 
+@pytest.mark.skipif(RELEASE < (5, 24), reason="this release has no such keyword")
+def test_a_returned_tuple_grows_for_code_that_names_it_as_the_host_does():
+    kvcompat.install(written_for="4.33")
+    model, ids = tiny(), tokens(8)
+    cache, whole = model(ids[:, :5]).cache, model(ids, use_cache=False).logits
+    for place in range(5, 8):
+        close(model(ids[:, [place]], cache=cache).logits, whole[:, [place]])
+    close(model(ids[:, 5:], past_key_values=cache).logits, whole[:, 5:])
+
+
 @needs_cache_classes
 def test_a_head_that_families_share_is_called_with_its_callers_date():
     kvcompat.install(written_for="4.36")

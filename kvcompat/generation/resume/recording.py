@@ -11,9 +11,11 @@ import torch
 from kvcompat.bridge import context, state
 from kvcompat.bridge.calls import hooks, old_meanings, positional
 from kvcompat.bridge.families import decoders
+from kvcompat.caches import tuples
 from kvcompat.caches.forms import is_object, reported_length
 from kvcompat.caches.pairs import WRITTEN_FOR, PairCache
 from kvcompat.caches.token_log import PAD, UNKNOWN, TokenLog, encode, read_log, write_log
+from kvcompat.dating.callers import module_caller
 from kvcompat.generation.loop.feeder import cache_after
 from kvcompat.generation.loop.run import current_run
 from kvcompat.host.cache import acts_as_cache, given_cache
@@ -57,6 +59,8 @@ def note_date(model: Any, cache: Any) -> None:
 
 
 def _recorded(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if type(kwargs.get("cache")) is tuple and module_caller():
+        kwargs["cache"] = tuples.revived(kwargs["cache"])
     arguments = positional.all_named(model, args, kwargs)
     if (heads := old_meanings.head_mask_for(model, arguments)) is not None:
         call = partial(_with_head_mask, heads, call)
