@@ -83,7 +83,7 @@ def build(name):
         for key, weight in model.named_parameters():
             is_scale = weight.dim() == 1 and key.endswith("weight")
             weight.copy_(torch.from_numpy(random.normal(is_scale, 0.15 if weight.dim() > 1 else 0.05, weight.shape)))
-        model.generation_config.eos_token_id = None
+        vars(model.generation_config).update(eos_token_id=None, _from_model_config=False)  # or 4.33 makes it anew
         close(_scores(model), _scores(model, use_cache=False))
         return model if _attentions(model) else None
     return None
