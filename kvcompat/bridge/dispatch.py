@@ -8,6 +8,7 @@ from typing import Any
 from kvcompat import history
 from kvcompat.bridge import links, state
 from kvcompat.bridge.call import DecoderCall, DecoderResult, HostForward, as_asked, option
+from kvcompat.bridge.calls.padding import new_tokens
 from kvcompat.bridge.context import as_host, is_generating
 from kvcompat.bridge.detect.convention import Category, stock_release
 from kvcompat.bridge.detect.survey import Survey
@@ -63,8 +64,7 @@ def _is_native(host: HostForward, decoder: Any, arguments: dict[str, Any], found
         return False
     if given is None:
         return True
-    mask, ids = arguments.get("attention_mask"), arguments.get("input_ids")
-    tokens = arguments.get("inputs_embeds") if ids is None else ids
+    mask, tokens = arguments.get("attention_mask"), new_tokens(arguments)
     if tokens is None or not found.caller.is_old:
         return True
     is_covered = mask is None or mask.shape[-1] == given.seen + tokens.shape[1]

@@ -42,8 +42,8 @@ def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         kwargs = named(parameter_names(original), args, kwargs)
         if settings.is_ours(caller):
             settings.resolve(self, kwargs, caller)
-        if _ignored_head_mask(self, caller):
-            kwargs.pop("head_mask", None)
+        if "head_mask" in kwargs and _ignored_head_mask(self, caller):
+            del kwargs["head_mask"]
         wants_tuples = ownership.wants_tuples(self, kwargs, caller)
         with assigned(dated_call, DatedCall(self, caller, kwargs.get("max_length") is not None) if is_dated else None):
             outputs = convene(self, caller, (), kwargs)

@@ -97,10 +97,7 @@ def with_tuples(outputs: Any) -> Any:
         return outputs
     if any(map(slides, halves(cache))):  # tuples cannot say how many tokens have left
         return outputs
-    log, pairs = (
-        read_log(cache),
-        tuples.returned(cache.slots if isinstance(cache, PairCache) else other_layouts.from_host(cache)),
-    )
-    write_log(pairs, log)
+    pairs = tuples.returned(cache.slots if isinstance(cache, PairCache) else other_layouts.from_host(cache))
+    write_log(pairs, read_log(cache))
     outputs[CACHE_KEYWORD] = pairs
     return outputs

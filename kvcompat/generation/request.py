@@ -11,6 +11,7 @@ from kvcompat.errors import CompatError
 from kvcompat.generation.settings import dated_call, is_ours
 from kvcompat.host.cache import given_cache, without_cache
 from kvcompat.host.generation import setting
+from kvcompat.legacy.beams import listed
 
 
 class Request:
@@ -46,8 +47,7 @@ class Request:
 
     @property
     def ends(self) -> list[int]:
-        eos = self.setting("eos_token_id")
-        return [] if eos is None else torch.as_tensor(eos).flatten().tolist()
+        return listed(self.setting("eos_token_id"))
 
     @property
     def pad(self) -> int | None:

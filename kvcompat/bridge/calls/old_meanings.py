@@ -6,6 +6,7 @@ import torch
 
 from kvcompat import history
 from kvcompat.bridge import state
+from kvcompat.bridge.calls.padding import new_tokens
 from kvcompat.bridge.families import Family, families_behind
 from kvcompat.caches.forms import reported_length, stored_length
 from kvcompat.dating.dates import Date
@@ -18,6 +19,7 @@ from kvcompat.host import capabilities
 from kvcompat.host.cache import given_cache
 from kvcompat.host.modules import backend_of
 from kvcompat.host.version import RELEASE, VERSION
+from kvcompat.ops import masks
 
 _PACKS = "masks.packs_sequences"
 _COUNTS_QUERY = "masks.window_counts_query"
@@ -38,7 +40,7 @@ def mask_for(family: Family, decoder: Any, arguments: dict[str, Any], caller: Da
         return None
     if mask.dtype != torch.bool and not mask.max() > 0:  # it is additive already
         return None
-    return torch.zeros_like(mask, dtype=decoder.dtype).masked_fill(mask == 0, torch.finfo(decoder.dtype).min)
+    return masks.additive(mask == 0, decoder.dtype)
 
 
 def _took_ones(family: Family, caller: Date) -> bool:
@@ -56,8 +58,7 @@ def _unpacked(decoder: Any, arguments: dict[str, Any], caller: Date) -> torch.Te
     if (positions.diff() == 1).all():
         return None
     caller.default(_PACKS, "whether a gap in position_ids begins another sequence")
-    tokens = arguments["inputs_embeds"] if arguments.get("input_ids") is None else arguments["input_ids"]
-    return positions.new_ones(tokens.shape[:2], dtype=torch.long)
+    return positions.new_ones(new_tokens(arguments).shape[:2], dtype=torch.long)
 
 
 def window_for(family: Family, decoder: Any, arguments: dict[str, Any], caller: Date) -> dict[str, int]:
@@ -93,7 +94,7 @@ def window_for(family: Family, decoder: Any, arguments: dict[str, Any], caller: 
 
 def length_of_call(arguments: dict[str, Any]) -> int:
     """The keys that its last token attends to."""
-    tokens = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
+    tokens = new_tokens(arguments)
     return 0 if tokens is None else stored_length(given_cache(arguments)) + tokens.shape[1]
 
 

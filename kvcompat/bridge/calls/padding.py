@@ -9,6 +9,11 @@ from kvcompat.errors import CompatError
 from kvcompat.host.cache import given_cache, only_grows
 
 
+def new_tokens(arguments: dict[str, Any]) -> Any:
+    """A call's ids, or else its embeddings. None if it has neither."""
+    return arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
+
+
 def fit(mask: torch.Tensor, stored: int, queries: int) -> torch.Tensor | None:
     """A 2-D mask for `stored` cached tokens and the new ones, or None if there is no way to line the two up."""
     if mask.shape[1] == stored + queries:
@@ -22,7 +27,7 @@ def covering_cache(arguments: dict[str, Any]) -> torch.Tensor | None:
     """In place of a mask for the new tokens alone, with which the host would hide them from themselves. Else None."""
     mask: Any = arguments.get("attention_mask")
     cache = given_cache(arguments)
-    tokens = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
+    tokens = new_tokens(arguments)
     if getattr(mask, "ndim", 0) != 2 or tokens is None or mask.shape != tokens.shape[:2]:
         return None
     is_dynamic = only_grows(cache) or (isinstance(cache, PairCache) and cache.is_hosts and not cache.is_stale)

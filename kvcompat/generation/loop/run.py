@@ -45,10 +45,8 @@ class Generation:
         self.seen = self.held = turn.log.seen if turn else 0
         #: How many columns there are once the step under way has been fed.
         self.total = 0
-        self.max_length, self.is_contrastive = (
-            0,
-            bool(request.setting("penalty_alpha") and not request.setting("do_sample")),
-        )
+        self.max_length = 0
+        self.is_contrastive = bool(request.setting("penalty_alpha") and not request.setting("do_sample"))
         #: The host's sequences, as of the last step that was prepared.
         self.sequences: Any = None
         #: What the model's next call is to do, once its inputs have been prepared.

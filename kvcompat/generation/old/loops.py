@@ -16,6 +16,7 @@ from kvcompat.host import capabilities
 from kvcompat.host import generation as host
 from kvcompat.host.cache import DynamicCache, given_cache, without_cache
 from kvcompat.legacy.attributes import revive
+from kvcompat.legacy.beams import listed
 from kvcompat.patching import assigned, journal
 
 # These loops applied only what they were handed, whatever the model's generation config says.
@@ -176,7 +177,7 @@ def as_it_was_called(input_ids: torch.Tensor, kwargs: dict[str, Any]) -> dict[st
     criteria = _AllRows(it for it in kwargs.pop("stopping_criteria") if not hasattr(it, "eos_token_id"))
     pad = config.pad_token_id
     if pad is None and config.eos_token_id is not None:
-        pad = torch.as_tensor(config.eos_token_id).flatten()[0].item()
+        pad = listed(config.eos_token_id)[0]
     return {
         **kwargs,
         **{name: getattr(config, name) for name in (*_REPORTING, "eos_token_id")},

@@ -52,8 +52,7 @@ def install() -> None:
 
 
 def _takes_cache_objects(cls: type, date: Date) -> bool:
-    families = [family for base in cls.__mro__ for family in families_behind(base)]
-    return any(not date.is_before(family.milestones.takes_cache) for family in families)
+    return any(not date.is_before(family.milestones.takes_cache) for family in families_behind(cls))
 
 
 def _reorder_cache(past_key_values: Any, beam_idx: torch.Tensor) -> Any:

@@ -30,7 +30,8 @@ class Conversation:
         return self.prompt.shape[1] + sequences.shape[1] - self.width
 
     def tokens(self, sequences: torch.Tensor) -> torch.Tensor:
-        prompt = self.prompt.repeat_interleave(len(sequences) // len(self.prompt), dim=0)  # for contrastive search
+        copies = len(sequences) // len(self.prompt)  # contrastive search has a row for each candidate
+        prompt = self.prompt if copies == 1 else self.prompt.repeat_interleave(copies, dim=0)
         return torch.cat((prompt, self.generated(sequences)), dim=1)
 
     def ids(self, sequences: torch.Tensor) -> torch.Tensor:
