@@ -233,9 +233,10 @@ class TestBackendClasses:
         model.config._attn_implementation = "flash_attention_2"
         with pytest.MonkeyPatch.context() as monkeypatch:
             monkeypatch.setattr(modeling_llama.LlamaFlashAttention2, "forward", forward, raising=False)
-            if RELEASE == (4, 47):  # which chose the class when the model was built
+            if RELEASE == (4, 47):  # which chose the class when the model was built, and asked flash_attn's version
+                kvcompat.install(emulate_flash_attn=True)
                 for layer in model.model.layers:
-                    layer.self_attn.__class__ = modeling_llama.LlamaFlashAttention2
+                    layer.self_attn = modeling_llama.LlamaFlashAttention2(model.config, layer.self_attn.layer_idx)
             model(padded(), attention_mask=padding, use_cache=False)
             model(tokens(4), attention_mask=torch.ones(1, 4), use_cache=False)
         assert torch.equal(masks[0], padding)

@@ -111,8 +111,8 @@ def test_stock_model_runs_on_it(flash_attn):
 
 @needs_backends
 def test_old_window_is_one_token_wider(flash_attn):
-    wanted = tiny("mistral", backend="eager", sliding_window=5)(tokens(9)).logits
     kvcompat.install("4.37")
+    wanted = tiny("mistral", backend="eager", sliding_window=5)(tokens(9)).logits
     close(tiny("mistral", backend="flash_attention_2", sliding_window=4)(tokens(9)).logits, wanted)
 
 
