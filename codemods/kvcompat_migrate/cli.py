@@ -9,9 +9,10 @@ from importlib import metadata
 from pathlib import Path
 
 from kvcompat import history
+from kvcompat.dating.statements import release_named
 from kvcompat.errors import CompatError
 from kvcompat.history.releases import parse, spell
-from kvcompat_migrate import discovery, files, report, runner, settings
+from kvcompat_migrate import delivery, discovery, files, report, runner, settings, vendor
 from kvcompat_migrate.analysis.project import Project
 from kvcompat_migrate.plan import Options
 from kvcompat_migrate.rules import RULES
@@ -36,6 +37,8 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("paths", nargs="*", metavar="PATH", help="a Python file, notebook or folder, or - for standard input")
     add("--target", metavar="VERSION", help="the release to write for, 4.56 or later (default: the installed one)")
+    add("--written-for", metavar="VERSION", help="the release that the code was written for (default: its date)")
+    add("--vendor", action="store_true", help="copy the helpers that are used into a file beside the code")
     add("--check", action="store_true", help="write nothing; say what would change")
     add("--diff", action="store_true", help="write nothing; show what would change")
     add("--only", action="append", metavar="RULE[,RULE]", help="run just these rules")
@@ -74,6 +77,8 @@ def _run(args: argparse.Namespace) -> int:
         raise UsageError("name a file or folder, or - for standard input")
     if from_stdin and len(args.paths) > 1:
         raise UsageError("- cannot be combined with other paths")
+    if from_stdin and args.vendor:
+        raise UsageError("--vendor needs a folder to write to, which standard input has not")
     if args.jobs is not None and args.jobs < 1:
         raise UsageError("--jobs must be at least 1")
     named = [Path(os.path.abspath(path)) for path in args.paths]
@@ -89,7 +94,8 @@ def _run(args: argparse.Namespace) -> int:
         job = Job(Project(paths), options, writes, args.diff)
         results += report.with_progress(runner.run(job, args.jobs), len(paths))
         checked = len(results)
-        results += list(runner.stranded(job, results))
+        results += list(delivery.pins(job, results, [path for path in named if path.is_dir()]))
+        results += list(delivery.vendored(job, results)) if options.vendors else []
         if writes:
             results = [_write(result) for result in results]
 
@@ -109,7 +115,13 @@ def _options(args: argparse.Namespace, config: Settings) -> Options:
         raise UsageError(f"the target must be {spell(history.OLDEST_TARGET)} or later, not {spelled}")
     only = _rule_names(args.only or config.only)
     skip = _rule_names(args.skip or ([] if args.only else config.skip))
-    return Options(target, RULES, frozenset(skip | ({rule.name for rule in RULES} - only if only else set())))
+    skipped = frozenset(skip | ({rule.name for rule in RULES} - only if only else set()))
+    written_for = args.written_for or config.written_for
+    try:
+        release = release_named(written_for, target, "--written-for") if written_for else None
+    except CompatError as error:
+        raise UsageError(str(error)) from None
+    return Options(target, RULES, skipped, release, args.vendor)
 
 
 def _rule_names(lists: list[str]) -> set[str]:
@@ -131,7 +143,7 @@ def _collect(named: list[Path], config: Settings) -> tuple[list[Path], list[Resu
     found: dict[str, Path] = {}
     for start in named:
         for path in discovery.walk(start, fail) if os.path.isdir(start) else [start]:
-            if not discovery.is_ignored(path, excluded):
+            if not discovery.is_ignored(path, excluded) and path.stem != vendor.NAME:
                 found.setdefault(os.path.realpath(path), path)
     return list(found.values()), failures
 

@@ -7,7 +7,6 @@ from typing import Any
 
 SUFFIXES = (".py", ".ipynb")
 _SKIPPED = {".git", ".hg", ".ipynb_checkpoints", ".nox", ".tox", "__pycache__", "node_modules", "site-packages"}
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
 
 Ignores = list[tuple[Path, Any]]
@@ -46,11 +45,22 @@ def _walk(folder: Path, ignores: Ignores, on_error: Callable[[OSError], None]) -
     for entry in entries:
         if entry.is_dir(follow_symlinks=False):
             path = Path(entry.path)
-            is_environment = any(os.path.exists(path / mark) for mark in _ENVIRONMENT_MARKS)
-            if entry.name not in _SKIPPED and not is_environment and not is_ignored(path, ignores, is_folder=True):
+            if (
+                entry.name not in _SKIPPED
+                and not _is_environment(path)
+                and not is_ignored(path, ignores, is_folder=True)
+            ):
                 yield from _walk(path, ignores, on_error)
         elif entry.name.endswith(SUFFIXES) and not is_ignored(Path(entry.path), ignores):
             yield Path(entry.path)
+
+
+def _is_environment(folder: Path) -> bool:
+    """A project may have a stray `pyvenv.cfg`, or be an environment too. Then only its `site-packages` is skipped."""
+    if not any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta")):
+        return False
+    has_python = any(os.path.lexists(folder / it) for it in ("bin/python", "Scripts/python.exe", "python.exe"))
+    return has_python and not any(folder.glob("*.py")) and not any(os.path.exists(folder / it) for it in _PROJECT_MARKS)
 
 
 def _gitignore(folder: Path) -> Ignores:

@@ -1,19 +1,26 @@
 """Migrate the code of one file."""
 
-import ast
-from collections import defaultdict
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kvcompat_migrate.analysis.project import Module, Project
-from kvcompat_migrate.analysis.relevance import imports_attention, is_about_transformers, is_transformers_itself
-from kvcompat_migrate.cleanup import clean
-from kvcompat_migrate.plan import Options, Plan, Refusal
-from kvcompat_migrate.rules import todo
-from kvcompat_migrate.rules.todo import TAG, existing_todo
-from kvcompat_migrate.syntax.editor import Editor
-from kvcompat_migrate.syntax.source import Source, first_line, parse
-from kvcompat_migrate.syntax.splice import splice
+from libcst.metadata import MetadataWrapper, PositionProvider
+
+from kvcompat import history
+from kvcompat_migrate.analysis.dates import Dated, Dates
+from kvcompat_migrate.analysis.module import Module
+from kvcompat_migrate.analysis.project import Project, is_transformers_itself
+from kvcompat_migrate.apply import apply
+from kvcompat_migrate.plan import TAG, Options, Plan
+from kvcompat_migrate.rules.names import spell_out_stars
+from kvcompat_migrate.syntax import check_syntax, parse
+
+_CAUTIONS = {
+    r"(?:Model|ForC)\w*\.from_pretrained\((?![^)]*dtype)[^)]*\*\*": (
+        "unless these keywords name a dtype, this loaded float32 before 5.0, and now loads the checkpoint's"
+    ),
+    r"\b[kv]_seq_dim\b": "the token axis must now be 2 for every stock model, Falcon, MPT and BLOOM included",
+}
 
 
 @dataclass(frozen=True)
@@ -32,63 +39,58 @@ class Rewrite:
     code: str
     rules: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
-    #: The classes that take a new argument, which concerns every file that builds them.
-    changed_classes: list[str] = field(default_factory=list)
     #: The file has the words of a KV cache, but nothing ties it to transformers.
     unrelated: bool = False
 
 
-def migrate(code: str, path: Path, project: Project, options: Options) -> Rewrite:
-    root = parse(code)
-    if is_transformers_itself(path):
+def cautions(code: str) -> list[tuple[int, str]]:
+    """The first line of each kind whose result depends on what the program is given at run time."""
+    found = ((re.search(pattern, code), text) for pattern, text in _CAUTIONS.items())
+    return [(code.count("\n", 0, match.start()) + 1, text) for match, text in found if match]
+
+
+def _is_current(dated: Dated) -> bool:
+    """Code that knows the present keyword uses the old one on purpose."""
+    return not dated.date.is_old and max(dated.knows, dated.package_knows) >= history.PLAIN_KEYWORD
+
+
+def migrate(code: str, path: Path, project: Project, options: Options, dates: Dates | None = None) -> Rewrite:
+    if is_transformers_itself(path, code):
         return Rewrite(code)
-    is_triggered = any(word in code for rule in options.rules for word in rule.triggers)
-    if not (is_triggered or ("config" in code and imports_attention(project, path))):
+    check_syntax(code)
+    if not any(word in code for rule in options.rules for word in rule.triggers):
         return Rewrite(code)
-    module = Module(code, path, project, root)
-    if not is_about_transformers(module):
+    if not project.is_about_transformers(path, code):
         return Rewrite(code, unrelated="past_key_value" in code)
-    plan = Plan(module, options).of(module)
-    settled = plan.settle()
-    by_site = defaultdict(list)
-    for refusal in sorted(settled.refusals, key=lambda refusal: refusal.node.lineno):
-        by_site[plan.site(refusal.node)].append(refusal)
+    dated = (dates or Dates(options.target, options.written_for)).of(path, code)
+    rules = [rule for rule in options.rules if rule.name not in options.skipped]
+    rules = [rule for rule in rules if rule.name == "todo"] if _is_current(dated) else rules
+    if not any(word in code for rule in rules for word in rule.triggers):
+        return Rewrite(code)
 
-    for refusals in by_site.values():  # a cause that is still there says more than its comment
-        refusals[:] = [refusal for refusal in refusals if refusal.rule != todo.RULE] or refusals
-
-    comments = Editor(module)
-    marked = {first_line(site): site for site, refusals in reversed(by_site.items()) if refusals[0].comment}
-    for line, site in marked.items():
-        if not existing_todo(module, site):
-            comments.insert_above(site, line, f"{TAG} {by_site[site][0].reason}; {by_site[site][0].advice}.")
-    new = splice(module.source, [*comments.edits, *(change.edit for change in settled.changes)])
-    if settled.changes:
-        dropped = {name for change in settled.changes for name in plan.dropped_imports.get(change.node, ())}
-        new = clean(module, new, plan.imports, dropped)
+    module = Module(parse(code), code, path, project, dated)
+    expanded = spell_out_stars(module) if any(rule.name == "removed-names" for rule in rules) else None
+    plan = Plan(Module(expanded, expanded.code, path, project, dated) if expanded else module, options)
+    plan.applied |= {"removed-names"} if expanded else set()
+    for rule in rules:
+        plan.rule = rule.name
+        rule.run(plan)
+    new = apply(plan).code if plan.edits or plan.before or plan.after else plan.module.code
     if new != code:
-        parse(new)  # never hand back code that does not parse
-    rules = sorted({change.rule.name for change in settled.changes})
-    classes = [owner.name for owner in plan.new_parameters if plan.changes(owner)]
-    return Rewrite(new, rules, _findings(module, by_site, Source(new)), classes)
+        check_syntax(new)  # never hand back code that does not parse
+    return Rewrite(new, sorted(plan.applied), _findings(plan, new))
 
 
-def _findings(module: Module, by_site: dict[ast.stmt, list[Refusal]], new: Source) -> list[Finding]:
-    """A function that is left keeps its text, so its lines move by as much as its TODO comment does."""
-    anchors = {
-        site: existing_todo(module, site) or first_line(site) - 1
-        for site, refusals in by_site.items()
-        if refusals[0].comment
-    }
-    old_todos = {number for number, line in enumerate(module.source.lines, 1) if TAG.encode() in line}
-    new_todos = [number for number, line in enumerate(new.lines, 1) if TAG.encode() in line]
-    moved = dict(zip(sorted(old_todos | set(anchors.values())), new_todos, strict=False))
-    findings = {}
-    for site, refusals in by_site.items():
-        shift = moved.get(anchors[site], anchors[site]) - anchors[site] if site in anchors else 0
-        for refusal in reversed(refusals):
-            line = refusal.node.lineno
-            findings[site, refusal.reason] = Finding(
-                refusal.rule.name, refusal.reason, refusal.advice, line, line + shift
-            )
-    return sorted(findings.values(), key=lambda finding: finding.line)
+def _findings(plan: Plan, new: str) -> list[Finding]:
+    if not plan.leftovers:
+        return []
+    positions = MetadataWrapper(plan.module.root, unsafe_skip_copy=True).resolve(PositionProvider)
+    comments = [(number, line.strip()) for number, line in enumerate(new.split("\n"), 1) if f"# {TAG}" in line]
+    findings = []
+    for it in sorted(plan.leftovers, key=lambda it: positions[it.node].start.line):
+        line = positions[it.node].start.line
+        marks = (mark for mark in comments if it.reason.removeprefix("still marked: ") in mark[1])
+        if mark := next(marks, None):
+            comments.remove(mark)
+        findings.append(Finding(it.rule, it.reason, it.advice, line, mark[0] if mark else line))
+    return findings

@@ -70,8 +70,15 @@ def read(path: Path) -> Document:
     return decode(path.read_bytes(), path)
 
 
-def write(path: Path, data: bytes, modified: int) -> None:
-    """Atomically, through any symlink, keeping the mode and owner. `modified` is its mtime from before it was read."""
+def write(path: Path, data: bytes, modified: int | None) -> None:
+    """Atomically, through any symlink, keeping the mode and owner. `modified` is its mtime from before it was read.
+
+    None stands for a file that did not exist.
+    """
+    if modified is None:
+        with path.open("xb") as stream:
+            stream.write(data)
+        return
     real, status = path.resolve(), path.stat()
     if status.st_mtime_ns != modified:
         raise OSError("the file changed during the run")

@@ -4,19 +4,31 @@ import json
 import re
 from typing import Any
 
-from kvcompat_migrate.syntax.source import lines_of, parse
+from kvcompat_migrate.syntax import check_syntax
 
-_CELL = "# kvcompat-cell\n\n"
+CELL_MARK = "# kvcompat-cell"
+_CELL = f"{CELL_MARK}\n\n"
 _MASK = re.compile(r"(?:pass  )?# kvcompat-magic-(\d+)")
+_TIMED = re.compile(r"^([ \t]*)(%(?:time|timeit|prun)(?: +-\w+ *\d*)* +)(?=\S)(?!.*\\$)", re.M)
+_TIMER = re.compile(r"kvcompat_magic_(\d+); ")
 _MAGIC = re.compile(r"^([ \t]*)((?:[\w, ]+=[ \t]*)?[%!](?:.*\\\r?\n)*[^\r\n]*|\?[^\r\n]*|[\w.]+\?\??)(?=\r?$)", re.M)
-_PYTHON_CELL_MAGIC = re.compile(r"\s*%%(?:time|timeit|capture|prun)\b")
+_PYTHON_CELL_MAGIC = re.compile(r"\s*%%(?:time|timeit|capture|prun|(?:write)?file +(?:-a +)?\S+\.py)\b")
 _AUTOMAGIC = re.compile(r"^([ \t]*)((?:pip|conda|cd|ls|cat|mkdir|rm|cp|mv|env|run|matplotlib) [^=\r\n][^\r\n]*)", re.M)
 _SOURCE_KEY = re.compile(r'"source"\s*:\s*')
 
 
+def lines_of(text: str) -> list[str]:
+    """With their ends. `str.splitlines` would also break at a form feed, which neither diff nor Jupyter does."""
+    return re.findall(r"[^\n]*\n|[^\n]+", text)
+
+
+def holds_magic(code: str) -> bool:
+    return bool(_MASK.search(code))
+
+
 def _parses(code: str) -> bool:
     try:
-        parse(code)
+        check_syntax(code)
     except SyntaxError:
         return False
     return True
@@ -27,6 +39,8 @@ class Notebook:
         self._encoding = json.detect_encoding(data)
         self._text = data.decode(self._encoding)
         self._magics: list[str] = []
+        #: The cells that do not parse, and that the rules would have had to see.
+        self.unfinished: list[int] = []
         try:
             content = json.loads(self._text)
             language = content.get("metadata", {}).get("kernelspec", {}).get("language", "python")
@@ -35,16 +49,28 @@ class Notebook:
             sources = ["".join(self._cells[number - 1]["source"]) for number in self._numbers]
         except (json.JSONDecodeError, AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"not a notebook of format 4 ({type(error).__name__}: {error})") from error
-        self.code = "".join(f"{_CELL}{self._mask(source)}\n" for source in sources)
+        self.code = "".join(f"{_CELL}{self._mask(*it)}\n" for it in zip(self._numbers, sources, strict=True))
 
-    def _mask(self, source: str) -> str:
+    def _mask(self, number: int, source: str) -> str:
         """Put placeholders, line for line, where a cell is not Python."""
         if source.lstrip().startswith("%%") and not _PYTHON_CELL_MAGIC.match(source):
             return self._hide(source, "")
-        for pattern in (_MAGIC, _AUTOMAGIC):
-            if not _parses(source):
-                source = pattern.sub(lambda found: found[1] + self._hide(found[2], "pass  "), source)
-        return source
+        masked = source
+        for pattern, mask in ((_TIMED, self._time), (_MAGIC, self._pass), (_AUTOMAGIC, self._pass)):
+            if not _parses(masked):
+                masked = pattern.sub(mask, masked)
+        if _parses(masked):
+            return masked
+        self.unfinished += [number] * bool(re.search("past_key_value|_cache\\b", source))
+        return self._hide(source, "")
+
+    def _pass(self, found: re.Match[str]) -> str:
+        return found[1] + self._hide(found[2], "pass  ")
+
+    def _time(self, found: re.Match[str]) -> str:
+        """The rest of such a line is Python."""
+        self._magics.append(found[2])
+        return f"{found[1]}kvcompat_magic_{len(self._magics) - 1}; "
 
     def _hide(self, text: str, statement: str) -> str:
         first = len(self._magics)
@@ -52,13 +78,10 @@ class Notebook:
         masks = [f"# kvcompat-magic-{index}" for index in range(first, len(self._magics))]
         return statement + "\n".join(masks)
 
-    def magics(self) -> list[tuple[int, str]]:
-        """The line in `code`, and the text, of everything that is hidden from the rules."""
-        lines = enumerate(self.code.split("\n"), 1)
-        return [(number, self._magics[int(found[1])]) for number, line in lines if (found := _MASK.search(line))]
-
     def sections(self, code: str) -> list[tuple[int | None, str]]:
-        cells = (_MASK.sub(lambda found: self._magics[int(found[1])], cell) for cell in code.split(_CELL)[1:])
+        for pattern in (_TIMER, _MASK):
+            code = pattern.sub(lambda found: self._magics[int(found[1])], code)
+        cells = code.split(_CELL)[1:]
         return [(number, cell.removesuffix("\n")) for number, cell in zip(self._numbers, cells, strict=True)]
 
     def locate(self, code: str, line: int) -> tuple[int | None, int]:

@@ -1,217 +1,191 @@
-"""What the rules want done to one file. A function gets all of its edits or none."""
+"""What the rules have decided for one file. The edits of one node compose, in the order of the rules."""
 
-import ast
-import re
+import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
-from kvcompat.history.releases import Release
-from kvcompat_migrate.analysis.project import Module
-from kvcompat_migrate.syntax import match
-from kvcompat_migrate.syntax.editor import Editor
-from kvcompat_migrate.syntax.source import Span, first_line, parse
-from kvcompat_migrate.syntax.splice import Edit
-from kvcompat_migrate.syntax.tree import bound_name
+import libcst as cst
 
+from kvcompat.history.releases import Release, spell
+from kvcompat_migrate.analysis.module import Module
+from kvcompat_migrate.tree import called, last_name
+
+TAG = "TODO(kvcompat):"
 HELPERS = "kvcompat.helpers"
-_OPT_OUT = re.compile(rb"#.*\bkvcompat: *ignore\b")
+
+Edit = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
 class Rule:
     name: str
     summary: str
-    #: A file that holds none of these words is of no interest to the rule.
+    #: A file that has none of any rule's words is not parsed.
     triggers: tuple[str, ...]
     run: Callable[["Plan"], None]
-    #: The edits that joint rules make to one function only work together.
-    joint: bool = False
-    #: The rule also concerns files that merely import an attention class.
-    follows_imports: bool = False
 
 
 @dataclass(frozen=True)
 class Options:
     target: Release
     rules: tuple[Rule, ...]
-    disabled: frozenset[str] = frozenset()
+    skipped: frozenset[str] = frozenset()
+    written_for: Release | None = None
+    vendors: bool = False
 
 
 @dataclass(frozen=True)
-class Refusal:
-    rule: Rule
-    node: ast.stmt | ast.expr
+class Leftover:
+    rule: str
     reason: str
     advice: str
-    comment: bool = True
+    node: Any
+
+    @property
+    def text(self) -> str:
+        return f"{TAG} {self.reason}; {self.advice}."
 
 
-@dataclass(frozen=True)
-class Change:
-    rule: Rule
-    node: ast.AST
-    edit: Edit
-    optional: bool
+def quoted(text: str) -> str:
+    return json.dumps(text)
 
 
 @dataclass
-class Unit:
-    """A function, an attention class or a top-level statement: whatever has to change as one."""
+class Plan:
+    module: Module
+    options: Options
+    rule: str = ""
+    edits: dict[Any, list[Edit]] = field(default_factory=lambda: defaultdict(list))
+    #: Lines to put before and after a statement.
+    before: dict[Any, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    after: dict[Any, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    #: For each node, the (module, name) that its new code needs.
+    needs: dict[Any, set[tuple[str, str]]] = field(default_factory=lambda: defaultdict(set))
+    replaced: set[Any] = field(default_factory=set)
+    leftovers: list[Leftover] = field(default_factory=list)
+    applied: set[str] = field(default_factory=set)
+    #: The keywords for each block's decorator, with the rule that asks for each.
+    conventions: dict[Any, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
+    _wrapped: set[tuple[Any, str]] = field(default_factory=set)
 
-    changes: list[Change] = field(default_factory=list)
-    refusals: list[Refusal] = field(default_factory=list)
+    @property
+    def stamp(self) -> str:
+        return quoted(spell(self.module.release))
 
+    def crosses(self, change: Release) -> bool:
+        """Whether the code is from before a change that the target has."""
+        return self.module.is_before(change) and change <= self.options.target
 
-class Plan(Editor):
-    def __init__(self, module: Module, options: Options) -> None:
-        super().__init__(module)
-        self.module, self.options, self.target = module, options, options.target
-        self.imports: dict[str, tuple[str, str]] = {}
-        self.dropped_imports: dict[ast.AST, set[str]] = defaultdict(set)
-        self.new_parameters: list[ast.ClassDef] = []
-        self._units: dict[ast.AST, Unit] = defaultdict(Unit)
-        self._joined: dict[ast.AST, list[ast.AST]] = {}
-        lines = enumerate(self.source.lines, 1) if "kvcompat:" in module.text else ()
-        self._opt_outs = {number for number, line in lines if _OPT_OUT.search(line) and line.lstrip()[:1] != b"#"}
-        self._rule, self._optional = options.rules[0], False
+    def edit(self, node: Any, change: Edit, *helpers: str, home: str = HELPERS) -> None:
+        if not self.module.is_ignored(node):
+            self.edits[node].append(change)
+            self.needs[node] |= {(home, name) for name in helpers}
+            self.applied.add(self.rule)
 
-    def run(self) -> None:
-        for rule in self.options.rules:
-            if rule.follows_imports or any(word in self.module.text for word in rule.triggers):
-                self._rule = rule
-                rule.run(self)
-
-    def of(self, module: Module) -> "Plan":
-        """The plan for another file, which may still be in the making if the two import each other."""
-        return module.memo(Plan, lambda: Plan(module, self.options), then=Plan.run)
-
-    def add(self, node: ast.AST, edit: Edit) -> None:
-        self._units[self.site(node)].changes.append(Change(self._rule, node, edit, self._optional))
-        if isinstance(node, ast.expr) and not self._is_addressable(node):
-            self.leave(self.tree.statement(node), "this f-string cannot be edited", "move the value out of it")
-
-    def _is_addressable(self, node: ast.expr) -> bool:
-        """Before Python 3.12, the positions of expressions inside f-strings can be wrong."""
-        if not any(isinstance(item, ast.JoinedStr) for item in self.tree.ancestors(node)):
-            return True
-        try:
-            return match.same(parse(self.source.code(node)), node)
-        except (SyntaxError, ValueError, IndexError):
-            return False
-
-    def leave(self, node: ast.stmt | ast.expr, reason: str, advice: str) -> None:
-        """Leave the whole function to a person."""
-        self._units[self.site(node)].refusals.append(Refusal(self._rule, node, reason, advice))
-
-    def claim(self, function: match.Function, name: str) -> None:
-        """Leave the function to a person if it already uses a name that the new code needs."""
-        if self.tree.scopes[function].mentions(name):
-            self.leave(function, f"the rewrite needs the name `{name}`, which is in use", "rename that variable")
-
-    @contextmanager
-    def needed_from(self, release: Release) -> Iterator[None]:
-        """Before this release the old form still works, so it is rewritten only in code that changes anyway."""
-        self._optional = self.target < release
-        yield
-        self._optional = False
-
-    def join(self, owner: ast.ClassDef) -> None:
-        """Make the methods of a class change together or not at all."""
-        members: list[ast.AST] = [owner, *match.methods(owner).values()]
-        self._joined.update(dict.fromkeys(members, members))
-
-    def name(self, name: str, module: str = HELPERS) -> str:
-        """The name under which new code can use an import, which is added if it ends up being used."""
-        return self.module.memo((Plan.name, name), lambda: self._import(name, module))
-
-    def package(self, name: str) -> str:
-        """The same for `import name`."""
-        is_there = any(
-            isinstance(item, ast.Import) and any(alias.name == name and not alias.asname for alias in item.names)
-            for item in self.tree.root.body
+    def replace(self, node: Any, code: str, *helpers: str, home: str = HELPERS) -> None:
+        if not self.module.is_ignored(node):
+            self.replaced.add(node)
+        self.edit(
+            node, lambda old: cst.parse_expression(code).with_changes(lpar=old.lpar, rpar=old.rpar), *helpers, home=home
         )
-        if not is_there:
-            self.imports[name] = "", name
-        return name
 
-    def _import(self, name: str, module: str) -> str:
-        tree, root = self.tree, module.partition(".")[0]
-        origin = tree.imports.get(name, "")
-        if origin.startswith(f"{root}.") and origin.endswith(f".{name}") and self._imported_at_top(name):
-            return name
-        taken = (origin and not origin.startswith(f"{root}.")) or name in tree.definitions
-        if taken or any(scope.binds(name) for scope in tree.scopes.values()):
-            self.imports[f"{root}_{name}"] = module, name
-            return f"{root}_{name}"
-        self.imports[name] = module, name
-        return name
+    def wrap(self, node: Any, helper: str, is_stamped: bool = True) -> None:
+        """`helper(node, "4.33")`, once."""
+        if called(node) != helper and (node, helper) not in self._wrapped:
+            self._wrapped.add((node, helper))
+            self.edit(node, lambda new: call(helper, new, *[self.stamp] * is_stamped), helper)
 
-    def _imported_at_top(self, name: str) -> bool:
-        statements = (item for item in self.tree.root.body if isinstance(item, ast.ImportFrom))
-        return any(bound_name(alias) == name for item in statements for alias in item.names)
+    def add_argument(self, node: cst.Call, code: str) -> None:
+        self.edit(node, lambda new: with_argument(new, code))
 
-    def drop_import(self, statement: ast.ImportFrom, name: str) -> None:
-        """Imports are edited last, all at once; the empty edit makes this one count as a change."""
-        start = self.source.span(statement).start
-        self.add(statement, Edit(Span(start, start)))
-        self.dropped_imports[statement].add(name)
+    def is_decorated(self, function: cst.FunctionDef, helper: str) -> bool:
+        return any(helper in (called(it.decorator), last_name(it.decorator)) for it in function.decorators)
 
-    def site(self, node: ast.AST) -> ast.stmt:
-        """The function or top-level statement that a node belongs to."""
-        for item in (node, *self.tree.ancestors(node)):
-            if isinstance(item, match.Function | ast.ClassDef) or self.tree.parent(item) is self.tree.root:
-                return self.tree.statement(item)
-        raise AssertionError("every node is under a top-level statement")
+    def decorate(self, function: cst.FunctionDef, helper: str, *arguments: str) -> None:
+        """Outermost, since transformers' own decorators expect the old arguments."""
 
-    def changes(self, node: ast.AST) -> bool:
-        """Whether, as things stand, the joint rules rewrite the unit around this node."""
-        return any(change.rule.joint for change in self._settle(self.site(node)).changes)
+        def change(new: cst.FunctionDef) -> cst.FunctionDef:
+            place = sum(last_name(it.decorator) in ("staticmethod", "classmethod") for it in new.decorators)
+            added = cst.Decorator(cst.parse_expression(f"{helper}({', '.join(arguments)})" if arguments else helper))
+            return new.with_changes(decorators=[*new.decorators[:place], added, *new.decorators[place:]])
 
-    def is_left(self, node: ast.AST) -> bool:
-        site = self.site(node)
-        return any(self._units[item].refusals for item in self._joined.get(site, [site]) if item in self._units)
+        if not self.is_decorated(function, helper):
+            self.edit(function, change, helper)
 
-    def settle(self) -> Unit:
-        """The edits to make and the places to report."""
-        outcome = Unit()
-        for leader in dict.fromkeys(self._joined.get(site, [site])[0] for site in self._units):
-            unit = self._settle(leader)
-            outcome.changes += unit.changes
-            outcome.refusals += unit.refusals
-        return outcome
+    def add_base(self, cls: cst.ClassDef, name: str, is_first: bool = True, home: str = HELPERS) -> None:
+        def change(new: cst.ClassDef) -> cst.ClassDef:
+            bases = [cst.Arg(cst.Name(name)), *new.bases] if is_first else [*new.bases, cst.Arg(cst.Name(name))]
+            return new.with_changes(bases=bases)
 
-    def _settle(self, site: ast.AST) -> Unit:
-        units = [self._units[item] for item in self._joined.get(site, [site]) if item in self._units]
-        changes = [change for unit in units for change in unit.changes]
-        refusals = [refusal for unit in units for refusal in unit.refusals]
-        wanted = [change for change in changes if self._is_wanted(change)]
-        if reported := [refusal for refusal in refusals if self._is_wanted(refusal)]:
-            return Unit([], reported)
-        everything: list[Change | Refusal] = [*changes, *refusals]
-        withheld = [item for item in everything if item.rule.joint and not self._is_wanted(item)]
-        notes = []
-        if withheld:
-            chosen = next((change for change in wanted if change.rule.joint and not change.optional), None)
-            missing = sorted({item.rule.name for item in withheld} & self.options.disabled)
-            if chosen and missing:
-                reason = f"this rewrite only works together with {', '.join(missing)}"
-                notes.append(Refusal(chosen.rule, self.site(chosen.node), reason, "enable those rules too", False))
-            wanted = [change for change in wanted if not change.rule.joint]
-        return Unit(wanted if any(not change.optional for change in wanted) else [], notes)
+        if all(last_name(base.value) != name for it in self.module.roles.lineage(cls) for base in it.bases):
+            self.edit(cls, change, name, home=home)
 
-    def _is_wanted(self, item: Change | Refusal) -> bool:
-        return item.rule.name not in self.options.disabled and not self.is_opted_out(item.node)
+    def leave(self, node: Any, reason: str, advice: str) -> None:
+        """Report a place, and make the program stop there: at a statement, in a function, or on building a class."""
+        module, leftover = self.module, Leftover(self.rule, reason, advice, node)
+        if module.is_ignored(node) or self._is_marked(node):
+            return
+        self.leftovers.append(leftover)
+        stop = f"raise NotImplementedError({quoted(leftover.text)})"
+        if isinstance(node, cst.ClassDef | cst.FunctionDef) and isinstance(node.body, cst.IndentedBlock):
+            code = f"def __new__(cls, *args, **kwargs):\n    {stop}" if isinstance(node, cst.ClassDef) else stop
+            body = node.body.body
+            if node.get_docstring() is None:
+                self.before[body[0]].append(marked(code, leftover))
+            else:
+                self.after[body[0]].append(marked(code, leftover))
+        else:
+            self.before[module.statement(node)].append(marked(stop, leftover))
 
-    def is_opted_out(self, node: ast.AST) -> bool:
-        """An opt-out comment covers its statement; on a `def` or `class` line, the whole body."""
-        if not self._opt_outs:
+    def _is_marked(self, node: Any) -> bool:
+        if TAG not in self.module.code:
             return False
-        definitions = (item for item in self.tree.ancestors(node) if isinstance(item, match.Function | ast.ClassDef))
-        for statement in (self.tree.statement(node), *definitions):
-            body = getattr(statement, "body", None)
-            last = max(first_line(body[0]) - 1, statement.lineno) if body else statement.end_lineno
-            if not self._opt_outs.isdisjoint(range(statement.lineno, (last or 0) + 1)):
-                return True
-        return False
+        if isinstance(node, cst.ClassDef | cst.FunctionDef):
+            return any(map(todos_above, node.body.body[:2]))
+        statement = self.module.statement(node)
+        siblings = self.module.parents[statement].body
+        return any(map(todos_above, siblings[: siblings.index(statement)][-1:]))
+
+
+def todos_above(statement: Any) -> list[str]:
+    lines = getattr(statement, "leading_lines", ())
+    return [it.comment.value for it in lines if it.comment and TAG in it.comment.value]
+
+
+def marked(code: str, leftover: Leftover) -> Any:
+    return cst.parse_statement(code).with_changes(
+        leading_lines=[cst.EmptyLine(comment=cst.Comment(f"# {leftover.text}"))]
+    )
+
+
+def call(name: str, *arguments: Any) -> cst.Call:
+    """Arguments are nodes, or code."""
+    values = (cst.parse_expression(it) if isinstance(it, str) else it for it in arguments)
+    return cst.Call(cst.Name(name), [cst.Arg(value) for value in values])
+
+
+def with_argument(node: cst.Call, code: str) -> cst.Call:
+    """In a list of one argument a line, it gets a line of its own."""
+    added, args = cst.ensure_type(cst.parse_expression(f"f({code})"), cst.Call).args[0], list(node.args)
+    if (
+        args
+        and isinstance(last := args[-1].comma, cst.Comma)
+        and isinstance(node.whitespace_before_args, cst.ParenthesizedWhitespace)
+    ):
+        closing: Any = last.whitespace_after
+        if isinstance(closing, cst.ParenthesizedWhitespace):
+            gap = closing.with_changes(
+                last_line=node.whitespace_before_args.last_line, indent=node.whitespace_before_args.indent
+            )
+            args[-1] = args[-1].with_changes(comma=last.with_changes(whitespace_after=gap))
+            added = added.with_changes(
+                comma=cst.Comma(
+                    whitespace_after=closing.with_changes(first_line=cst.TrailingWhitespace(), empty_lines=[])
+                )
+            )
+    elif args and isinstance(args[-1].whitespace_after_arg, cst.ParenthesizedWhitespace):
+        added = added.with_changes(whitespace_after_arg=args[-1].whitespace_after_arg)
+        args[-1] = args[-1].with_changes(whitespace_after_arg=cst.SimpleWhitespace(""))
+    return node.with_changes(args=[*args, added])

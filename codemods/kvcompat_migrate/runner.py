@@ -3,22 +3,19 @@
 import difflib
 import gc
 import os
-import re
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kvcompat_migrate import files
+from kvcompat_migrate.analysis.dates import Dates
 from kvcompat_migrate.analysis.project import Project
-from kvcompat_migrate.cautions import cautions
-from kvcompat_migrate.engine import Finding, migrate
-from kvcompat_migrate.notebook import Notebook
+from kvcompat_migrate.engine import Finding, cautions, migrate
+from kvcompat_migrate.notebook import Notebook, lines_of
 from kvcompat_migrate.plan import Options
-from kvcompat_migrate.syntax.source import lines_of
 
 _FILES_PER_PROCESS = 200  # with fewer, starting a process and reading the project again costs more than it saves
-_CACHE_IN_MAGIC = re.compile(r"^%(?:time|prun).*(?:past_key_value|key_cache|value_cache|legacy_cache)")
 
 
 @dataclass(frozen=True)
@@ -44,12 +41,13 @@ class Result:
     data: bytes | None = None
     rules: list[str] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
-    changed_classes: list[str] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     diff: str = ""
     error: str = ""
     unrelated: bool = False
-    modified: int = 0
+    #: When it was last changed, or None for a file that is new.
+    modified: int | None = 0
+    code: str = ""
 
 
 def shown(path: Path) -> str:
@@ -74,6 +72,9 @@ class Job:
     writes: bool
     diffs: bool
 
+    def __post_init__(self) -> None:
+        self._dates = Dates(self.options.target, self.options.written_for)
+
     def __call__(self, path: Path, data: bytes | None = None) -> Result:
         try:
             modified = path.stat().st_mtime_ns if data is None else 0
@@ -85,21 +86,19 @@ class Job:
     def _migrate(self, path: Path, document: files.Document) -> Result:
         old = document.code
         try:
-            outcome = migrate(old, path, self.project, self.options)
+            outcome = migrate(old, path, self.project, self.options, self._dates)
         except SyntaxError as error:
             cell, error.lineno = document.locate(old, error.lineno or 1)
             return Result(path, error=f"cell {cell}: " * bool(cell) + describe(error))
-        result = Result(path, None, outcome.rules, [], outcome.changed_classes, unrelated=outcome.unrelated)
+        result = Result(path, None, outcome.rules, unrelated=outcome.unrelated, code=outcome.code)
         for finding in outcome.findings:
             where = (outcome.code, finding.new_line) if self.writes else (old, finding.line)
             result.places.append(_place(finding, *document.locate(*where)))
-        for line, magic in document.magics() if isinstance(document, Notebook) else ():
-            if _CACHE_IN_MAGIC.search(magic):
-                reason, advice = "code inside a line magic is not analysed", "give it a cell that starts with %%time"
-                result.places.append(Place("todo", reason, advice, *document.locate(old, line)))
+        for cell in document.unfinished if isinstance(document, Notebook) else ():
+            result.places.append(Place("todo", "this cell uses a cache, but does not parse", "finish it", cell, 1))
         shown_code = outcome.code if self.writes else old
         if "transformers" in old or outcome.rules:
-            for line, text in cautions(shown_code, self.options.target):
+            for line, text in cautions(shown_code):
                 result.notes.append(Note(text, *document.locate(shown_code, line)))
         if outcome.code != old:
             result.data = document.encode(outcome.code)
@@ -112,10 +111,13 @@ def _place(finding: Finding, cell: int | None, line: int) -> Place:
 
 
 def _diff(path: Path, document: files.Document, code: str) -> str:
-    lines: list[str] = []
-    for (cell, old), (_, new) in zip(document.sections(document.code), document.sections(code), strict=True):
-        name = shown(path) + f":cell {cell}" * bool(cell)
-        lines += difflib.unified_diff(lines_of(old), lines_of(new), name, name)
+    sections = zip(document.sections(document.code), document.sections(code), strict=True)
+    return "".join(unified_diff(path, old, new, cell) for (cell, old), (_, new) in sections)
+
+
+def unified_diff(path: Path, old: str, new: str, cell: int | None = None) -> str:
+    name = shown(path) + f":cell {cell}" * bool(cell)
+    lines = difflib.unified_diff(lines_of(old), lines_of(new), name if old or cell else os.devnull, name)
     return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
 
 
@@ -146,18 +148,3 @@ def run(job: Job, processes: int | None) -> Iterator[Result]:
     setup = (paths, job.options, job.writes, job.diffs)
     with futures.ProcessPoolExecutor(processes, initializer=_start_worker, initargs=setup) as pool:
         yield from pool.map(_work, paths, chunksize=max(1, min(16, len(paths) // processes)))
-
-
-def stranded(job: Job, results: list[Result]) -> Iterator[Result]:
-    """Files outside the run that build a class whose constructor the run changes."""
-    classes = {name for result in results for name in result.changed_classes}
-    if not classes:
-        return
-    in_run = set(job.project.paths)
-    for path in job.project.graph.dependants(result.path for result in results if result.changed_classes):
-        text = "" if path in in_run else job.project.text(path)
-        used = sorted(name for name in classes if name in text)
-        if used and ((other := job(path)).places or "layer-idx" in other.rules):
-            line = text.count("\n", 0, text.find(used[0])) + 1
-            reason = f"this file is not part of the run, but uses {used[0]}, which now takes layer_idx"
-            yield Result(path, places=[Place("layer-idx", reason, "migrate it too", None, line)])

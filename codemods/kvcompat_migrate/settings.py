@@ -14,7 +14,7 @@ from kvcompat import history
 from kvcompat.history.releases import NEWEST, Release, parse
 
 TABLE = "kvcompat-migrate"
-_TYPES = {"target": str, "only": list, "skip": list, "exclude": list}
+_TYPES = {"target": str, "written_for": str, "only": list, "skip": list, "exclude": list}
 
 
 class UsageError(Exception):
@@ -25,6 +25,7 @@ class UsageError(Exception):
 class Settings:
     folder: Path = field(default_factory=Path.cwd)
     target: str | None = None
+    written_for: str | None = None
     only: list[str] = field(default_factory=list)
     skip: list[str] = field(default_factory=list)
     exclude: list[str] = field(default_factory=list)

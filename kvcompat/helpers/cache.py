@@ -30,8 +30,10 @@ def as_cache(pairs: Any) -> Any:
 
 def read_layer(cache: Any, layer_idx: int) -> Pair | None:
     """One layer's (key, value), or None if there is no cache or the layer is still empty."""
-    if cache is None or layer_idx >= len(cache.layers):
+    if cache is None or layer_idx >= len(cache):
         return None
+    if hasattr(cache, "hold"):  # a ListCache
+        return cache[layer_idx] if len(cache.key_cache[layer_idx]) else None
     layer = cache.layers[layer_idx]
     if getattr(layer.keys, "ndim", 0) < 2:
         return None
@@ -52,6 +54,11 @@ def write_layer(cache: Any, layer_idx: int, pair: Sequence[torch.Tensor] | None)
         cache[layer_idx] = pair
         return
     keys, values = _checked(pair)
+    if hasattr(cache, "hold"):  # a ListCache
+        if layer_idx >= len(cache):
+            cache.update(keys, values, layer_idx)
+        cache.key_cache[layer_idx], cache.value_cache[layer_idx] = keys, values
+        return
     layers = keep_all_tokens(cache).layers
     if layer_idx >= len(layers) or getattr(layers[layer_idx].keys, "ndim", 0) < 2:
         cache.update(keys[..., :0, :], values[..., :0, :], layer_idx)
@@ -72,12 +79,16 @@ def keep_all_tokens(cache: Any) -> Any:
     return cache
 
 
-def crop_cache(cache: Any, length: int) -> Any:
+def crop_cache(cache: Any, length: int, *, zero_empties: bool = True) -> Any:
     """Keep the first `length` tokens or, if it is negative, drop that many. A `Cache` changes in place. Returns it.
 
     This is what `Cache.crop` once did, even to layers that have evicted, which `kvcompat.crop` would refuse.
     """
+    if not isinstance(cache, Cache | tuple | list):  # such as an image
+        return cache.crop(length)
     length = int(length)
+    if not (length or zero_empties):
+        return cache
     if not isinstance(cache, Cache):
         return tuple((keys[..., :length, :], values[..., :length, :]) for keys, values in cache)
     stored = cache.get_seq_length()

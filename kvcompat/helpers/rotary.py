@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from kvcompat.ops.rotary import Rope, Tables
+from kvcompat.host import rope as settings
+from kvcompat.ops.rotary import Rope, Tables, head_dim, rotate
 
 
 class RotaryTable(nn.Module):
@@ -18,7 +19,7 @@ class RotaryTable(nn.Module):
 
     def __init__(
         self,
-        dim: int,
+        dim: int = 0,
         max_position_embeddings: int = 2048,
         base: float = 10000,
         device: Any = None,
@@ -27,13 +28,19 @@ class RotaryTable(nn.Module):
         scaling: str = "default",
         ndim: int = 2,
         whole: bool = False,
+        config: Any = None,
     ) -> None:
         super().__init__()
-        self.dim, self.max_position_embeddings, self.base = dim, max_position_embeddings, base
+        given = Rope(dim, max_position_embeddings, base, scaling, scaling_factor)
+        self._rope = rope = given if config is None else Rope.from_config(config)
+        self.dim, self.max_position_embeddings, self.base = rope.dim, rope.max_positions, rope.base
         self.ndim, self.whole = ndim, whole
-        self._rope = Rope(dim, max_position_embeddings, base, scaling, scaling_factor)
         self._longest = 0
         self._table: torch.Tensor | None = None  # layers share one table, which lives as long as any holds it
+
+    @property
+    def inv_freq(self) -> torch.Tensor:
+        return self._rope.frequencies(self._longest)[0]
 
     def forward(self, x: torch.Tensor, position_ids: Any = None, seq_len: Any = None) -> Tables:
         if torch.is_tensor(position_ids) and position_ids.ndim == 2:
@@ -58,12 +65,37 @@ def rotary_at(attention: nn.Module, x: torch.Tensor, position_ids: torch.Tensor)
     return _at(_stock_table(attention)._rope, x, position_ids)
 
 
+def apply_rotary(
+    q: torch.Tensor, k: torch.Tensor, cos: Any, sin: Any, position_ids: Any = None, unsqueeze_dim: int = 1
+) -> Tables:
+    """Llama's `apply_rotary_pos_emb` of any release. Whole tables are indexed by position; 3-D ones are rows."""
+    if cos.ndim != 3:
+        cos, sin = cos.flatten(0, -2)[position_ids], sin.flatten(0, -2)[position_ids]
+    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+    return rotate(q, cos, sin), rotate(k, cos, sin)
+
+
+def rope_function(kind: str) -> Any:
+    """`ROPE_INIT_FUNCTIONS[kind]`, which has lost the kind "default"."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    def compute(config: Any = None, device: Any = None, seq_len: Any = None, **given: Any) -> Any:
+        if kind != "default":
+            rates, amplitude = ROPE_INIT_FUNCTIONS[kind](config, seq_len=seq_len)
+        elif config is None:
+            rates, amplitude = Rope(given["dim"], base=given["base"]).frequencies()
+        else:
+            dim = int(head_dim(config) * settings.rotary_fraction(config))
+            rates, amplitude = Rope(dim, base=settings.rope_theta(config)).frequencies()
+        return rates.to(device), amplitude
+
+    return compute
+
+
 def _stock_table(attention: nn.Module) -> RotaryTable:
     # Kept out of the submodules, so that the model's structure stays as it is.
     if "_rotary_table" not in vars(attention):
-        rope = Rope.from_config(attention.config)
-        vars(attention)["_rotary_table"] = table = RotaryTable(rope.dim, rope.max_positions, rope.base)
-        table._rope = rope
+        vars(attention)["_rotary_table"] = RotaryTable(config=attention.config)
     return vars(attention)["_rotary_table"]
 
 

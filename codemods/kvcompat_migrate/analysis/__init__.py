@@ -1,1 +1,1 @@
-"""What the code means: the facts that several rules share."""
+"""What is known of a file before any rule runs."""

@@ -1,346 +1,266 @@
-"""Follow a model's cache through variables, attributes and calls.
+"""Which expressions hold a model's cache, and what the code does with them.
 
-The analysis ignores the order of statements: a variable has every form that any assignment gives it.
+This only dates a file and finds doubts. No rewrite depends on its being complete.
 """
 
-import ast
-import re
-from collections import defaultdict
-from collections.abc import Collection
-from enum import Flag, auto
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
-from kvcompat_migrate.analysis import attention, containers, pairs
-from kvcompat_migrate.analysis.project import Definition, Module
-from kvcompat_migrate.syntax import match
-from kvcompat_migrate.syntax.tree import Scope
+import libcst as cst
 
-TRIGGERS = ("past_key_value", "past[", " in past", "use_cache", "DynamicCache", "StaticCache", "cache_utils")
-_CACHE_METHODS = {"get_seq_length", "get_usable_length", "to_legacy_cache", "batch_repeat_interleave", "reorder_cache"}
-_TENSOR_MEMBERS = {
-    *("shape", "size", "device", "dtype", "ndim", "dim"),
-    *("to", "squeeze", "view", "transpose", "contiguous"),
-}
-_OUR_CACHES = re.compile(r"kvcompat\.\w+Cache")
-_MAX_ROUNDS = 6
+from kvcompat_migrate.analysis.roles import ATTENTION_NAMES, CACHE_MEMBERS, Roles
+from kvcompat_migrate.tree import Tree, called, dotted, index_of, keywords, last_name, parameters, positional, string
+
+KEYWORD = "past_key_values"
+_LOOPS = (cst.For, cst.While, cst.ListComp, cst.GeneratorExp, cst.DictComp)
 
 
-class Form(Flag):
-    NONE = 0
-    MODEL = auto()  # from a model's output: a tuple on old releases, now a Cache
-    BUILT = auto()  # constructed by this code, so a Cache on every release
-    GIVEN = auto()  # a parameter, or known only by its use
-    PAIRS = auto()  # a list or tuple of (key, value)
-    DERIVED = auto()  # from an unknown function, and so a cache only if it is used as one
-    CACHE = MODEL | BUILT | GIVEN
+def callee_of(call: cst.Call) -> Any:
+    return call.func.args[0].value if called(call.func) == "old_call" else call.func  # type: ignore[attr-defined]
 
 
-Variable = tuple[ast.AST, str]
+class Caches:
+    def __init__(self, tree: Tree, roles: Roles) -> None:
+        self.tree, self.roles = tree, roles
+        self.functions = {it.name.value: it for it in tree.all(cst.FunctionDef) if not tree.owner(it)}
+        #: The variables that hold one, as (function, name), and whether a model's output was put there.
+        self.holders: dict[tuple[Any, str], bool] = {}
+        self.nodes: dict[Any, None] = {}
+        pending = list(self._seeds())
+        while pending:
+            node, is_output = pending.pop()
+            if node not in self.nodes or is_output:
+                self.nodes[node] = None
+                for holder in self._receivers(node):
+                    if holder not in self.holders or (is_output and not self.holders[holder]):
+                        self.holders[holder] = is_output
+                        pending += [(it, is_output) for it in tree.uses(*holder)]
 
+    @cached_property
+    def reads(self) -> list[cst.Attribute]:
+        """`output.past_key_values`, where the attribute is not the code's own."""
+        return [it for it in self.tree.attributes(KEYWORD) if dotted(it.value) not in ("self", "cls", "args")]
 
-def flow(module: Module) -> "Flow":
-    return module.memo(Flow, lambda: Flow(module), then=Flow.solve)
+    def _seeds(self) -> Iterator[tuple[Any, bool]]:
+        tree = self.tree
+        yield from ((it, True) for it in self.reads)
+        yield from ((it, True) for it in tree.all(cst.Subscript) if string(index_of(it)) == KEYWORD)
+        for function in tree.all(cst.FunctionDef):
+            if KEYWORD in parameters(function):
+                yield from ((it, False) for it in tree.uses(function, KEYWORD))
+        for call in tree.all(cst.Call):
+            given = keywords(call)
+            if KEYWORD in given:
+                yield from (
+                    (it, False) for it in (given[KEYWORD], *tree.uses(tree.scopes[call], dotted(given[KEYWORD])))
+                )
+            if tree.stock_name(call.func) == "DynamicCache" or called(call) == "from_legacy_cache":
+                yield call, False
+            for target in tree.assigned_to(call) if dotted(given.get("return_dict")) == "False" else ():
+                if isinstance(target, cst.Tuple) and len(target.elements) == 2:
+                    yield target.elements[1].value, True
 
+    def _receivers(self, node: Any) -> Iterator[tuple[Any, str]]:
+        tree = self.tree
+        for target in (node,) if tree.is_stored(node) else tree.assigned_to(node):
+            if dotted(target):
+                yield tree.scopes[target], dotted(target)
+        call = tree.parents[tree.parents[node]]
+        if isinstance(call, cst.Call) and (function := self.functions.get(dotted(call.func))):
+            yield from (
+                (function, name) for it, name in zip(positional(call), parameters(function), strict=False) if it is node
+            )
 
-def is_cache_class(module: Module, node: ast.expr) -> bool:
-    found = module.definition(node)
-    if found and isinstance(found.node, ast.ClassDef):
-        return found.derives_from("Cache")
-    return module.stock_name(node).endswith("Cache") or bool(_OUR_CACHES.fullmatch(module.origin(node)))
+    def loop_over(self, node: Any) -> Any:
+        """The variable that takes each layer, if this is iterated."""
+        parent = self.tree.parents[node]
+        if isinstance(parent, cst.For | cst.CompFor) and parent.iter is node:
+            return parent.target
+        call = self.tree.parents[parent]
+        if called(call) in ("enumerate", "zip") and isinstance(outer := self.loop_over(call), cst.Tuple):
+            place = 1 if called(call) == "enumerate" else call.args.index(parent)
+            return outer.elements[place].value if place < len(outer.elements) else None
+        return None
 
+    def _is_read_as_pairs(self, node: Any) -> bool:
+        tree, parent, layer = self.tree, self.tree.parents[node], self.loop_over(node)
+        if isinstance(layer, cst.Name):
+            uses = tree.uses(tree.scopes[layer], layer.value)
+            return any(self.loop_over(it) or any(map(_is_couple, tree.assigned_to(it))) for it in uses)
+        is_indexed = isinstance(parent, cst.Subscript) and parent.value is node and string(index_of(parent)) is None
+        is_copied = called(tree.parents[parent]) in ("list", "tuple") or getattr(parent, "star", "") == "*"
+        return is_indexed or is_copied or _is_couple(layer)
 
-def cache_subclass(module: Module, node: ast.AST) -> ast.ClassDef | None:
-    """The subclass of a transformers cache that this node is in."""
-    owner = module.owner(node)
-    return owner if owner and Definition(module, owner).derives_from("Cache") else None
+    @cached_property
+    def read_as_pairs(self) -> list[Any]:
+        """The uses that fail on a present `Cache`."""
+        return [it for it in self.nodes if self._is_read_as_pairs(it)]
 
+    @cached_property
+    def shows_pairs(self) -> bool:
+        """Whether the code reads a cache as tuples, builds one from them, or loads one as plain tensors."""
+        tree = self.tree
+        values = (it.value for it in tree.all(cst.Assign) if it.targets[0].target in self.nodes)
+        is_built = any(isinstance(it, cst.ListComp) or called(it) == "tuple" for it in (*values, *self.nodes))
+        saves = (it for it in tree.all(cst.Call) if dotted(it.func) == "torch.save" and it.args)
+        is_saved = any(it.args[0].value in self.nodes for it in saves) and "weights_only" not in tree.code
+        return bool(self.read_as_pairs) or is_built or (is_saved and "safe_globals" not in tree.code)
 
-class Flow:
-    def __init__(self, module: Module) -> None:
-        self.module = module
-        self._forms: dict[Variable, Form] = defaultdict(lambda: Form.NONE)
-        self._excluded: set[Variable] = set()
-        self._variables: dict[Any, Variable] = {
-            name: (module.home(name).node, name.id) for name in module.nodes(ast.Name)
-        }
-        #: Every mention of each variable.
-        self.uses: dict[Variable, list[ast.expr]] = defaultdict(list)
-        for node in reversed(module.nodes(ast.Attribute)):  # inner ones first
-            if base := self._variables.get(node.value):
-                owner = module.owner(node) if base[1] == "self" else None
-                self._variables[node] = owner or base[0], f"{base[1]}.{node.attr}"
-        for use, variable in self._variables.items():
-            self.uses[variable].append(use)
+    @cached_property
+    def _with_methods(self) -> set[tuple[Any, str]]:
+        found = (it.value for it in self.tree.attributes(*CACHE_MEMBERS) if it.value in self.nodes)
+        return {(self.tree.scopes[it], dotted(it)) for it in found}
 
-    def variable(self, node: ast.AST) -> Variable | None:
-        """`self.past` is one variable throughout its class, and `state.past` wherever `state` is."""
-        return self._variables.get(node)
+    @cached_property
+    def shows_objects(self) -> bool:
+        """Whether a cache that a model has made is treated as a `Cache`."""
+        is_called = any(self.holders.get(it) for it in self._with_methods)
+        return is_called or any(self._continues(call) for call, _ in self._reuses)
 
-    def mentions(self, node: ast.AST) -> list[ast.expr]:
-        """Every mention of the variable that this node is. There are none for any other expression."""
-        return self.uses[variable] if (variable := self.variable(node)) else []
+    def given_to(self, call: cst.Call) -> Any:
+        given = keywords(call).get(KEYWORD)
+        if given is None and dotted(call.func) in self.models:
+            return next((it for it in positional(call) if it in self.nodes), None)
+        return given
 
-    def writes(self, node: ast.AST) -> list[ast.expr]:
-        return [use for use in self.mentions(node) if not match.is_read(use)]
+    @cached_property
+    def models(self) -> set[str]:
+        """What is called as a model: with a cache, or for one."""
+        tree, found = self.tree, set()
+        outputs = {(tree.scopes[it], dotted(it.value)) for it in self.reads}
+        for call in tree.all(cst.Call):
+            is_read = tree.parents[call] in self.nodes and isinstance(tree.parents[call], cst.Attribute | cst.Subscript)
+            is_kept = any((tree.scopes[it], dotted(it)) in outputs for it in tree.assigned_to(call))
+            if (
+                is_read or is_kept or {KEYWORD, "use_cache", "return_dict"} & keywords(call).keys()
+            ) and self.may_be_model(call):
+                found.add(dotted(call.func))
+        return found - {""}
 
-    def solve(self) -> None:
-        self._seed()
-        module = self.module
-        writes = [(variable, use) for use, variable in self._variables.items() if not match.is_read(use)]
-        for _ in range(_MAX_ROUNDS):
-            before = dict(self._forms)
-            for variable, target in writes:
-                self._mark(variable, self._assigned(target))
-            for statement in module.nodes(ast.Return):
-                self._mark((module.scope(statement).node, "return"), self.form(statement.value))
-            for call in module.nodes(ast.Call):
-                self._pass(call)
-            for container, item in module.memo(containers.stored, lambda: list(containers.stored(module))):
-                self._mark(self._items(container), self.form(item) & Form.MODEL)
-            if before == self._forms:
-                break
-
-    def _items(self, container: ast.AST | None) -> Variable | None:
-        """All that a list or dictionary holds counts as one variable."""
-        variable = self._variables.get(container)
-        return variable and (variable[0], f"{variable[1]}[]")
-
-    def holds_caches(self, container: ast.expr) -> bool:
-        return bool(self.of(self._items(container)))
-
-    def _mark(self, variable: Variable | None, form: Form) -> None:
-        if form and variable and variable not in self._excluded:
-            self._forms[variable] |= form
-
-    def _seed(self) -> None:
-        module = self.module
-        for forward in attention.all_forwards(module):
-            if forward.convention is attention.AttentionConvention.TUPLE:
-                self._excluded.add((forward.function, forward.past))
-            else:
-                self._mark((forward.function, forward.past), Form.BUILT)
-        for scope in module.scopes.values():
-            for name, parameter in scope.parameters.items():
-                self._seed_parameter(scope, name, parameter)
-        for node in module.nodes(ast.Attribute):
-            if node.attr in _CACHE_METHODS and not isinstance(module.resolve(node.value), ast.Call):
-                own_method = match.dotted(node.value) == "self" and not cache_subclass(module, node)
-                self._mark(self.variable(node.value), Form.NONE if own_method else Form.BUILT)
-        for value in self.handed_over():
-            for branch in match.branches(value):
-                variable = self.variable(branch)
-                if variable and not self.writes(branch):
-                    self._mark(variable, Form.GIVEN)
-                elif variable:
-                    self._mark(variable, Form.DERIVED if all(map(module.value_of, self.writes(branch))) else Form.GIVEN)
-
-    def _seed_parameter(self, scope: Scope, name: str, parameter: ast.arg) -> None:
-        annotated = parameter.annotation and any(
-            isinstance(node, ast.Name | ast.Attribute) and is_cache_class(self.module, node)
-            for node in ast.walk(parameter.annotation)
+    @cached_property
+    def dictionaries(self) -> set[str]:
+        """The names of those that may hold a cache, or its slots."""
+        tree, keys = self.tree, (KEYWORD, "past_key_value", "cache_position")
+        made = [
+            it for it in tree.all(cst.Dict) if any(string(getattr(item, "key", None)) in keys for item in it.elements)
+        ]
+        calls = (it for it in tree.all(cst.Call) if called(it) == "dict" and KEYWORD in keywords(it))
+        prepared = (it for it in tree.all(cst.Call) if last_name(callee_of(it)) == "prepare_inputs_for_generation")
+        targets = [target for it in (*made, *calls, *prepared) for target in tree.assigned_to(it)]
+        targets += [it.value for it in tree.all(cst.Subscript) if string(index_of(it)) in keys and tree.is_stored(it)]
+        updates = (
+            it
+            for it in tree.attributes("update")
+            if (call := tree.call_of(it)) and (KEYWORD in keywords(call) or any(arg.value in made for arg in call.args))
         )
-        if annotated or (name == "self" and cache_subclass(self.module, scope.node)):
-            self._mark((scope.node, name), Form.BUILT)
-        elif any(self._holds_tensors(read) for read in scope.reads(name)):
-            self._excluded.add((scope.node, name))  # one layer's pair, whatever it is called
-        elif getattr(scope.node, "name", "") == "from_legacy_cache":
-            self._excluded.add((scope.node, name))
-        elif name == "past_key_values" or (name == "past" and self._is_read_as_layers(scope, name)):
-            self._mark((scope.node, name), Form.GIVEN)
+        return {*map(dotted, targets), *(dotted(it.value) for it in updates)} - {""}
 
-    def _holds_tensors(self, read: ast.Name) -> bool:
-        item = self.module.parent(read)
-        if (found := match.assignment(item)) and match.is_pair(found[0]):
-            return True
-        member = self.module.parent(item)
-        is_item = isinstance(item, ast.Subscript) and item.value is read
-        return is_item and isinstance(member, ast.Attribute) and member.attr in _TENSOR_MEMBERS
+    @cached_property
+    def built_here(self) -> set[tuple[Any, str]]:
+        """The variables that are only ever given a new `DynamicCache()`."""
+        tree = self.tree
+        made = (it for it in tree.all(cst.Call) if tree.stock_name(it.func) == "DynamicCache" and not it.args)
+        targets = {target for it in made for target in tree.assigned_to(it)}
+        holders = {(tree.scopes[it], dotted(it)) for it in targets}
+        return {holder for holder in holders if targets.issuperset(filter(tree.is_stored, tree.uses(*holder)))}
 
-    def _is_read_as_layers(self, scope: Scope, name: str) -> bool:
-        return any(self.is_read_as_layers(read) for read in scope.reads(name))
+    @cached_property
+    def _own_callables(self) -> set[str]:
+        tree, roles = self.tree, self.roles
+        methods = {f"self.{name}" for it in roles.classes.values() for name in roles.methods(it)}
+        plain = {
+            name for name, it in roles.classes.items() if all(last_name(base.value) == "Module" for base in it.bases)
+        }
+        made = (it for it in tree.all(cst.Call) if dotted(it.func) in plain or called(it) == "namedtuple")
+        objects = {dotted(target) for it in made for target in tree.assigned_to(it) if isinstance(target, cst.Name)}
+        return {*self.functions, *roles.classes, *objects, *methods - {"self.forward", "self.generate"}}
 
-    def is_read_as_layers(self, node: ast.expr) -> bool:
-        """`x[i][0]` or `for k, v in x`: a use that makes little sense for anything but a tuple cache."""
-        parent = self.module.parent(node)
-        if isinstance(parent, ast.For | ast.comprehension):
-            return parent.iter is node and match.is_pair(parent.target)
-        outer = self.module.parent(parent)
-        is_layer = isinstance(parent, ast.Subscript) and parent.value is node
-        return is_layer and isinstance(outer, ast.Subscript) and match.integer(outer.slice) in (0, 1)
-
-    def handed_over(self) -> Collection[ast.expr]:
-        """The values given to a model as its cache: by keyword, through a dictionary, or in an output."""
-        return self.module.memo(Flow.handed_over, lambda: dict.fromkeys(self._handed_over()))
-
-    def _handed_over(self) -> list[ast.expr]:
-        module = self.module
-        calls = [(call, item) for call in module.nodes(ast.Call) if (item := match.keyword(call, "past_key_values"))]
-        values: list[ast.expr | None] = [item.value for call, item in calls if not self.function(call)]
-        for table in module.nodes(ast.Dict):
-            values += [v for k, v in zip(table.keys, table.values, strict=True) if match.string(k) == "past_key_values"]
-        for target in (*module.nodes(ast.Subscript), *module.nodes(ast.Attribute)):
-            if not match.is_read(target) and _is_cache_field(target):
-                values.append(module.value_of(target))
-        return [value for value in values if value]
-
-    def function(self, call: ast.Call) -> Definition | None:
-        """The project's own function that a call runs. A module's `forward` stands for a model, not for a function."""
-        return self.module.memo(call, lambda: self._function(call))
-
-    def _function(self, call: ast.Call) -> Definition | None:
-        found = self.module.definition(call.func)
-        if not found and isinstance(call.func, ast.Name | ast.Attribute):
-            is_method = isinstance(call.func, ast.Attribute)
-            holder = self.module.resolve(call.func.value if isinstance(call.func, ast.Attribute) else call.func)
-            owner = self.module.definition(holder.func) if isinstance(holder, ast.Call) else None
-            found = owner.method(match.called(call) if is_method else "__call__") if owner else None
-        return found if found and isinstance(found.node, match.Function) and found.node.name != "forward" else None
-
-    def parameter(self, call: ast.Call, value: ast.AST) -> tuple["Flow", Variable] | None:
-        """The variable that receives an argument, and the flow of its file."""
-        found = self.function(call)
-        if not found or not isinstance(found.node, match.Function):
-            return None
-        name = match.parameter_for(found.node, call, value)
-        return (flow(found.module), (found.node, name)) if name else None
-
-    def _pass(self, call: ast.Call) -> None:
-        """Forms cross a call in both directions."""
-        for value in match.arguments(call):
-            form, variable = self.form(value), self.variable(value)
-            is_parameter = variable and variable[1] in getattr(self.module.scopes.get(variable[0]), "parameters", ())
-            if not form and not (is_parameter and isinstance(call.func, ast.Name)):
-                continue
-            callee = self.function(call)
-            if callee and _may_have_caches(callee.module) and (found := self.parameter(call, value)):
-                other, parameter = found
-                if other is self:
-                    self._mark(
-                        parameter, form & (Form.PAIRS | Form.BUILT) | (Form.GIVEN if form & Form.CACHE else Form.NONE)
-                    )
-                if is_parameter and other.of(parameter) & Form.CACHE:
-                    self._mark(variable, Form.GIVEN)
-
-    def of(self, variable: Variable | None) -> Form:
-        return self._forms.get(variable, Form.NONE) if variable else Form.NONE
-
-    def _assigned(self, target: ast.expr) -> Form:
-        value = self.module.value_of(target)
-        if value is None:
-            return self.of(self._items(containers.walked(self.module, target))) or self._unpacked(target)
-        is_empty = isinstance(value, ast.List | ast.Tuple) and not value.elts
-        return Form.PAIRS if is_empty and self._is_filled_with_pairs(target) else self.form(value)
-
-    def _unpacked(self, target: ast.expr) -> Form:
-        """`logits, past = step(...)`, for a model or a function of the project."""
-        names = self.module.parent(target)
-        call = self.module.value_of(names) if isinstance(names, ast.Tuple) else None
-        found = self.function(call) if isinstance(call, ast.Call) else None
-        if not found or not isinstance(names, ast.Tuple):
-            outputs = call.value if isinstance(call, ast.Subscript) and isinstance(call.slice, ast.Slice) else call
-            is_second = isinstance(names, ast.Tuple) and names.elts[1:2] == [target]
-            return Form.MODEL if is_second and outputs and self._is_model_output(outputs) else Form.NONE
-        form = Form.NONE
-        for result in found.module.scopes[found.node].results:
-            if match.is_tuple(result, len(names.elts)):
-                form |= flow(found.module).form(result.elts[names.elts.index(target)])
-        return _after_return(form)
-
-    def _is_filled_with_pairs(self, target: ast.expr) -> bool:
-        for use in self.mentions(target):
-            added = pairs.appended_to(self.module, use)
-            loops = (item.iter for item in self.module.ancestors(use) if isinstance(item, ast.For))
-            if added and self._is_layer(added) and (any(map(self._walks_layers, loops)) or self._walks_layers(added)):
-                return True
-        return False
-
-    def _is_layer(self, node: ast.expr) -> bool:
-        """A new (key, value), or one taken as it is from a cache."""
-        writes = self.module.scope(node).writes(match.dotted(node))
-        loops = (loop for loop in map(self.module.parent, writes) if isinstance(loop, ast.For | ast.comprehension))
-        is_taken = any(self.form(loop.iter) & (Form.CACHE | Form.PAIRS) for loop in loops)
-        return is_taken or pairs.is_layer(self.module, node)
-
-    def _walks_layers(self, node: ast.expr) -> bool:
-        inside = (item for item in ast.walk(node) if isinstance(item, ast.Name | ast.Attribute))
-        return any(self.form(item) & (Form.CACHE | Form.PAIRS) for item in inside)
-
-    def form(self, node: ast.AST | None) -> Form:
-        if isinstance(node, ast.Name | ast.Attribute):
-            return self.of(self.variable(node)) or _field_form(node)
-        if (container := containers.taken_from(node)) and self.holds_caches(container):
-            return Form.MODEL
-        if isinstance(node, ast.IfExp | ast.BoolOp):
-            form = Form.NONE
-            for branch in match.branches(node):
-                form |= self.form(branch)
-            return form
-        if isinstance(node, ast.Subscript):
-            if isinstance(node.slice, ast.Slice) and self.form(node.value) & (Form.CACHE | Form.PAIRS):
-                return Form.PAIRS
-            is_second_output = match.integer(node.slice) == 1 and self._is_model_output(node.value)
-            return Form.MODEL if _is_cache_field(node) or is_second_output else Form.NONE
-        if isinstance(node, ast.ListComp | ast.GeneratorExp):
-            walks = self._walks_layers(node.generators[0].iter) or self._walks_layers(node.elt)
-            return Form.PAIRS if len(node.generators) == 1 and walks and self._is_layer(node.elt) else Form.NONE
-        return self._result(node) if isinstance(node, ast.Call) else Form.NONE
-
-    def _is_model_output(self, node: ast.expr) -> bool:
-        """Whether this is what a model returned when asked for its cache, which then comes second."""
-        call = self.module.resolve(node)
-        if not isinstance(call, ast.Call) or match.calls(call, "generate") or self.function(call):
+    def may_be_model(self, call: cst.Call) -> bool:
+        name, origin = dotted(call.func), self.tree.origin(call.func)
+        if name in self._own_callables or name in ("dict", "print", "partial"):
             return False
-        is_other = match.keyword(call, "labels", "past_key_value", "layer_past", "hidden_states", "position_embeddings")
-        is_model = re.search("model|lm|transformer|decoder$|^self$", match.called(call))
-        return bool(match.keyword(call, "use_cache", "past_key_values") and is_model and not is_other)
+        is_other = called(call) in ("from_pretrained", "from_legacy_cache", "update", "__init__", "apply_chat_template")
+        return not is_other and (not origin or called(call) in ("forward", "generate"))
 
-    def _result(self, call: ast.Call) -> Form:
-        name, first = match.called(call), match.argument(call, 0)
-        if name in ("from_legacy_cache", "as_cache") or (name[:1].isupper() and is_cache_class(self.module, call.func)):
-            return Form.BUILT
-        if name in ("to_legacy_cache", "as_pairs"):
-            return Form.PAIRS
-        if name in ("_extract_past_from_model_output", "_crop_past_key_values"):
-            return Form.MODEL
-        if name in ("get", "pop") and match.string(first) == "past_key_values":
-            return Form.GIVEN
-        if name == "map" and first and len(call.args) == 2 and pairs.makes_layer(self.module, first):
-            return Form.PAIRS if self._walks_layers(call.args[1]) else Form.NONE
-        if name in pairs.SEQUENCE_CALLS:
-            return Form.PAIRS if self.form(first) & (Form.CACHE | Form.PAIRS) else Form.NONE
-        if name in ("deepcopy", "copy"):
-            return self.form(first)
-        if (found := self.function(call)) and _may_have_caches(found.module):
-            return _after_return(flow(found.module).of((found.node, "return")))
-        takes_cache = any(self.form(value) & (Form.CACHE | Form.PAIRS) for value in call.args)
-        return Form.DERIVED if takes_cache and name not in ("len", "zip", "enumerate", "reversed") else Form.NONE
+    @cached_property
+    def _reuses(self) -> list[tuple[cst.Call, Any]]:
+        """The calls that are given a cache which another call was given too, and which was not replaced since."""
+        tree, found, stores = self.tree, [], defaultdict(list)
+        for node in (it for uses in tree.variables.values() for it in uses if tree.is_stored(it)):
+            stores[tree.scopes[node], node.value].append(node)
+        loops = {holder: {loop for it in nodes for loop in tree.ancestors(it)} for holder, nodes in stores.items()}
+        calls = [(call, it) for call in tree.all(cst.Call) if (it := self.given_to(call)) and self.may_be_model(call)]
+        seen: Counter[Any] = Counter()
+        for call, given in calls:
+            name = dotted(given.value if isinstance(given, cst.Subscript | cst.Attribute) else given)
+            holder, loop = (tree.scopes[call], name), tree.around(call, (*_LOOPS, cst.FunctionDef))
+            if "." in name or name in ("", "None", "self"):
+                continue
+            is_looped = isinstance(loop, _LOOPS) and loop not in loops.get(holder, ())
+            place = holder, tree.parents[tree.statement(call)]
+            seen[place] += 1
+            if is_looped or (seen[place] > 1 and len(stores[holder]) <= (name not in _parameters(holder[0]))):
+                found.append((call, given))
+        return found
 
-    def returns_pairs(self, statement: ast.Return, value: ast.expr) -> bool:
-        """Whether a function hands on, as pairs, a cache that it was given or got from a model."""
-        form = self.form(value)
-        scope = self.module.scope(statement)
-        converts = any(match.calls(call, "to_legacy_cache", "as_pairs") for call in scope.nodes(ast.Call))
-        return bool(form & Form.PAIRS) and not converts
+    def _continues(self, call: cst.Call) -> bool:
+        """Whether a loop feeds one sequence piece by piece, which needs a cache that grows in place."""
+        tree, loop = self.tree, self.tree.around(call, _LOOPS)
+        given = self.given_to(call)
+        is_output = isinstance(given, cst.Attribute) or self.holders.get((tree.scopes[call], dotted(given)))
+        if loop is None or not is_output:
+            return False
+        source = getattr(getattr(loop, "for_in", loop), "iter", None)
+        fed = next(iter(positional(call)), None) or keywords(call).get("input_ids")
+        is_sliced = called(source) == "range" and isinstance(fed, cst.Subscript) and len(fed.slice) > 1
+        stores = (it for it in tree.uses(tree.scopes[call], dotted(fed)) if tree.is_stored(it))
+        stores = (it for it in stores if not tree.around(it, cst.CompFor))
+        is_fed_back = any(
+            loop in tree.ancestors(it) and tree.statement(it) is not loop and tree.is_after(it, call) for it in stores
+        )
+        return called(source) in ("split", "chunk", "tensor_split") or is_sliced or is_fed_back
+
+    @cached_property
+    def doubts(self) -> list[cst.Call]:
+        """The reuses that mean one thing with tuples and another with a `Cache`, with nothing to tell which."""
+        knows_objects = bool(self._with_methods) or any(it.endswith("Cache") for it in self.tree.imports.values())
+
+        def is_doubtful(call: cst.Call, given: Any) -> bool:
+            holder = self.tree.scopes[call], dotted(given)
+            is_output = self.holders.get(holder) or not isinstance(given, cst.Name)
+            return holder not in self._with_methods and (is_output or not knows_objects) and not self._continues(call)
+
+        return [call for call, given in self._reuses if is_doubtful(call, given)]
+
+    @cached_property
+    def layer_calls(self) -> list[cst.Call]:
+        tree = self.tree
+        stacks = [it for it in tree.attributes("layers", "h") if dotted(it.value)]
+        stacks += [
+            use for it in stacks for to in tree.assigned_to(it) for use in tree.uses(tree.scopes[to], dotted(to))
+        ]
+        parts = [parent for it in stacks if isinstance(parent := tree.parents[it], cst.Subscript)]
+        items = [
+            *(self.loop_over(it) for it in (*stacks, *parts)),
+            *(to for it in parts for to in tree.assigned_to(it)),
+        ]
+        layers = {*parts, *(use for it in items if it for use in tree.uses(tree.scopes[it], dotted(it)))}
+        telling = {"attention_mask", "position_ids", "position_embeddings", KEYWORD}
+
+        def is_layer_call(call: cst.Call) -> bool:
+            names = keywords(call).keys()
+            is_block = call.func in layers or last_name(call.func) in ATTENTION_NAMES
+            is_told = bool(names & telling) or (call.func in layers and any(it.star == "**" for it in call.args))
+            return bool(names & {"past_key_value", "layer_past"}) or (is_block and is_told)
+
+        return [it for it in tree.all(cst.Call) if is_layer_call(it) and self.may_be_model(it)]
 
 
-def _may_have_caches(module: Module) -> bool:
-    return module.memo(_may_have_caches, lambda: any(word in module.text for word in TRIGGERS))
+def _is_couple(target: Any) -> bool:
+    return isinstance(target, cst.Tuple | cst.List) and len(target.elements) == 2
 
 
-def _after_return(form: Form) -> Form:
-    """Migrated functions return a Cache where they returned pairs, unless they convert on purpose."""
-    return form & ~Form.PAIRS | Form.DERIVED | Form.GIVEN if form & Form.PAIRS else form
-
-
-def _field_form(node: ast.Name | ast.Attribute) -> Form:
-    """`outputs.past_key_values` comes from a model; `self.past_key_values` is whatever was put there."""
-    if not isinstance(node, ast.Attribute) or not _is_cache_field(node):
-        return Form.NONE
-    holder = match.last_name(node.value)
-    return Form.GIVEN if holder == "self" or holder.endswith("model") else Form.MODEL
-
-
-def _is_cache_field(node: ast.AST) -> bool:
-    if isinstance(node, ast.Subscript):
-        return match.string(node.slice) == "past_key_values"
-    return isinstance(node, ast.Attribute) and node.attr == "past_key_values"
+def _parameters(scope: Any) -> list[str]:
+    return parameters(scope) if scope else []

@@ -1,1 +1,0 @@
-"""Rules for attention, its layer and its masks."""

@@ -1,1 +1,0 @@
-"""Rules for code that reads, changes or passes a cache."""

@@ -1,1 +1,0 @@
-"""Rules for rotary embeddings and their settings."""

@@ -1,0 +1,28 @@
+"""Parsing, with one kind of error."""
+
+import ast
+import warnings
+
+import libcst as cst
+
+
+def parse(code: str) -> cst.Module:
+    try:
+        return cst.parse_module(code)
+    except (cst.ParserSyntaxError, cst.CSTValidationError) as error:
+        raise SyntaxError(str(getattr(error, "message", error)), ("", getattr(error, "raw_line", 1), 0, "")) from None
+
+
+def check_syntax(code: str) -> None:
+    """Python's parser is the fast one, and is safe from deep nesting. libcst's also knows newer syntax."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # bad escapes in the user's strings are not ours to report
+            ast.parse(code)
+    except SyntaxError as error:
+        if "too many" in error.msg or "null bytes" in error.msg:
+            raise
+        try:
+            parse(code)
+        except SyntaxError:
+            raise error from None

@@ -1,1 +1,0 @@
-"""Reading and editing Python source. Nothing here knows about transformers."""
