@@ -35,7 +35,9 @@ def vendored(job: Job, results: list[Result]) -> Iterator[Result]:
 
 def pins(job: Job, results: list[Result], folders: list[Path]) -> Iterator[Result]:
     """Only where a whole folder was migrated with every rule, since the pin is what dates the rest."""
-    if job.options.skipped or any(it.error for it in results):
+    if job.options.skipped or any(
+        it.error or any(place.rule == "cache-reuse" for place in it.places) for it in results
+    ):
         return
     changed = [it for it in results if it.data is not None]
     importers = [it.path for it in changed if "import kvcompat" in it.code or "from kvcompat." in it.code]

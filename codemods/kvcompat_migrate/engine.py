@@ -57,7 +57,7 @@ def _is_current(dated: Dated) -> bool:
 def migrate(code: str, path: Path, project: Project, options: Options, dates: Dates | None = None) -> Rewrite:
     if is_transformers_itself(path, code):
         return Rewrite(code)
-    check_syntax(code)
+    is_newer = check_syntax(code)
     if not any(word in code for rule in options.rules for word in rule.triggers):
         return Rewrite(code)
     if not project.is_about_transformers(path, code):
@@ -72,12 +72,17 @@ def migrate(code: str, path: Path, project: Project, options: Options, dates: Da
     expanded = spell_out_stars(module) if any(rule.name == "removed-names" for rule in rules) else None
     plan = Plan(Module(expanded, expanded.code, path, project, dated) if expanded else module, options)
     plan.applied |= {"removed-names"} if expanded else set()
+    is_in_doubt = "cache-reuse" not in options.skipped and any(
+        not plan.module.is_ignored(it) for it in plan.module.doubts
+    )
     for rule in rules:
+        if is_in_doubt and rule.name not in ("cache-reuse", "todo"):  # the others would write down a guess
+            continue
         plan.rule = rule.name
         rule.run(plan)
     new = apply(plan).code if plan.edits or plan.before or plan.after else plan.module.code
     if new != code:
-        check_syntax(new)  # never hand back code that does not parse
+        check_syntax(new, is_newer)  # never hand back code that does not parse
     return Rewrite(new, sorted(plan.applied), _findings(plan, new))
 
 

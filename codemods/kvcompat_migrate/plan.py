@@ -1,6 +1,7 @@
 """What the rules have decided for one file. The edits of one node compose, in the order of the rules."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -52,6 +53,17 @@ def quoted(text: str) -> str:
     return json.dumps(text)
 
 
+class _Requote(cst.CSTTransformer):
+    """Before Python 3.12, code inside an f-string cannot use that string's quotes."""
+
+    def __init__(self, outer: str) -> None:
+        self.outer = outer
+
+    def leave_SimpleString(self, original_node: cst.SimpleString, updated_node: cst.SimpleString) -> cst.SimpleString:
+        is_clash = self.outer == '"' and re.fullmatch(r'"[\w.]+"', updated_node.value)
+        return cst.SimpleString(f"'{updated_node.raw_value}'") if is_clash else updated_node
+
+
 @dataclass
 class Plan:
     module: Module
@@ -81,6 +93,8 @@ class Plan:
     def edit(self, node: Any, change: Edit, *helpers: str, home: str = HELPERS) -> None:
         if not self.module.is_ignored(node):
             self.edits[node].append(change)
+            if text := self.module.around(node, cst.FormattedString):
+                self.edits[node].append(lambda new: new.visit(_Requote(text.end)))
             self.needs[node] |= {(home, name) for name in helpers}
             self.applied.add(self.rule)
 

@@ -12,7 +12,7 @@ from kvcompat.helpers.cache import (
 )
 from kvcompat.helpers.calls import old_call
 from kvcompat.helpers.classes import OldModel, attention_classes, backend_class, unported
-from kvcompat.helpers.configs import OldConfig, old_config
+from kvcompat.helpers.configs import OldConfig, ask_for_weights, old_config
 from kvcompat.helpers.layers import old_attention, old_hook, old_init, old_layer
 from kvcompat.helpers.list_cache import IndexedCache, ListCache
 from kvcompat.helpers.masks import additive_mask, decoder_mask, padding_only
@@ -38,6 +38,7 @@ __all__ = [
     "apply_rotary",
     "as_cache",
     "as_pairs",
+    "ask_for_weights",
     "attention_classes",
     "attention_dropout",
     "backend_class",

@@ -1,5 +1,6 @@
 """Calls from old code into transformers."""
 
+import contextlib
 import functools
 import inspect
 from typing import Any
@@ -46,6 +47,8 @@ def _call(callee: Any, release: Release, /, *args: Any, **kwargs: Any) -> Any:
     owner = callee if isinstance(callee, nn.Module) else getattr(callee, "__self__", None)
     function = callee.forward if callee is owner else callee
     function = getattr(function, "__func__", function)
+    if isinstance(callee, type) and issubclass(callee, nn.Module) and is_stock(callee.__init__):
+        return _build(callee, None, release, args, kwargs)
     is_unbuilt = isinstance(owner, nn.Module) and "_modules" not in vars(owner)
     name = "__init__" if is_unbuilt else getattr(function, "__name__", "")
     if isinstance(owner, nn.Module) and name != "__init__" and not is_stock(function):
@@ -103,7 +106,7 @@ def _build(callee: Any, owner: Any, release: Release, args: Any, kwargs: dict[st
 
 
 def _call_model(callee: Any, model: Any, names: tuple[str, ...], release: Release, args: Any, kwargs: Any) -> Any:
-    keyword = find_keyword(names)
+    keyword, is_generate = find_keyword(names), "generation_config" in names
     if keyword and len(args) > names.index(keyword) + 2:
         raise CompatError(f"The parameters of {type(model).__name__} have moved. Pass these arguments by keyword.")
     if keyword and len(args) > names.index(keyword):
@@ -129,8 +132,20 @@ def _call_model(callee: Any, model: Any, names: tuple[str, ...], release: Releas
     if release < migration.NO_PAIRS and getattr(mask, "ndim", 0) == 4 and mask.min() >= 0 and mask.max() == 1:
         kwargs["attention_mask"] = additive(mask == 0, model.dtype)  # it held 1 for a key that is seen
 
-    is_eager = kwargs.get("output_attentions") and release < history.NO_WEIGHTS_UNDER_SDPA
-    outputs = _eagerly(config, callee, args, kwargs) if is_eager else callee(*args, **kwargs)
+    new = next(filter(torch.is_tensor, (kwargs.get("inputs_embeds"), kwargs.get("input_ids"), *args)), None)
+    if getattr(mask, "ndim", 0) == 2 and isinstance(cache, Cache) and new is not None and not is_generate:
+        missing = cache.get_seq_length() + new.shape[1] - mask.shape[1]
+        if missing > 0 and release < migration.MASK_FUNCTIONS and not hasattr(cache, "cross_attention_cache"):
+            kwargs["attention_mask"] = torch.nn.functional.pad(mask, (0, missing), value=1)  # the rest was visible
+
+    with contextlib.ExitStack() as undo:
+        for holder, name, value in _old_settings(model, config, release, kwargs):
+            undo.callback(setattr, holder, name, getattr(holder, name))
+            setattr(holder, name, value)
+        outputs = callee(*args, **kwargs)
+    has_ids = args or kwargs.get("input_ids") is not None or kwargs.get("inputs") is not None
+    if is_generate and release < history.NO_LEADING_BOS and kwargs.get("inputs_embeds") is not None and not has_ids:
+        outputs = _after_bos(model, outputs, kwargs)
     wants_pairs = not isinstance(given, Cache) and returns_pairs(release, getattr(config, "model_type", ""))
     if type(outputs) is tuple:
         return tuple(to_old(it, release, wants_pairs) for it in outputs)
@@ -141,15 +156,32 @@ def _call_model(callee: Any, model: Any, names: tuple[str, ...], release: Releas
     return outputs
 
 
-def _eagerly(config: Any, callee: Any, args: Any, kwargs: Any) -> Any:
-    """sdpa used to fall back on eager attention when it was asked for weights."""
-    if getattr(config, "_attn_implementation", None) != "sdpa":
-        return callee(*args, **kwargs)
-    config._attn_implementation = "eager"
-    try:
-        return callee(*args, **kwargs)
-    finally:
-        config._attn_implementation = "sdpa"
+def _after_bos(model: Any, outputs: Any, kwargs: Any) -> Any:
+    """What was generated from embeddings alone began with that token."""
+    if model.config.is_encoder_decoder:
+        return outputs
+    if not torch.is_tensor(outputs):
+        outputs.sequences = _after_bos(model, outputs.sequences, kwargs)
+        return outputs
+    first = kwargs.get("bos_token_id", (kwargs.get("generation_config") or model.generation_config).bos_token_id)
+    return nn.functional.pad(outputs, (1, 0), value=first)
+
+
+def _old_settings(model: Any, config: Any, release: Release, kwargs: Any) -> list[tuple[Any, str, Any]]:
+    """sdpa fell back on eager attention to give weights, and flash attention's window was one token wider."""
+    backend = getattr(config, "_attn_implementation", None)
+    if backend == "sdpa" and kwargs.get("output_attentions") and release < history.NO_WEIGHTS_UNDER_SDPA:
+        return [(config, "_attn_implementation", "eager")]
+    if (
+        backend == "flash_attention_2"
+        and getattr(config, "sliding_window", None)
+        and release < history.EXACT_FLASH_WINDOW
+    ):
+        found = list(filter(is_attention, model.modules()))
+        if found and all(is_stock(it.forward) for it in found):
+            holders = [it for it in found if vars(it).get("sliding_window")] or [config]
+            return [(it, "sliding_window", it.sliding_window + 1) for it in holders]
+    return []
 
 
 def _call_layer(callee: Any, module: Any, names: tuple[str, ...], release: Release, args: Any, kwargs: Any) -> Any:

@@ -92,7 +92,8 @@ class OldModel:
         if not isinstance(self._tied_weights_keys, dict):
             names = {module: name for name, module in self.named_modules()}
             declares_head = self._tied_weights_keys or not is_stock(type(self).get_output_embeddings)
-            head = self.get_output_embeddings() if declares_head else None
+            is_tied = declares_head and getattr(self.config, "tie_word_embeddings", False)
+            head = self.get_output_embeddings() if is_tied else None
             ties = {} if head is None else {f"{names[head]}.weight": f"{names[self.get_input_embeddings()]}.weight"}
             self._tied_weights_keys = ties
         return super().get_expanded_tied_weights_keys(all_submodels)  # type: ignore[misc]

@@ -18,6 +18,7 @@ class OldConfig:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         cls.__init__ = cls.__init__  # type: ignore[misc]  # or it is given one that skips its parent's
+        cls.__annotations__ = {}  # they were not fields, and so their defaults may be lists
         super().__init_subclass__(**kwargs)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -91,6 +92,13 @@ class _RopeView:
         lambda view: rope.rope_theta(view.config), lambda view, theta: rope.set_rope_theta(view.config, theta)
     )
     rotary_pct = partial_rotary_factor = property(lambda view: rope.rotary_fraction(view.config), _set_fraction)
+
+
+def ask_for_weights(config: Any, wanted: bool) -> None:
+    """`config.output_attentions = wanted`. sdpa used to fall back on eager attention for it, and now refuses."""
+    if wanted and getattr(config, "_attn_implementation", None) == "sdpa":
+        config._attn_implementation = "eager"
+    config.output_attentions = wanted
 
 
 def old_config(config: Any) -> Any:

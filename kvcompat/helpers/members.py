@@ -51,6 +51,10 @@ def restored(module: Any, release: Release) -> Any:
             members |= {"attention_type": kinds[index], "is_sliding": kinds[index] == "sliding_attention"}
     # They stay out of the submodules and buffers, so that the state dictionary keeps its keys.
     vars(module).update({name: value for name, value in members.items() if not hasattr(module, name)})
+    if "rotary_emb" in members and hasattr(type(module), "_init_rope") and "rotary_emb" not in module._modules:
+        with torch.device("cpu"):  # the stock constructor used to call this override
+            module._init_rope()
+        module.rotary_emb.to(next((it.device for it in module.parameters() if not it.is_meta), "cpu"))
     return module
 
 

@@ -7,6 +7,7 @@ ANGLES_FROM_MODEL = (4, 43)  # attention is given `position_embeddings`
 LAYER_PAST_IS_CACHE = (4, 45)  # in the families that use that keyword
 GENERIC_PREPARATION = (4, 46)  # `prepare_inputs_for_generation` is the mixin's, and Trainer passes loss keywords
 NO_PAIRS = (4, 48)  # models return a Cache, and attention two values
+MASK_FUNCTIONS = (4, 53)  # which hide the keys that a padding mask does not cover
 BARE_LAYERS = (4, 54)
 
 #: The families whose models returned tuples for longer than Llama's, by the first release that returned a Cache.

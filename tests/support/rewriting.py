@@ -13,12 +13,12 @@ FIXTURES = sorted((ROOT / "tests/migrate/run/fixtures").glob("*.py"))
 TODO = "# TODO(kvcompat):"
 
 OLD_CALLER = "import transformers\n\n\ndef length(past_key_values):\n    return past_key_values[0][0].shape[2]\n"
-NEW_CALLER = OLD_CALLER.replace("[0][0].shape[2]", ".get_seq_length()")
+NEW_CALLER = OLD_CALLER.replace("\n\n\ndef", "\nfrom kvcompat.helpers import takes_pairs\n\n\n@takes_pairs\ndef")
 
 
-def run(code, target=(5, 27), skip=()):
+def run(code, target=(5, 27), skip=(), written_for=None):
     """Migrate, and check that a second run changes nothing and reports as much."""
-    options, path = Options(target, RULES, frozenset(skip)), Path("/nowhere/example.py")
+    options, path = Options(target, RULES, frozenset(skip), written_for), Path("/nowhere/example.py")
     first = migrate(dedent(code).lstrip("\n"), path, Project(), options)
     second = migrate(first.code, path, Project(), options)
     assert second.code == first.code
@@ -41,25 +41,11 @@ def assert_rewritten(code, *expected, **options):
 
 
 def assert_reported(code, reason, **options):
-    """The only change is one comment."""
+    """The place gets a comment, and a line that raises with the same text."""
     outcome = run(code, **options)
-    lines = outcome.code.splitlines()
-    assert [line for line in lines if TODO not in line] == dedent(code).lstrip("\n").splitlines()
-    assert sum(TODO in line for line in lines) == 1
-    assert any(reason in finding.reason for finding in outcome.findings)
+    (finding,) = outcome.findings
+    assert reason in finding.reason
+    comment, *rest = outcome.code.splitlines()[finding.new_line - 1 :]
+    assert comment.strip().startswith(TODO)
+    assert comment.strip().removeprefix("# ") in "".join(rest[:2])
     return outcome
-
-
-def attention(body, parameters="past_key_value=None, use_cache=False", header="from transformers import LlamaModel"):
-    lines = "".join(f"    {line}\n" for line in dedent(body).strip().splitlines())
-    return f"{header}\n\ndef forward(self, hidden_states, {parameters}):\n{lines}"
-
-
-APPEND = """
-k, v = self.k_proj(hidden_states), self.v_proj(hidden_states)
-if past_key_value is not None:
-    k = torch.cat([past_key_value[0], k], dim=2)
-    v = torch.cat([past_key_value[1], v], dim=2)
-past_key_value = (k, v) if use_cache else None
-return attend(k, v), None, past_key_value
-"""

@@ -161,7 +161,7 @@ class Caches:
     def built_here(self) -> set[tuple[Any, str]]:
         """The variables that are only ever given a new `DynamicCache()`."""
         tree = self.tree
-        made = (it for it in tree.all(cst.Call) if tree.stock_name(it.func) == "DynamicCache" and not it.args)
+        made = (it for it in tree.all(cst.Call) if called(it) in ("DynamicCache", "ListCache") and not it.args)
         targets = {target for it in made for target in tree.assigned_to(it)}
         holders = {(tree.scopes[it], dotted(it)) for it in targets}
         return {holder for holder in holders if targets.issuperset(filter(tree.is_stored, tree.uses(*holder)))}

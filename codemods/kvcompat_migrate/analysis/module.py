@@ -42,6 +42,12 @@ class Module(Tree):
         """For rewrites that do no harm to later code."""
         return self.is_before(change) or max(self.dated.date.first, self.dated.knows) < change
 
+    @property
+    def doubts(self) -> list[cst.Call]:
+        """The calls whose meaning its date leaves open."""
+        is_open = self.may_be_before(migration.NO_PAIRS) and not self.is_before(migration.NO_PAIRS)
+        return self.caches.doubts if is_open else []
+
     def _changes_missed(self) -> Iterator[Release]:
         """The changes that this code would not have survived."""
         roles, caches = self.roles, self.caches

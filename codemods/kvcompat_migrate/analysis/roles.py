@@ -91,8 +91,13 @@ class Roles:
         return list(filter(is_of_model, found))
 
     def _named(self, part: str) -> list[cst.FunctionDef]:
-        found = (it for it in self.tree.all(cst.FunctionDef) if part in it.name.value and len(parameters(it)) > 1)
-        return [it for it in found if "cache" not in parameters(it)]
+        """The functions that have this name, or that are assigned to it."""
+        tree = self.tree
+        statements = (tree.parents[tree.parents[it]] for it in tree.attributes(part, f"_{part}") if tree.is_stored(it))
+        values = (it.value for it in statements if isinstance(it, cst.Assign))
+        given = {last_name(it.args[0].value if isinstance(it, cst.Call) and it.args else it) for it in values}
+        found = (it for it in tree.all(cst.FunctionDef) if part in it.name.value or it.name.value in given)
+        return [it for it in found if len(parameters(it)) > 1 and "cache" not in parameters(it)]
 
     @cached_property
     def preparations(self) -> list[cst.FunctionDef]:

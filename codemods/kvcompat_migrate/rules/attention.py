@@ -131,7 +131,7 @@ def _attributes(plan: Plan) -> None:
             {"is_sliding", "attention_type"},
             lambda it: it not in module.caches.nodes and not index_of(it) and not module.roles.is_whole_model,
         )
-    if plan.crosses(migration.NO_PAIRS):
+    if module.may_be_before(migration.NO_PAIRS):
         leave_dead_patches(plan, ("_attn", "_split_heads", "_merge_heads", "_flash_attention_forward", "_init_rope"))
 
 
@@ -157,7 +157,10 @@ def _layer_idx(plan: Plan) -> None:
         return
     for node in module.all(cst.Call):
         bases = roles.stock_bases(module.owner(module.scopes[node])) if called(node) == "__init__" else []
-        is_short = len(node.args) == 1 and STOCK_BLOCK.fullmatch(module.stock_name(node.func))
+        own = roles.classes.get(dotted(node.func))
+        inherits = not any("__init__" in roles.methods(it) for it in roles.lineage(own))
+        built = [module.stock_name(node.func), *(roles.stock_bases(own) if inherits else ())]
+        is_short = len(node.args) == 1 and any(map(STOCK_BLOCK.fullmatch, built))
         if is_short or any(map(STOCK_BLOCK.fullmatch, bases)):
             plan.wrap(node.func, "old_call")
     for owner in filter(None, map(module.owner, roles.patches)):

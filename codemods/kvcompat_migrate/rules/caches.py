@@ -8,7 +8,6 @@ import libcst as cst
 
 from kvcompat import history
 from kvcompat.history import migration
-from kvcompat.history.releases import before, spell
 from kvcompat_migrate.analysis.caches import KEYWORD, callee_of
 from kvcompat_migrate.plan import Plan, Rule, call, with_argument
 from kvcompat_migrate.rules.shared import BY_HAND, rewrites_keyword_only
@@ -83,7 +82,9 @@ def _reads(plan: Plan) -> None:
             plan.leave(read, f"a model's output no longer has `{KEYWORD}`", "assign to it in a statement of its own")
     for key, holder, read in _keys(plan):
         scope, name = module.scopes[key], dotted(holder)
-        if not name or scope in module.roles.entries or name == "self":  # a decorator gives those the old keys
+        if (
+            not name or name == "self" or (scope in module.roles.entries and name in _given(scope))
+        ):  # a decorator gives those the old keys
             continue
         other = () if string(key) == KEYWORD else (key.value,)
         if read and module.is_stored(read):
@@ -128,6 +129,7 @@ def _passing(plan: Plan) -> None:
     for node in module.all(cst.Call):
         names, name = keywords(node).keys(), module.stock_name(node.func)
         is_told = bool(names & {KEYWORD, "cache_position", "num_logits_to_keep"}) or _unpacks_cache(plan, node)
+        is_told |= called(node) == "generate" and "inputs_embeds" in names and module.is_before(history.NO_LEADING_BOS)
         is_scored = last_name(module.parents[node]) in ("logits", "loss") and "attention_mask" not in names
         is_model = is_old and not is_scored and (dotted(node.func) in caches.models or "output_attentions" in names)
         scope = module.scopes[node]
@@ -149,15 +151,12 @@ def _passing(plan: Plan) -> None:
 
 
 def _reuse(plan: Plan) -> None:
-    module = plan.module
-    if not module.is_before(migration.NO_PAIRS) and module.may_be_before(migration.NO_PAIRS):
-        for node in module.caches.doubts:
-            plan.leave(
-                node,
-                "this cache is used again: as tuples it stayed as it was, and as a Cache it grows",
-                f"delete these two lines and run again with --written-for, such as {spell(before(migration.NO_PAIRS))} "
-                f"for tuples or {spell(history.PREFILLED_LAYERS)} for a Cache",
-            )
+    for node in plan.module.doubts:
+        plan.leave(
+            node,
+            "this cache is used again: as tuples it stayed as it was, and as a Cache it grows",
+            "delete these two lines, and run again with --written-for",
+        )
 
 
 def _is_made_old(plan: Plan, receiver: Any) -> bool:
@@ -303,7 +302,7 @@ READS = Rule("tuple-reads", "read a cache from an output or from keywords in its
 PASSING = Rule(
     "tuple-passing",
     "adapt calls of a model, and functions of pairs",
-    (KEYWORD, "use_cache", "return_dict", "cache_position", "output_attentions"),
+    (KEYWORD, "use_cache", "return_dict", "cache_position", "output_attentions", "inputs_embeds"),
     _passing,
 )
 REUSE = Rule(

@@ -9,9 +9,9 @@ from kvcompat import history
 from kvcompat.history import migration
 from kvcompat_migrate.analysis.caches import KEYWORD
 from kvcompat_migrate.analysis.roles import STOCK_MODEL
-from kvcompat_migrate.plan import Plan, Rule
+from kvcompat_migrate.plan import Plan, Rule, call
 from kvcompat_migrate.rules.shared import BY_HAND, leave_dead_patches, restore, rewrites_keyword_only
-from kvcompat_migrate.tree import called, dotted, keywords, parameters, positional, string
+from kvcompat_migrate.tree import called, dotted, keywords, last_name, parameters, positional, string
 
 _MASK_METHODS = ("_prepare_decoder_attention_mask", "_update_causal_mask")
 _INHERITED = ("get_head_mask", "get_extended_attention_mask", "invert_attention_mask")
@@ -23,6 +23,7 @@ _READERS = (
     "_extend_token_type_ids",
 )
 _LOOPS = ("greedy_search", "_greedy_search", "beam_search", "beam_sample", "contrastive_search", "assisted_decoding")
+_GONE_METHODS = ("_get_logits_warper", "_validate_model_class", "_temporary_reorder_cache", "from_batch_splits")
 _GONE_KEYWORDS = ("load_in_4bit", "load_in_8bit", "use_flash_attention_2")
 
 
@@ -68,6 +69,7 @@ def _masks(plan: Plan) -> None:
             (*_MASK_METHODS, *_INHERITED, "_use_sdpa", "_use_flash_attention_2"),
             lambda it: not (module.roles.is_whole_model and dotted(it) == "self"),
         )
+    if module.may_be_before(history.NO_CACHE_POSITION):
         leave_dead_patches(plan, _MASK_METHODS)
     for node, path in module.stock_references:
         is_builder = re.search(r"\.create_\w*mask\w*$", path) and module.call_of(node)
@@ -97,7 +99,7 @@ def _generate(plan: Plan) -> None:
             plan.add_base(cls, "GenerationMixin", is_first=False, home="transformers")
         if can_generate and (dead := roles.methods(cls).keys() & {*_LOOPS, "sample", "_sample"}):
             plan.leave(cls, f"`generate` no longer runs this `{min(dead)}` as it did", BY_HAND)
-    for node in module.attributes(*_LOOPS, "_get_logits_warper", "sample", "_sample"):
+    for node in module.attributes(*_LOOPS, *_GONE_METHODS, "sample", "_sample"):
         name = node.attr.value
         is_patch = module.is_stored(node) and (name in _LOOPS or module.stock_name(node.value))
         is_gone = (
@@ -110,6 +112,11 @@ def _generate(plan: Plan) -> None:
             plan.leave(node, f"`generate` no longer has `{name}`", BY_HAND)
 
 
+def _has_mutable_field(cls: cst.ClassDef) -> bool:
+    lines = (it.body[0] for it in cls.body.body if isinstance(it, cst.SimpleStatementLine))
+    return any(isinstance(it, cst.AnnAssign) and isinstance(it.value, cst.Dict | cst.List) for it in lines)
+
+
 def _buffers(plan: Plan) -> None:
     module, roles = plan.module, plan.module.roles
     if not module.may_be_before(history.VERSION_FIVE) or plan.options.target < history.VERSION_FIVE:
@@ -120,9 +127,11 @@ def _buffers(plan: Plan) -> None:
     for cls in roles.classes.values():
         bases = [module.stock_name(it.value) for it in cls.bases]
         is_own = any(it.endswith("PreTrainedModel") for it in bases)
-        if (is_own and (is_old or has_buffers)) or (is_old and builds and any(map(STOCK_MODEL.fullmatch, bases))):
+        if (is_own and (is_old or has_buffers or "post_init" not in module.code)) or (
+            is_old and builds and any(map(STOCK_MODEL.fullmatch, bases))
+        ):
             plan.add_base(cls, "OldModel")
-        elif "PretrainedConfig" in bases and (is_old or "rope_scaling" in module.code):
+        elif "PretrainedConfig" in bases and (is_old or "rope_scaling" in module.code or _has_mutable_field(cls)):
             plan.add_base(cls, "OldConfig")
     owners = set(map(module.owner, roles.patches)) - {None}
     for node in filter(None, map(module.call_of, module.attributes("register_buffer"))):
@@ -163,6 +172,19 @@ def _defaults(plan: Plan) -> None:
     module = plan.module
     if not plan.crosses(history.VERSION_FIVE):
         return
+    for target in module.attributes("output_attentions"):
+        statement = module.parents[module.parents[target]]
+        if (
+            isinstance(statement, cst.Assign)
+            and len(statement.targets) == 1
+            and module.is_stored(target)
+            and last_name(target.value) == "config"
+        ):
+            plan.edit(
+                statement,
+                lambda new: cst.Expr(call("ask_for_weights", new.targets[0].target.value, new.value)),
+                "ask_for_weights",
+            )
     for method in module.attributes("from_pretrained", "apply_chat_template"):
         node = module.call_of(method)
         if node is None:
@@ -200,7 +222,7 @@ MASKS = Rule(
 GENERATE = Rule(
     "generate-hooks",
     "adapt the methods that generate calls, and calls of them",
-    (*_STEPS, *_READERS, *_LOOPS, "_get_logits_warper"),
+    (*_STEPS, *_READERS, *_LOOPS, *_GONE_METHODS),
     _generate,
 )
 BUFFERS = Rule(

@@ -122,12 +122,14 @@ def _gone(plan: Plan, path: str) -> tuple[str, str]:
 
 
 def _is_optional(module: Module, node: Any) -> bool:
-    """Whether the code is ready for the import to fail."""
-    guards = (it for it in module.ancestors(node) if isinstance(it, cst.Try | cst.If))
-    return any(
-        isinstance(it, cst.Try) or re.search("version|hasattr", module.root.code_for_node(it.test), re.I)
-        for it in guards
-    )
+    """Whether the code has a replacement ready. Other handlers would only switch off what used to work."""
+    for guard in module.ancestors(node):
+        if isinstance(guard, cst.If) and re.search("version|hasattr", module.root.code_for_node(guard.test), re.I):
+            return True
+        handlers = "".join(map(module.root.code_for_node, guard.handlers)) if isinstance(guard, cst.Try) else ""
+        if re.search(r"^\s*(?:from|import|def|class) ", handlers, re.M):
+            return True
+    return False
 
 
 def _import_line(path: str, name: str) -> Any:

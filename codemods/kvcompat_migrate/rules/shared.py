@@ -44,7 +44,8 @@ def leave_dead_patches(plan: Plan, names: Collection[str]) -> None:
     places: list[tuple[Any, str]] = [(it, it.attr.value) for it in module.attributes(*names) if module.is_stored(it)]
     for cls in roles.classes.values():
         if any(base not in ("PreTrainedModel", "GenerationMixin") for base in roles.stock_bases(cls)):
-            places += [(cls, name) for name in names if name in roles.methods(cls)]
+            own = roles.methods(cls).keys()
+            places += [(cls, name) for name in names if name in own and not (name == "_init_rope" and "forward" in own)]
     for node, name in places:
         if not module.has(rf"(?<!super\(\))\.{name}\("):
             plan.leave(node, f"transformers no longer calls `{name}`", BY_HAND)

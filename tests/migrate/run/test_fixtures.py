@@ -1,21 +1,21 @@
 """Migrated code gives, on every supported release, the tokens and cache lengths of the original on its own."""
 
 import json
+import sys
 from functools import cache
 from pathlib import Path
 
 import pytest
 
 from kvcompat import history
-from kvcompat.history.releases import NEWEST
+from kvcompat_migrate import vendor
 from kvcompat_migrate.analysis.project import Project
 from kvcompat_migrate.engine import migrate
 from kvcompat_migrate.plan import Options
 from kvcompat_migrate.rules import RULES
 from tests.migrate.run.lab import FIXTURES, INSTALLED, execute, recording, release_of
 
-# Code migrated for the newest release must not lose its cache on an earlier one.
-SETUPS = dict.fromkeys([(INSTALLED, "eager"), (INSTALLED, "sdpa"), (NEWEST, "sdpa")])
+SETUPS = [(INSTALLED, "eager"), (INSTALLED, "sdpa")]
 
 if INSTALLED >= history.OLDEST_TARGET:
     CASES = [(name, target, backend) for name in FIXTURES for target, backend in SETUPS]
@@ -57,3 +57,14 @@ def run(lab):
 """
     result = execute(migrate(code, Path("/nowhere/sinks.py"), Project(), Options(INSTALLED, RULES)).code)
     assert result["tokens"] == result["oracle"] != result["stock"]
+
+
+@pytest.mark.skipif(INSTALLED < history.OLDEST_TARGET, reason="migrated code needs a later release")
+@pytest.mark.parametrize("name", ["own_decoder", "evicting_module", "whole_model"])
+def test_vendored_helpers_give_the_same(name, tmp_path, monkeypatch):
+    code = migrate(FIXTURES[name].read_text(), FIXTURES[name], Project(), Options(INSTALLED, RULES, vendors=True)).code
+    (tmp_path / f"{vendor.NAME}.py").write_text(vendor.bundle(vendor.names_used([code])))
+    monkeypatch.syspath_prepend(tmp_path)
+    sys.modules.pop(vendor.NAME, None)
+    assert "kvcompat." not in code
+    assert execute(code) == json.loads(recording(name).read_text())

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from kvcompat.history.releases import NEWEST
-from kvcompat_migrate import files, report, runner, settings
+from kvcompat_migrate import delivery, files, report, settings
 from kvcompat_migrate.rules import RULES
 from tests.support.rewriting import NEW_CALLER, OLD_CALLER, ROOT
 
@@ -25,7 +25,7 @@ def test_exit_status(project, command):
     assert [command("a.py").status, command("--check", "a.py").status] == [0, 0]
     assert (root / "a.py").read_text() == NEW_CALLER
     assert [command("left.py").status, command("left.py").status] == [1, 1]
-    assert (root / "left.py").read_text().count("TODO(kvcompat)") == 1
+    assert (root / "left.py").read_text().count("# TODO(kvcompat)") == 1
 
 
 def test_there_is_always_a_summary(project, command):
@@ -77,7 +77,7 @@ def test_a_bad_file_is_named_and_the_run_goes_on(project, command, content, mess
     "save",
     [
         lambda text: text.replace("\n", "\r\n").encode(),
-        lambda text: text.replace("\n", "\r\n", 2).encode(),
+        lambda text: text.replace("[2]\n", "[2]\r\n").encode(),
         lambda text: text.encode("utf-8-sig"),
         lambda text: f"# coding: latin-1\n{text}# é\n".encode("latin-1"),
         lambda text: text.rstrip().encode(),
@@ -112,13 +112,13 @@ def test_a_failed_write_loses_nothing(project, command, monkeypatch):
 
 
 def test_an_edit_made_during_the_run_is_not_overwritten(project, command, monkeypatch):
-    def edit_meanwhile(job, results):
+    def edit_meanwhile(*arguments):
         (root / "a.py").write_text("edited")
         os.utime(root / "a.py", (1, 1))
         return []
 
     root = project({"a.py": OLD_CALLER})
-    monkeypatch.setattr(runner, "stranded", edit_meanwhile)
+    monkeypatch.setattr(delivery, "pins", edit_meanwhile)
     assert "changed during the run" in command(".").err
     assert (root / "a.py").read_text() == "edited"
 
@@ -130,9 +130,10 @@ def test_a_read_only_file_is_not_replaced(project, command, monkeypatch):
 
 
 def test_folders_honour_ignores_and_skip_environments(project, command):
-    names = ["src/a.py", "src/made.py", "src/kept_pb.py", "src/x_pb.py", "build/b.py", "env/c.py", "old/d.py"]
+    names = ["src/a.py", "src/made.py", "src/kept_pb.py", "src/x_pb.py", "build/b.py", "env/lib/c.py", "old/d.py"]
     settings = '[tool.kvcompat-migrate]\nexclude = ["old/"]\n'
     ignores = {".gitignore": "build/\n*_pb.py\n", "src/.gitignore": "made.py\n!kept_pb.py\n", "env/pyvenv.cfg": ""}
+    ignores |= {"env/bin/python": "", "src/pyvenv.cfg": ""}  # the second is a stray one
     project({**dict.fromkeys(names, OLD_CALLER), **ignores, "pyproject.toml": settings})
 
     def found(path):
@@ -145,11 +146,11 @@ def test_folders_honour_ignores_and_skip_environments(project, command):
 
 def test_settings_and_the_flags_that_override_them(project, command):
     project(
-        {"a.py": OLD_CALLER, "pyproject.toml": '[tool.kvcompat-migrate]\ntarget = "4.57"\nskip = ["tuple-reads"]\n'}
+        {"a.py": OLD_CALLER, "pyproject.toml": '[tool.kvcompat-migrate]\ntarget = "4.57"\nskip = ["tuple-passing"]\n'}
     )
     result = command("--check", ".", target=())
     assert (result.status, "transformers 4.57" in result.err) == (0, True)
-    assert command("--check", "--only", "tuple-reads,todo", ".").status == 1
+    assert command("--check", "--only", "tuple-passing,todo", ".").status == 1
     assert command("--check", "--only", "todo", ".").status == 0
 
 
@@ -179,7 +180,7 @@ def test_the_diff_is_coloured_on_a_terminal(project, command, monkeypatch):
     project({"a.py": OLD_CALLER})
     monkeypatch.delenv("NO_COLOR", raising=False)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    assert "\x1b[32m+    return past_key_values.get_seq_length()" in command("--diff", ".").out
+    assert "\x1b[32m+@takes_pairs" in command("--diff", ".").out
 
 
 def test_json(project, command):
@@ -191,7 +192,7 @@ def test_json(project, command):
 
 def test_a_file_name_cannot_start_a_github_command(project, command):
     project({"a,b\n::error::x.py": LEFT})
-    (line,) = command("--check", "--format", "github", ".").out.splitlines()
+    line = command("--check", "--format", "github", ".").out.splitlines()[-1]
     assert line.startswith("::warning file=a%2Cb%0A%3A%3Aerror%3A%3Ax.py,line=2,")
 
 

@@ -22,11 +22,10 @@ def test_each_rule_does_what_its_example_shows(rule):
     assert rule.name in [*outcome.rules, *(finding.rule for finding in outcome.findings)]
 
 
-def test_every_rule_file_is_registered():
-    files = {path.stem for path in (ROOT / "codemods/kvcompat_migrate/rules").rglob("[a-z]*.py")}
-    assert files == {rule.name.replace("-", "_") for rule in RULES}
+def test_no_example_is_of_a_rule_that_is_gone():
+    assert set(EXAMPLES) == {rule.name for rule in RULES}
 
 
 def test_every_helper_is_documented():
     exported = ast.literal_eval(ast.parse((ROOT / "kvcompat/helpers/__init__.py").read_text()).body[-1].value)
-    assert set(exported) == set(re.findall(r"^\| `(\w+)\(", (ROOT / "docs/helpers.md").read_text(), re.M))
+    assert set(exported) == set(re.findall(r"^\| `@?(\w+)[(`]", (ROOT / "docs/helpers.md").read_text(), re.M))

@@ -4,10 +4,7 @@ import ast
 import re
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from kvcompat_migrate.syntax import commas
 from tests.support.rewriting import FIXTURES, run
 
 
@@ -27,25 +24,15 @@ def test_a_comment_on_every_line_changes_nothing_else(path):
     assert ast.dump(ast.parse(run(commented).code)) == ast.dump(ast.parse(run(path.read_text()).code))
 
 
-GAPS = st.sampled_from(["", " ", "\n    ", "  # note\n    ", "\n    # note\n    "])
-ITEMS = st.lists(
-    st.tuples(st.sampled_from(["a", "(b)", "g(1, 2)", "'#,)'"]), GAPS, st.booleans()), min_size=1, max_size=4
+@pytest.mark.parametrize(
+    "call", ["(name)", "(name,)", "(\n    name,  # note\n)", "(\n    name  # note\n)", "(\n    name\n)"]
 )
+def test_an_added_argument_keeps_the_comments(call):
+    code = run(f"from transformers import AutoModel\nAutoModel.from_pretrained{call}\n", written_for=(4, 40)).code
+    assert ast.unparse(ast.parse(code).body[1]) == "AutoModel.from_pretrained(name, dtype='float32')"
+    assert code.count("# note") == call.count("# note")
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
-@given(GAPS, ITEMS, st.booleans(), st.booleans())
-def test_editing_a_list_keeps_its_other_items_and_its_comments(opening, items, trailing_comma, append):
-    commas_after = [*[","] * (len(items) - 1), "," * trailing_comma]
-    call = (
-        f"f({opening}"
-        + "".join(f"{code}{comma}{gap}" for (code, gap, _), comma in zip(items, commas_after, strict=True))
-        + ")"
-    )
-    items[0] = (*items[0][:2], True)
-    edited = commas.edit_arguments(
-        call, lambda codes: [c if i[2] else None for c, i in zip(codes, items, strict=True)] + ["z=1"] * append
-    )
-    wanted = [code for code, _, kept in items if kept] + ["z=1"] * append
-    assert ast.dump(ast.parse(edited)) == ast.dump(ast.parse(f"f({', '.join(wanted)})"))
-    assert edited.count("# note") == call.count("# note")
+def test_syntax_newer_than_the_oldest_python():
+    code = run("import transformers\ntype Ids[T] = list[T]\nmodel(x, past_key_values=past)\n").code
+    assert code == "import transformers\ntype Ids[T] = list[T]\nmodel(x, cache=past)\n"

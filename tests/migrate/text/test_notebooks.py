@@ -19,25 +19,37 @@ USE = "%%time\npast = model(ids).past_key_values\nif past:\n    files = !ls\n   
 def test_only_the_changed_code_changes(project, command, layout):
     root = project({"n.ipynb": notebook(SETUP, SHELL, "", USE, **layout)})
     assert command(".").status == 0
-    after = (f"{SETUP}\nfrom kvcompat.helpers import as_pairs", SHELL, "", USE.replace("past[0]", "as_pairs(past)[0]"))
+    read = 'past_of(old_call(model, "4.47")(ids), "4.47")'
+    use = USE.replace(
+        "past = model(ids).past_key_values", f"from kvcompat.helpers import old_call, past_of\npast = {read}"
+    )
+    after = SETUP, SHELL, "", use
     assert (root / "n.ipynb").read_text() == notebook(*after, **layout)
     assert command("--check", ".").status == 0
 
 
 def test_a_cell_magic_stays_first(project, command):
-    root = project({"n.ipynb": notebook(USE)})
+    root = project({"n.ipynb": notebook(SETUP, USE)})
     command(".")
-    source = json.loads((root / "n.ipynb").read_text())["cells"][1]["source"]
-    assert source[:2] == ["%%time\n", "from kvcompat.helpers import as_pairs\n"]
+    source = json.loads((root / "n.ipynb").read_text())["cells"][2]["source"]
+    assert source[:2] == ["%%time\n", "from kvcompat.helpers import old_call, past_of\n"]
 
 
-def test_places_are_given_by_cell(project, command):
-    project({"n.ipynb": notebook(SETUP, "x = 1\ncache = transformers.SinkCache(8, 2)", "%time o.past_key_values[0]")})
-    assert [line.split(": ")[0] for line in command("--check", ".").out.splitlines()] == [
-        "n.ipynb:cell 3:2",
-        "n.ipynb:cell 4:1",
-    ]
-    assert command(".").out.startswith("n.ipynb:cell 3:3: ")
+@pytest.mark.parametrize("magic", ["%time ", "%timeit -n 3 ", "%%writefile run.py\n"])
+def test_code_behind_a_magic_counts(project, command, magic):
+    root = project({"n.ipynb": notebook(SETUP, f"{magic}out = model(ids, past_key_values=past)")})
+    assert command(".").status == 0
+    assert (root / "n.ipynb").read_text() == notebook(SETUP, f"{magic}out = model(ids, cache=past)")
+
+
+def test_an_unfinished_cell_stays_and_is_reported_only_if_it_uses_a_cache(project, command):
+    cells = SETUP, "def (", "model(ids, past_key_values=", "x = 1\ncache = transformers.SinkCache(8, 2)"
+    root = project({"n.ipynb": notebook(*cells, "model(ids, past_key_values=past)")})
+    places = [line.split(": ")[0] for line in command("--check", ".").out.splitlines()[1:]]
+    assert sorted(places) == ["n.ipynb:cell 4:1", "n.ipynb:cell 5:2"]
+    assert command(".").status == 1
+    sources = ["".join(cell["source"]) for cell in json.loads((root / "n.ipynb").read_text())["cells"]]
+    assert (sources[2:4], sources[-1]) == (list(cells[1:3]), "model(ids, cache=past)")
 
 
 @pytest.mark.parametrize(
@@ -45,7 +57,6 @@ def test_places_are_given_by_cell(project, command):
     [
         ("{", "not a notebook"),
         ("[]", "not a notebook"),
-        (notebook(USE, "x = 1\ndef ("), "cell 3: syntax error on line 2"),
     ],
 )
 def test_a_broken_notebook_is_named_and_untouched(project, command, content, message):

@@ -1,138 +1,119 @@
-"""Rewrites whose partner is in another file."""
+"""What a run does with the files around the code: dates, requirement files and vendored helpers."""
 
-from tests.support.rewriting import APPEND, attention
+import ast
+import builtins
+import symtable
 
-FORWARD = "\n".join(f"    {line}" for line in attention(APPEND, header="").splitlines()[2:])
-MODULE = f"""from transformers import LlamaConfig
-class Mine(nn.Module):
-    def __init__(self, config):
-        super().__init__()
-{FORWARD}
-"""
-SWAP = "from lib import Mine as New\nfor layer in layers:\n    layer.self_attn = New(config)\n"
+import libcst
+import pytest
+from libcst.codemod import CodemodContext
+
+from kvcompat_migrate import vendor
+from kvcompat_migrate.command import Migrate
+from tests.support.rewriting import NEW_CALLER, OLD_CALLER, ROOT
+
 POLICY = "def trim(past_key_values):\n    return [(k[:, :, 1:], v[:, :, 1:]) for k, v in past_key_values]\n"
-LOOP = "import transformers\nfrom policy import trim\nmodel(x, past_key_values=trim(model(x).past_key_values))\n"
-
-
-def test_the_index_reaches_subclasses_and_swaps_in_other_files(project, command):
-    sub = (
-        "from .core import Mine\nclass Sub(Mine):\n    def __init__(self, config):\n        super().__init__(config)\n"
-    )
-    root = project(
-        {"lib/core.py": MODULE, "lib/__init__.py": "from .core import Mine\n", "lib/sub.py": sub, "swap.py": SWAP}
-    )
-    assert command(".").status == 0
-    assert "super().__init__(config, layer_idx=layer_idx)" in (root / "lib/sub.py").read_text()
-    assert "New(config, layer_idx=layer.self_attn.layer_idx)" in (root / "swap.py").read_text()
-    assert command("--check", ".").status == 0
-
-
-def test_a_swap_outside_the_run_is_reported_and_can_be_migrated_later(project, command):
-    root = project({"lib.py": MODULE, "swap.py": SWAP})
-    result = command("lib.py")
-    assert (result.status, (root / "swap.py").read_text()) == (1, SWAP)
-    assert "swap.py:1: this file is not part of the run" in result.out
-    assert command("swap.py").status == 0
-    assert "layer_idx=" in (root / "swap.py").read_text()
-
-
-def test_a_swap_stays_if_its_class_does(project, command):
-    root = project({"lib.py": MODULE.replace("dim=2", "dim=1"), "swap.py": SWAP})
-    assert command(".").status == 1
-    assert (root / "swap.py").read_text() == SWAP
-
-
-def test_a_module_built_for_no_known_layer_is_reported(project, command):
-    project({"lib.py": MODULE, "use.py": "from lib import Mine\nspare = Mine(config)\n"})
-    assert "use.py:3: cannot tell which layer" in command(".").out
+REUSE = "import transformers\npast = model(x).past_key_values\nfor y in ys:\n    model(y, past_key_values=past)\n"
 
 
 def test_a_file_that_never_names_transformers_is_tied_to_it_by_its_importer(project, command):
-    root = project({"policy.py": f"import einops\n{POLICY}"})
+    root = project({"policy.py": POLICY})
     assert "nothing ties its cache to transformers" in command(".").err
-    assert (root / "policy.py").read_text().endswith(POLICY)
-    project({"loop.py": LOOP})
+    assert (root / "policy.py").read_text() == POLICY
+    project({"loop.py": "import transformers\nfrom policy import trim\n"})
+    assert command("policy.py").status == 0
+    assert "@takes_pairs" in (root / "policy.py").read_text()
+
+
+@pytest.mark.parametrize(("pin", "written"), [("4.41.2", 'old_call(model, "4.41")(y'), ("4.57.1", "(y, cache=past)")])
+def test_the_pin_says_what_a_reused_cache_means(project, command, pin, written):
+    root = project({"a.py": REUSE, "requirements.txt": f"transformers=={pin}\n"})
     assert command(".").status == 0
-    assert "return as_cache(" in (root / "policy.py").read_text()
-    assert (root / "loop.py").read_text() == LOOP
-
-
-def test_a_function_with_no_sign_of_a_cache_keeps_its_pairs(project, command):
-    policy = POLICY.replace("past_key_values", "layers")
-    root = project({"policy.py": policy, "loop.py": LOOP})
-    assert command(".").status == 0
-    assert (root / "policy.py").read_text() == policy
-    assert "as_cache(trim(as_pairs(model(x).past_key_values)))" in (root / "loop.py").read_text()
-
-
-def test_callers_of_a_tuple_model_keep_their_tuples(project, command):
-    model = f"""{MODULE}
-from transformers import PreTrainedModel
-class Model(PreTrainedModel):
-    def __init__(self, config):
-        self.attn = Mine(config)
-    def forward(self, input_ids, past_key_values=None):
-        return self.attn(input_ids, past_key_value=past_key_values[0])
-"""
-    root = project({"own.py": model, "use.py": "from own import Model\nn = model(x).past_key_values[0][0].shape[2]\n"})
-    result = command(".")
-    assert "keeps a tuple cache of its own" in result.out
-    assert "the tuple cache of the model in own.py" in result.out
-    assert "layer_idx" not in (root / "own.py").read_text()
-
-
-def test_files_that_import_each_other(project, command):
-    root = project({"lib.py": f"import swap\n{MODULE}", "swap.py": SWAP})
-    assert command(".").status == 0
-    assert "layer_idx=" in (root / "swap.py").read_text()
-
-
-def test_a_copy_of_transformers_is_left_alone(project, command):
-    project({"third_party/transformers/modeling_utils.py": "", "third_party/transformers/models/mine.py": MODULE})
+    assert written in (root / "a.py").read_text()
     assert command("--check", ".").status == 0
 
 
-def test_a_policy_that_knows_no_other_library_is_taken_at_its_word(project, command):
-    root = project(
-        {"policy.py": POLICY, "own/policy.py": POLICY, "own/model.py": "import policy\nclass M(nn.Module): ..."}
-    )
-    command(".")
-    assert "as_cache" in (root / "policy.py").read_text()
-    assert (root / "own/policy.py").read_text() == POLICY
+def test_a_doubt_leaves_the_code_and_the_pin_for_a_second_run(project, command):
+    root = project({"a.py": REUSE, "requirements.txt": "transformers>=4.33\n"})
+    assert command(".").status == 1
+    assert (root / "requirements.txt").read_text() == "transformers>=4.33\n"
+    lines = (root / "a.py").read_text().splitlines(keepends=True)
+    assert "".join(line for line in lines if "TODO" not in line) == REUSE
+    project({"a.py": REUSE})
+    assert command("--written-for", "4.41", ".").status == 0
 
 
-def test_attention_that_another_file_calls_itself_is_left(project, command):
-    block = """from lib import Mine
-class Block(nn.Module):
-    def __init__(self, config):
-        self.attn = Mine(config)
-    def forward(self, x, past):
-        return self.attn(x, past_key_value=past)
-"""
-    root = project(
-        {"lib.py": MODULE, "block.py": block, "free.py": attention(APPEND), "use.py": "import free\nfree.forward(m, x)"}
-    )
-    result = command(".")
-    assert "also called directly, in block.py" in result.out
-    assert "also called directly, in use.py" in result.out
-    assert (root / "block.py").read_text() == block
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        (
+            "requirements.txt",
+            "a\ntransformers[torch]==4.33.0  # b\n",
+            "a\ntransformers[torch]>=5.27  # b\nkvcompat>=0.4\n",
+        ),
+        ("requirements.txt", "transformers>=4.3, <4.35\r\n", "transformers>=5.27\r\nkvcompat>=0.4\r\n"),
+        (
+            "requirements.txt",
+            "sentence-transformers==2\ntransformers",
+            "sentence-transformers==2\ntransformers>=5.27\nkvcompat>=0.4",
+        ),
+        ("environment.yml", "- pip:\n  - transformers==4.33\n", "- pip:\n  - transformers>=5.27\n  - kvcompat>=0.4\n"),
+        (
+            "setup.py",
+            "f(a=['transformers'], b=['transformers<4.35'])",
+            "f(a=['transformers'], b=['transformers>=5.27', 'kvcompat>=0.4'])",
+        ),
+        ("pyproject.toml", 'dependencies = ["transformers"]', 'dependencies = ["transformers>=5.27", "kvcompat>=0.4"]'),
+        ("pyproject.toml", 'transformers = "^4.33"\n', 'transformers = ">=5.27"\nkvcompat = ">=0.4"\n'),
+    ],
+)
+def test_requirements_ask_for_the_target_and_the_helpers(project, command, name, old, new):
+    root = project({"src/a.py": OLD_CALLER, name: old})
+    assert command(".").status == 0
+    assert (root / name).read_bytes().decode() == new
+    assert command("--check", ".").status == 0
 
 
-def test_an_unrelated_class_of_the_same_name_is_not_stranded(project, command):
-    project({"lib.py": MODULE, "other/twin.py": MODULE})
-    assert command("lib.py").status == 0
+@pytest.mark.parametrize("arguments", [["a.py"], ["--skip", "todo", "."], ["--check", "."]])
+def test_a_partial_run_keeps_the_pin(project, command, arguments):
+    root = project({"a.py": OLD_CALLER, "requirements.txt": "transformers==4.33.0\n"})
+    command(*arguments)
+    assert (root / "requirements.txt").read_text() == "transformers==4.33.0\n"
 
 
-def test_what_depends_on_run_time_values_gets_a_note_in_an_old_project(project, command):
-    start = """import transformers
-model = transformers.AutoModelForCausalLM.from_pretrained(name)
-tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-other = transformers.LlamaForCausalLM.from_pretrained(name, torch_dtype=dtype)
-model(x, output_attentions=True)
-"""
-    project({"start.py": start})
-    assert "note" not in command(".").err
-    project({"cut.py": "import transformers\nn = model(x).past_key_values[0][0].size(k_seq_dim)\n"})
-    result = command(".")
-    notes = [line.partition(": note: ") for line in result.err.splitlines() if ": note: " in line]
-    assert (result.status, [where for where, _, _ in notes]) == (0, ["cut.py:3", "start.py:2", "start.py:5"])
+def test_vendoring_writes_only_what_is_used_and_adds_no_requirement(project, command):
+    root = project({"modeling_a.py": OLD_CALLER, "requirements.txt": "transformers==4.33.0\n"})
+    assert command("--vendor", ".").status == 0
+    assert "from .kvcompat_helpers import takes_pairs" in (root / "modeling_a.py").read_text()
+    written = (root / "kvcompat_helpers.py").read_text()
+    assert ("def takes_pairs" in written, "def old_attention" in written) == (True, False)
+    assert (root / "requirements.txt").read_text() == "transformers>=5.27\n"
+    assert command("--check", "--vendor", ".").status == 0
+
+
+def test_vendoring_spares_a_file_of_the_same_name(project, command):
+    root = project({"a.py": OLD_CALLER, "kvcompat_helpers.py": "mine = 1\n"})
+    assert command("--vendor", ".").status == 2
+    assert (root / "kvcompat_helpers.py").read_text() == "mine = 1\n"
+
+
+def test_all_the_helpers_can_stand_alone():
+    exported = ast.literal_eval(ast.parse((ROOT / "kvcompat/helpers/__init__.py").read_text()).body[-1].value)
+    code = vendor.bundle(exported)
+    homes = {
+        getattr(it, "module", None) or it.names[0].name for it in ast.walk(ast.parse(code)) if hasattr(it, "names")
+    }
+    assert not any(home.startswith("kvcompat") for home in homes)
+    tables = [symtable.symtable(code, "bundle", "exec")]
+    defined = {it.get_name() for it in tables[0].get_symbols() if it.is_assigned() or it.is_imported()}
+    for table in tables:
+        tables += table.get_children()
+    used = {it.get_name() for table in tables for it in table.get_symbols() if it.is_global()}
+    assert {*used, *exported} - defined - vars(builtins).keys() <= {"__class__"}
+
+
+def test_as_a_libcst_command():
+    context = CodemodContext()
+    assert Migrate(context, target="5.27").transform_module(libcst.parse_module(OLD_CALLER)).code == NEW_CALLER
+    Migrate(context, target="5.27").transform_module(libcst.parse_module(REUSE))
+    assert "[cache-reuse]" in context.warnings[0]
