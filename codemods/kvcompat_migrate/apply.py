@@ -63,7 +63,8 @@ def _is_import(statement: Any) -> bool:
 
 def _place_imports(plan: Plan) -> None:
     """A new import loads transformers, so it must not run before the file's own, or before the environment is set."""
-    module, wanted = plan.module, defaultdict(set)
+    module = plan.module
+    wanted: dict[tuple[Any, bool], set[Any]] = defaultdict(set)
     top = list(module.root.body)
     places = {statement: place for place, statement in enumerate(top)}
 

@@ -83,7 +83,7 @@ class Tree:
             node: Any = pending.pop()
             self._nodes[type(node)].append(node)
             scope = node if type(node) is cst.FunctionDef else self.scopes[node]
-            for name in _fields(type(node), with_layout):
+            for name in _fields(node.__class__, with_layout):
                 value = getattr(node, name)
                 for child in reversed(value) if type(value) in (tuple, list) else (value,):
                     if hasattr(child, "_codegen"):

@@ -44,16 +44,16 @@ def config_of(module: Any) -> Any:
     return next((it.config for it in (module, *_running_modules()) if hasattr(it, "config")), None)
 
 
-def index_of(module: nn.Module) -> int:
+def index_of(module: Any) -> int:
     """The place of a running layer or attention module in its decoder. Old constructors were not told it."""
     known = (it.layer_idx for it in module.modules() if getattr(it, "layer_idx", None) is not None)
-    if (index := next(known, None)) is not None:
-        return index
+    if (found := next(known, None)) is not None:
+        return found
     stacks = (it for outer in _running_modules() for it in outer.children() if isinstance(it, nn.ModuleList))
     for stack in stacks:
         for index, layer in enumerate(stack):
             if module in layer.modules():
-                module.layer_idx = index  # type: ignore[assignment]
+                module.layer_idx = index
                 return index
     raise CompatError(f"This {type(module).__name__} is in no decoder's layers. Give it a `layer_idx`.")
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from kvcompat import history
 from kvcompat.errors import CompatError
-from kvcompat.helpers.callers import attention_in, is_attention, is_model, is_stock, stock_class
+from kvcompat.helpers.callers import attention_in, config_of, is_attention, is_model, is_stock, stock_class
 from kvcompat.helpers.layers import Function, Slot
 from kvcompat.helpers.list_cache import ListCache, only_grows
 from kvcompat.helpers.members import restored, stock_angles
@@ -44,7 +44,7 @@ def _names_of(function: Any) -> tuple[str, ...]:
 def _call(callee: Any, release: Release, /, *args: Any, **kwargs: Any) -> Any:
     if inspect.isfunction(callee) and is_stock(callee) and args and isinstance(args[0], nn.Module):
         callee, args = callee.__get__(args[0]), args[1:]
-    owner = callee if isinstance(callee, nn.Module) else getattr(callee, "__self__", None)
+    owner: Any = callee if isinstance(callee, nn.Module) else getattr(callee, "__self__", None)
     function = callee.forward if callee is owner else callee
     function = getattr(function, "__func__", function)
     if isinstance(callee, type) and issubclass(callee, nn.Module) and is_stock(callee.__init__):
@@ -64,7 +64,7 @@ def _call(callee: Any, release: Release, /, *args: Any, **kwargs: Any) -> Any:
             upgraded(value, release)
         return callee(*args, **kwargs)
     if name == "prepare_inputs_for_generation":
-        is_usual = function.__qualname__.startswith("GenerationMixin.") and not owner.config.is_encoder_decoder
+        is_usual = function.__qualname__.startswith("GenerationMixin.") and not config_of(owner).is_encoder_decoder
         return stock_inputs(owner, release, *args, **kwargs) if is_usual else special_inputs(callee, *args, **kwargs)
     if name == "_update_model_kwargs_for_generation":
         return stock_update(release, *args, **kwargs)
@@ -196,7 +196,7 @@ def _call_layer(callee: Any, module: Any, names: tuple[str, ...], release: Relea
     wants_weights = kwargs.get("output_attentions")
     cache = given if isinstance(given, Cache) or (given is None and not wants_present) else Slot(given)
     kwargs[find_keyword(names) or HOST_KEYWORD] = cache
-    if is_stock(attention.forward):
+    if attention is module or is_stock(attention.forward):
         stored = stored_tokens(cache, getattr(attention, "layer_idx", None) or 0)
         if kwargs.get("position_ids") is None:
             kwargs["position_ids"] = columns_after(stored, hidden)[None]

@@ -47,7 +47,7 @@ class OldModel:
             @functools.wraps(tie)
             def tie_weights(model: Any, missing_keys: Any = None, recompute_mapping: bool = True) -> None:
                 if missing_keys is not None:
-                    super(cls, model).tie_weights(missing_keys, recompute_mapping)
+                    super(cls, model).tie_weights(missing_keys, recompute_mapping)  # type: ignore[misc]
                 tie(model)
 
             cls.tie_weights = tie_weights
@@ -83,7 +83,7 @@ class OldModel:
 
     def _initialize_weights(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         """An old `_init_weights` writes through `.data`, and so would overwrite what was loaded."""
-        tensors = [*module.parameters(recurse=False)] or [*module.parameters()] or [*module.buffers()]
+        tensors: list[Any] = [*module.parameters(recurse=False)] or [*module.parameters()] or [*module.buffers()]
         is_computed = hasattr(module, "original_inv_freq") and not any(it.is_meta for it in tensors)
         if not (is_computed or (tensors and all(getattr(it, _FILLED, False) for it in tensors))):
             super()._initialize_weights(module, *args, **kwargs)  # type: ignore[misc]

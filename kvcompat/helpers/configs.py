@@ -13,11 +13,12 @@ class OldConfig:
 
     bos_token_id = eos_token_id = pad_token_id = sep_token_id = decoder_start_token_id = None
     add_cross_attention = is_decoder = tie_encoder_decoder = torchscript = False
-    cross_attention_hidden_size = rope_scaling = None
+    cross_attention_hidden_size = None
+    rope_scaling: Any = None
     tie_word_embeddings = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        cls.__init__ = cls.__init__  # type: ignore[misc]  # or it is given one that skips its parent's
+        cls.__init__ = cls.__init__  # type: ignore[method-assign]  # or it is given one that skips its parent's
         cls.__annotations__ = {}  # they were not fields, and so their defaults may be lists
         super().__init_subclass__(**kwargs)
 

@@ -26,7 +26,8 @@ class Slot(Cache):
     """One layer's entry, on its way from an old decoder through a stock layer."""
 
     def __init__(self, held: Any) -> None:
-        self.held, self.layers = held, []
+        self.held = held
+        self.layers: list[Any] = []
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.held is not None:
@@ -158,7 +159,7 @@ def _run_hook(hook: Function, release: Release, module: Any, args: Any, *rest: A
         return hook(module, args, *rest)
     restored(module, release)
     has_keywords = bool(rest) and type(rest[0]) is dict
-    kwargs, results = (rest[0], rest[1:]) if has_keywords else ({}, rest)
+    kwargs, results = (rest[0], list(rest[1:])) if has_keywords else ({}, list(rest))
     cache, old = upgraded(given_cache(kwargs), release, by_host=True), dict(kwargs)
     if has_keywords:
         hidden, index = args[0] if args else kwargs["hidden_states"], index_of(module)
@@ -171,10 +172,10 @@ def _run_hook(hook: Function, release: Release, module: Any, args: Any, *rest: A
     added = old.keys() - kwargs.keys()
     is_wrapped = bool(results) and is_layer and torch.is_tensor(results[0]) and release < migration.BARE_LAYERS
     is_longer = bool(results) and not is_layer and release < migration.NO_PAIRS
-    results = ((results[0],),) if is_wrapped else ((*results[0], cache),) if is_longer else results
+    results = [(results[0],)] if is_wrapped else [(*results[0], cache)] if is_longer else results
     changed = hook(module, args, *[old] * has_keywords, *results)
     if results:
-        return changed and (changed[0] if is_wrapped else changed[:2]) if is_wrapped or is_longer else changed
+        return changed if changed is None else changed[0] if is_wrapped else changed[:2] if is_longer else changed
     if not has_keywords:
         return changed
     args, old = changed or (args, old)

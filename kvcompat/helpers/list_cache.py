@@ -75,7 +75,7 @@ class ListCache(IndexedCache):
 
             @functools.wraps(written)
             def update(self: Any, *args: Any, kwargs: Any = None, **others: Any) -> Any:
-                extra = ({},) if kwargs is not None and written.__code__.co_argcount > 4 else ()
+                extra: Any = ({},) if kwargs is not None and written.__code__.co_argcount > 4 else ()
                 return written(self, *args, *extra, **others)
 
             cls.update = update  # type: ignore[method-assign]

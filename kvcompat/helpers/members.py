@@ -53,7 +53,7 @@ def restored(module: Any, release: Release) -> Any:
     vars(module).update({name: value for name, value in members.items() if not hasattr(module, name)})
     if "rotary_emb" in members and hasattr(type(module), "_init_rope") and "rotary_emb" not in module._modules:
         with torch.device("cpu"):  # the stock constructor used to call this override
-            module._init_rope()
+            type(module)._init_rope(module)  # type: ignore[attr-defined]
         module.rotary_emb.to(next((it.device for it in module.parameters() if not it.is_meta), "cpu"))
     return module
 
@@ -65,7 +65,7 @@ def _of_attention(module: Any, release: Release) -> dict[str, Any]:
         for name, it in migration.COPIED_SETTINGS.items()
     )
     members = {name: getattr(source, it) for name, source, it in sources if hasattr(source, it)}
-    size = getattr(module, "head_dim", None) or getattr(module, "head_size", None)
+    size: Any = getattr(module, "head_dim", None) or getattr(module, "head_size", None)
     members |= {"is_decoder": True, "_flash_attn_uses_top_left_mask": False, "_shape": partial(_shape, size)}
     vars(module).update({name: it for name, it in private_methods(module).items() if _is_replaceable(module, name)})
     members["_flash_attention_forward"] = partial(_flash_attention, module)
@@ -156,11 +156,12 @@ def _before_stock_attention(release: Release, module: Any, args: Any, kwargs: di
         return None
     if getattr(module, "layer_idx", 0) is None:
         index_of(module)
-    is_overruled = module.config.model_type == "llama" and release >= migration.ANGLES_FROM_MODEL
-    if "rotary_emb" not in module._modules or is_overruled or kwargs.get("position_ids") is None:
+    if "rotary_emb" not in module._modules or kwargs.get("position_ids") is None:
         return None
     hidden, positions = args[0] if args else kwargs["hidden_states"], kwargs["position_ids"]
     if "position_ids" in inspect.signature(module.rotary_emb.forward).parameters:
+        if module.config.model_type == "llama" and release >= migration.ANGLES_FROM_MODEL:
+            return None  # the model's own came first
         angles = module.rotary_emb(hidden, positions)
     else:
         tables = module.rotary_emb(hidden, seq_len=int(positions.max()) + 1)

@@ -96,7 +96,7 @@ def _restore_mask(kwargs: dict[str, Any], like: torch.Tensor, length: int) -> No
     if kwargs.get("attention_mask") is None and "attention_mask" in kwargs:
         length = length if positions is None else positions.shape[-1]
         kwargs["attention_mask"] = like.new_ones((len(like), length), dtype=torch.long)
-    mask = kwargs.get("attention_mask")
+    mask: Any = kwargs.get("attention_mask")
     is_comparable = positions is not None and mask is not None and positions.shape[-1] == mask.shape[-1]
     if is_comparable and ((positions == positions_from(mask)) | (mask == 0)).all():
         del kwargs["position_ids"]

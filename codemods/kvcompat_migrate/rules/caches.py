@@ -116,7 +116,8 @@ def _unpacks_cache(plan: Plan, node: cst.Call) -> bool:
                 or "forward" in called(node)
                 or dotted(node.func).startswith("self.")
             )
-        if dotted(arg.value) in plan.module.caches.dictionaries:
+        is_passed_on = called(node) == "generate" and module.has(rf"\b{KEYWORD}=(?!{KEYWORD}|None)")
+        if is_passed_on or dotted(arg.value) in module.caches.dictionaries:
             return True
     return False
 

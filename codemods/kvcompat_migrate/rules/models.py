@@ -72,20 +72,31 @@ def _masks(plan: Plan) -> None:
     if module.may_be_before(history.NO_CACHE_POSITION):
         leave_dead_patches(plan, _MASK_METHODS)
     for node, path in module.stock_references:
-        is_builder = re.search(r"\.create_\w*mask\w*$", path) and module.call_of(node)
-        if is_builder and module.release < plan.options.target and not rewrites_keyword_only(plan):
-            plan.wrap(node, "old_call")
+        use = module.call_of(node)
+        if use and re.search(r"\.create_\w*mask\w*$", path) and not rewrites_keyword_only(plan):
+            is_named = keywords(use).keys() & {KEYWORD, "input_embeds", "cache_position"}
+            is_unpacked = any(it.star == "**" and dotted(it.value) in module.caches.dictionaries for it in use.args)
+            if module.release < plan.options.target and (
+                is_named or is_unpacked or module.is_before(history.VERSION_FIVE)
+            ):
+                plan.wrap(node, "old_call")
 
 
 def _generate(plan: Plan) -> None:
     module, roles = plan.module, plan.module.roles
     if not (plan.crosses(history.PLAIN_KEYWORD) or module.release < plan.options.target):
         return
+    is_old = module.is_before(history.NEXT_SEQUENCE_LENGTH)
+    mentions = (
+        *(it for it in module.all(cst.Name) if it.value == KEYWORD),
+        *(it for it in module.all(cst.SimpleString) if string(it) == KEYWORD),
+    )
+    naming = {module.scopes[it] for it in mentions if not module.around(it, cst.Decorator)}
     for functions, helper in ((roles.preparations, "old_inputs"), (roles.updates, "old_update")):
-        for function in functions if KEYWORD in module.code or module.is_before(history.NEXT_SEQUENCE_LENGTH) else ():
+        for function in (it for it in functions if is_old or it in naming):
             plan.decorate(function, helper, plan.stamp)
-    if module.is_before(history.NEXT_SEQUENCE_LENGTH) or roles.preparations:
-        for method in filter(module.call_of, module.attributes(*_STEPS)):
+    for method in filter(module.call_of, module.attributes(*_STEPS)):
+        if is_old or module.scopes[method] in naming:
             plan.wrap(method, "old_call")
     if module.is_before(history.NO_CACHE_POSITION):
         restore(plan, _READERS)

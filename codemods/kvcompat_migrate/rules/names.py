@@ -71,7 +71,7 @@ def spell_out_stars(module: Module) -> cst.Module | None:
         return None
     line = module.statement(stock[0])
     added = cst.parse_statement(f"from {home} import {', '.join(wanted)}")
-    return module.root.deep_replace(line, cst.FlattenSentinel([line, added]))  # type: ignore[arg-type,return-value]
+    return module.root.deep_replace(line, cst.FlattenSentinel([line, added]))  # type: ignore[type-var,return-value]
 
 
 def _is_gone(plan: Plan, path: str) -> bool:

@@ -87,10 +87,12 @@ def _settings(plan: Plan) -> None:
         if module.stock_name(node.value) == "ROPE_INIT_FUNCTIONS" and not module.is_stored(node):
             plan.replaced.add(node.value)
             plan.edit(node, lambda new: call("rope_function", new.slice[0].slice.value), "rope_function")
-    for node in module.all(cst.Call) if module.is_before(history.ROPE_PARAMETERS) else ():
-        if called(node) == "from_pretrained" and (names := sorted(keywords(node).keys() & migration.ROPE_SETTINGS)):
+    for loading in module.all(cst.Call) if module.is_before(history.ROPE_PARAMETERS) else ():
+        if called(loading) == "from_pretrained" and (
+            names := sorted(keywords(loading).keys() & migration.ROPE_SETTINGS)
+        ):
             plan.leave(
-                node,
+                loading,
                 f"`from_pretrained` no longer applies `{names[0]}` to a config",
                 "set it on `old_config(config)`, and pass that config",
             )
