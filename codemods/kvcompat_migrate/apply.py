@@ -79,15 +79,18 @@ def _place_imports(plan: Plan) -> None:
     starts = [place for place, it in enumerate(top) if any(CELL_MARK in _code(line) for line in it.leading_lines)]
     starts = [0, *starts] if CELL_MARK in module.code else []
 
+    import_places = [place for place, it in enumerate(top) if _is_import(it)]
+    home_of = {HELPERS: helpers_home(plan)}
+
     for node, needs in plan.needs.items():
-        needs = {(helpers_home(plan) if home == HELPERS else home, name) for home, name in needs}
+        needs = {(home_of.get(home, home), name) for home, name in needs}
         needs = {it for it in needs if module.imports.get(it[1] or it[0]) != ".".join(filter(None, it)) or starts}
         place = place_of(node)
         if is_late and module.scopes[node] is not None and not isinstance(node, cst.FunctionDef):
             wanted[module.statement(node), False] |= needs
             continue
         start = max((it for it in starts if it <= place), default=0)  # a notebook's cells may be run apart
-        anchors = [it for it in range(start, place + 1) if _is_import(top[it]) and (starts or it >= (first_load or 0))]
+        anchors = [it for it in import_places if start <= it <= place and (starts or it >= (first_load or 0))]
         if is_late or not anchors:
             has_run = (first_load or 0) < start or not is_late
             anchor = start + holds_magic(_code(top[start])) if starts and has_run else place

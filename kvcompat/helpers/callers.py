@@ -1,5 +1,6 @@
 """Who is calling an old function: transformers, in its present convention, or more old code."""
 
+import inspect
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -56,6 +57,11 @@ def index_of(module: Any) -> int:
                 module.layer_idx = index
                 return index
     raise CompatError(f"This {type(module).__name__} is in no decoder's layers. Give it a `layer_idx`.")
+
+
+def mark_migrated(forward: Any) -> None:
+    """The bridge, if it is installed, must not translate this function's calls a second time."""
+    forward._kvcompat_migrated = inspect.unwrap(forward)._kvcompat_migrated = True
 
 
 def is_stock(value: Any) -> bool:

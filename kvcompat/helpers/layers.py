@@ -10,7 +10,7 @@ import torch
 from kvcompat import history
 from kvcompat.errors import CompatError
 from kvcompat.helpers.cache import read_layer, write_layer
-from kvcompat.helpers.callers import attention_in, index_of, is_attention, is_called_by_host, owner_of
+from kvcompat.helpers.callers import attention_in, index_of, is_attention, is_called_by_host, mark_migrated, owner_of
 from kvcompat.helpers.masks import additive_mask, padding_only
 from kvcompat.helpers.members import restored
 from kvcompat.helpers.past import stored_tokens, upgraded
@@ -85,6 +85,7 @@ def old_layer(
 
 
 def _adapted(release: Release, pairs: bool, form: str, result: Function, forward: Function) -> Function:
+    mark_migrated(forward)
     parameters = inspect.signature(forward).parameters
     names = [name for name, it in parameters.items() if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)]
     required = {name: None for name in names if parameters[name].default is inspect.Parameter.empty}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvcompat import history
-from kvcompat.helpers.callers import is_called_by_host, owner_of, stock_class
+from kvcompat.helpers.callers import is_called_by_host, mark_migrated, owner_of, stock_class
 from kvcompat.helpers.layers import Function, cache_position
 from kvcompat.helpers.members import restored
 from kvcompat.helpers.past import HOST_KEYWORD, cache_key, past_of, stored_tokens, to_host, to_old
@@ -57,6 +57,7 @@ def old_forward(written_for: str, *, starts_with_none: bool = False) -> Callable
     release = parse(written_for)
 
     def decorate(forward: Function) -> Function:
+        mark_migrated(forward)
         signature = inspect.signature(forward)
 
         @functools.wraps(forward)

@@ -7,6 +7,7 @@ import transformers
 from kvcompat import CompatError, helpers
 from kvcompat.history import OLDEST_TARGET
 from tests.migrate.run.lab import INSTALLED
+from tests.support.models import tiny, tokens
 
 pytestmark = pytest.mark.skipif(INSTALLED < OLDEST_TARGET, reason="migrated code needs transformers 4.56 or later")
 
@@ -74,3 +75,37 @@ def test_a_rotary_table_survives_being_built_on_the_meta_device():
     cos, _ = table(torch.zeros(1), seq_len=20)
     assert not table.state_dict()
     torch.testing.assert_close(cos[19], torch.tensor([19, 1.9, 19, 1.9]).cos())
+
+
+def test_a_short_mask_leaves_the_rest_of_the_cache_visible():
+    model, ids = tiny(), tokens(6)
+    pairs = helpers.past_of(model(ids[:, :5]), "4.40")
+    short = helpers.old_call(model, "4.40")(ids[:, 5:], past_key_values=pairs, attention_mask=torch.ones(1, 1))
+    torch.testing.assert_close(short.logits, model(ids).logits[:, 5:], atol=1e-4, rtol=1e-4)
+
+
+def test_generation_from_embeddings_begins_with_the_first_token_up_to_4_37():
+    model = tiny()
+    options = {"inputs_embeds": model.model.embed_tokens(tokens(4)), "max_new_tokens": 3, "bos_token_id": 7}
+    old, new = (helpers.old_call(model.generate, release)(**options)[0].tolist() for release in ("4.37", "4.38"))
+    assert old == [7, *new]
+
+
+def test_a_patch_to_a_backend_class_runs_under_that_backend_alone():
+    model, calls = tiny(), []
+    attention = model.model.layers[0].self_attn
+    stock = attention.__class__ = type("OwnAttention", (type(attention),), {})  # so that the real class stays as it is
+    sdpa = helpers.backend_class(stock, "sdpa")
+    sdpa.forward = lambda *args, **kwargs: calls.append(None) or stock.forward(*args, **kwargs)
+    for backend, count in (("eager", 0), ("sdpa", 1)):
+        model.config._attn_implementation = backend
+        model(tokens(4))
+        assert len(calls) == count
+
+
+def test_an_unported_name_can_be_a_base_but_not_be_used():
+    gone = helpers.unported("port it")
+    derived = type(gone)("Derived", (gone,), {})
+    for use in (gone, derived, lambda: gone.attribute, lambda: setattr(gone, "forward", None)):
+        with pytest.raises(CompatError, match="port it"):
+            use()

@@ -50,12 +50,11 @@ class Caches:
         for function in tree.all(cst.FunctionDef):
             if KEYWORD in parameters(function):
                 yield from ((it, False) for it in tree.uses(function, KEYWORD))
+        passed = [it for call in tree.all(cst.Call) if (it := keywords(call).get(KEYWORD))]
+        holders = dict.fromkeys((tree.scopes[it], dotted(it)) for it in passed)
+        yield from ((it, False) for it in (*passed, *(use for holder in holders for use in tree.uses(*holder))))
         for call in tree.all(cst.Call):
             given = keywords(call)
-            if KEYWORD in given:
-                yield from (
-                    (it, False) for it in (given[KEYWORD], *tree.uses(tree.scopes[call], dotted(given[KEYWORD])))
-                )
             if tree.stock_name(call.func) == "DynamicCache" or called(call) == "from_legacy_cache":
                 yield call, False
             for target in tree.assigned_to(call) if dotted(given.get("return_dict")) == "False" else ():

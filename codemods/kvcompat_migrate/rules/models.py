@@ -179,10 +179,8 @@ def _switch(keyword: str, value: cst.BaseExpression, flag: cst.Arg) -> cst.Arg:
     return flag.with_changes(keyword=cst.Name(keyword), value=constant or cst.IfExp(test, value, cst.Name("None")))
 
 
-def _defaults(plan: Plan) -> None:
+def _weights(plan: Plan) -> None:
     module = plan.module
-    if not plan.crosses(history.VERSION_FIVE):
-        return
     for target in module.attributes("output_attentions"):
         statement = module.parents[module.parents[target]]
         if (
@@ -196,6 +194,14 @@ def _defaults(plan: Plan) -> None:
                 lambda new: cst.Expr(call("ask_for_weights", new.targets[0].target.value, new.value)),
                 "ask_for_weights",
             )
+
+
+def _defaults(plan: Plan) -> None:
+    module = plan.module
+    if module.may_be_before(history.NO_WEIGHTS_UNDER_SDPA):
+        _weights(plan)
+    if not plan.crosses(history.VERSION_FIVE):
+        return
     for method in module.attributes("from_pretrained", "apply_chat_template"):
         node = module.call_of(method)
         if node is None:
@@ -245,6 +251,6 @@ BUFFERS = Rule(
 DEFAULTS = Rule(
     "old-defaults",
     "name the dtype and the chat template's result that were the default",
-    ("from_pretrained", "apply_chat_template"),
+    ("from_pretrained", "apply_chat_template", "output_attentions"),
     _defaults,
 )

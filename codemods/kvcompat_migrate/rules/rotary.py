@@ -62,6 +62,8 @@ def _apply(plan: Plan) -> None:
         use = module.call_of(node)
         if module.is_stored(node) and plan.crosses(history.TABLES_FROM_POSITIONS):
             plan.leave(node, "stock attention now calls `apply_rotary_pos_emb` with rows, and no positions", BY_HAND)
+        elif use and "offset" in keywords(use):
+            plan.leave(node, "`apply_rotary_pos_emb` no longer takes an offset", "index the tables, and drop it")
         elif use and (len(positional(use)) > 4 or "position_ids" in keywords(use)):
             is_axis = len(positional(use)) == 5 and isinstance(positional(use)[4], cst.Integer)
             if is_axis or not module.may_be_before(history.NO_POSITION_IDS_IN_APPLY):

@@ -246,7 +246,8 @@ class Usage:
             value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
             for value, _ in self._all_references()
         )
-        return any(str(home).startswith("kvcompat.helpers") for home in homes)
+        is_decorated = hasattr(self.functions[0], "_kvcompat_migrated")
+        return is_decorated or any(str(home).startswith("kvcompat.helpers") for home in homes)
 
     def delegates_to(self, stock_class: type) -> bool:
         """Whether it may call another forward, such as the stock one."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import kvcompat
 from kvcompat import history
 from kvcompat_migrate import vendor
 from kvcompat_migrate.analysis.project import Project
@@ -68,3 +69,10 @@ def test_vendored_helpers_give_the_same(name, tmp_path, monkeypatch):
     sys.modules.pop(vendor.NAME, None)
     assert "kvcompat." not in code
     assert execute(code) == json.loads(recording(name).read_text())
+
+
+@pytest.mark.skipif(INSTALLED < history.OLDEST_TARGET, reason="migrated code needs a later release")
+@pytest.mark.parametrize("name", ["shifted_positions", "opt_patch", "own_decoder", "cache_members"])
+def test_migrated_code_gives_the_same_beside_the_bridge(name):
+    with kvcompat.install():
+        assert execute(migrated(name, INSTALLED)) == json.loads(recording(name).read_text())

@@ -14,6 +14,8 @@ LLAMA = "from transformers.models.llama.modeling_llama import"
         T + "out = model(input_ids=x, cache=cache)\nold = getattr(out, 'past_key_values', None)\ncache.crop(n)\n",
         T + "def forward(self, hidden_states, cache=None, **kwargs):\n    return cache.update(k, v, 0)\n",
         T + "def undo(past_key_values, n):\n    past_key_values.crop(-n)\n",
+        "from transformers.masking_utils import create_causal_mask\ncreate_causal_mask(**arguments)\n",
+        T + "def prepare_inputs_for_generation(self, ids, **kwargs):\n    return base(ids, **kwargs)\n",
         T + "def cut(image, box):\n    return image.crop(box)\n",
         T + "model = transformers.AutoModel.from_pretrained(name)\n",
         T + "model(x, past_key_values=past)  # kvcompat: ignore\n",
@@ -93,6 +95,15 @@ def test_a_new_import_stays_below_the_environment(code):
 )
 def test_removed_names(code, expected):
     assert_rewritten(code, expected)
+
+
+def test_a_rewrite_inside_an_f_string_uses_the_other_quotes():
+    assert_rewritten(T + 'print(f"{cache.seen_tokens}")\n', "f\"{old_cache(cache, '4.53').seen_tokens}\"")
+
+
+def test_a_cache_may_reach_generate_through_keywords():
+    code = T + "def ask(**options):\n    return model.generate(ids, **options)\nask(past_key_values=pairs)\n"
+    assert_rewritten(code, 'old_call(model.generate, "4.40")', written_for=(4, 40))
 
 
 def test_edits_inside_edits_are_all_made():
