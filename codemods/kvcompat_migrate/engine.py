@@ -15,6 +15,8 @@ from kvcompat_migrate.plan import TAG, Options, Plan
 from kvcompat_migrate.rules.names import spell_out_stars
 from kvcompat_migrate.syntax import check_syntax, parse
 
+#: Nearly every file has one of these. They lead to a rewrite only in a file that has an old date, or another word.
+_COMMON_WORDS = ("transformers", "from_pretrained", "apply_chat_template")
 _CAUTIONS = {
     r"(?:Model|ForC)\w*\.from_pretrained\((?![^)]*dtype)[^)]*\*\*": (
         "unless these keywords name a dtype, this loaded float32 before 5.0, and now loads the checkpoint's"
@@ -65,7 +67,8 @@ def migrate(code: str, path: Path, project: Project, options: Options, dates: Da
     dated = (dates or Dates(options.target, options.written_for)).of(path, code)
     rules = [rule for rule in options.rules if rule.name not in options.skipped]
     rules = [rule for rule in rules if rule.name == "todo"] if _is_current(dated) else rules
-    if not any(word in code for rule in rules for word in rule.triggers):
+    passed_over = () if dated.date.is_old or dated.may_use_removed else _COMMON_WORDS
+    if not any(word in code and word not in passed_over for rule in rules for word in rule.triggers):
         return Rewrite(code)
 
     module = Module(parse(code), code, path, project, dated)

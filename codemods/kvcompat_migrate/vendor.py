@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-import kvcompat
+from kvcompat import errors
 
 NAME = "kvcompat_helpers"
 HEADER = '"""Written by `kvcompat-migrate --vendor` from kvcompat.helpers (Apache-2.0). The next run replaces it."""\n'
@@ -27,7 +27,7 @@ def names_used(texts: Iterable[str]) -> set[str]:
 @cache
 def _statements(module: str) -> dict[str, ast.stmt]:
     """The top-level statement that binds each name of one of kvcompat's modules."""
-    path = Path(kvcompat.__file__).parent.joinpath(*module.split(".")[1:])
+    path = Path(errors.__file__).parent.joinpath(*module.split(".")[1:])
     source = (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text("utf-8")
     found: dict[str, ast.stmt] = {}
     for statement in ast.parse(source).body:
@@ -42,7 +42,7 @@ def _statements(module: str) -> dict[str, ast.stmt]:
 
 
 def _is_module(path: str) -> bool:
-    place = Path(kvcompat.__file__).parent.joinpath(*path.split(".")[1:])
+    place = Path(errors.__file__).parent.joinpath(*path.split(".")[1:])
     return place.is_dir() or place.with_suffix(".py").is_file()
 
 

@@ -42,23 +42,31 @@ def _names_of(function: Any) -> tuple[str, ...]:
 
 
 def _call(callee: Any, release: Release, /, *args: Any, **kwargs: Any) -> Any:
-    if inspect.isfunction(callee) and is_stock(callee) and args and isinstance(args[0], nn.Module):
+    if (
+        inspect.isfunction(callee)
+        and is_stock(_written_constructor(callee))
+        and args
+        and isinstance(args[0], nn.Module)
+    ):
         callee, args = callee.__get__(args[0]), args[1:]
     owner: Any = callee if isinstance(callee, nn.Module) else getattr(callee, "__self__", None)
     function = callee.forward if callee is owner else callee
     function = getattr(function, "__func__", function)
-    if isinstance(callee, type) and issubclass(callee, nn.Module) and is_stock(callee.__init__):
-        return _build(callee, None, release, args, kwargs)
-    is_unbuilt = isinstance(owner, nn.Module) and "_modules" not in vars(owner)
-    name = "__init__" if is_unbuilt else getattr(function, "__name__", "")
-    if isinstance(owner, nn.Module) and name != "__init__" and not is_stock(function):
-        owner = _wrapped_model(owner, function)
-    elif not is_stock(function) and not hasattr(function, "to_tuple"):
-        owner = None
-    elif name == "__init__" or (isinstance(callee, type) and issubclass(callee, nn.Module)):
-        return _build(callee, owner, release, args, kwargs)
-    elif not isinstance(owner, nn.Module):
+    is_class = isinstance(callee, type) and issubclass(callee, nn.Module)
+    if is_class or (isinstance(owner, nn.Module) and "_modules" not in vars(owner)):
+        constructor = _written_constructor(callee.__init__ if is_class else function)
+        return (
+            _build(callee, constructor, owner, release, args, kwargs)
+            if is_stock(constructor)
+            else callee(*args, **kwargs)
+        )
+    name = getattr(function, "__name__", "")
+    if isinstance(owner, nn.Module):
+        owner = owner if is_stock(function) else _wrapped_model(owner, function)
+    elif is_stock(function) or hasattr(function, "to_tuple"):
         return _call_function(callee, args, kwargs)
+    else:
+        owner = None
     if owner is None:
         for value in (*args, given_cache(kwargs)):
             upgraded(value, release)
@@ -93,8 +101,16 @@ def _call_function(callee: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return callee(*args, **kwargs)
 
 
-def _build(callee: Any, owner: Any, release: Release, args: Any, kwargs: dict[str, Any]) -> Any:
-    names = _names_of(callee.__init__ if owner is None else callee.__func__)
+def _written_constructor(function: Any) -> Any:
+    """Past the wrapper that the `kernels` package puts around it, which keeps neither its name nor its signature."""
+    if not (getattr(function, "__module__", None) or "").startswith("kernels."):
+        return function
+    inner = (cell.cell_contents for cell in function.__closure__ if inspect.isfunction(cell.cell_contents))
+    return _written_constructor(next(inner))
+
+
+def _build(callee: Any, constructor: Any, owner: Any, release: Release, args: Any, kwargs: dict[str, Any]) -> Any:
+    names = _names_of(constructor)
     if "layer_idx" in names[len(args) :]:
         kwargs.setdefault("layer_idx", None)
     if "device" not in names and "Rotary" in getattr(callee, "__name__", ""):

@@ -160,7 +160,8 @@ def _run_hook(hook: Function, release: Release, module: Any, args: Any, *rest: A
         return hook(module, args, *rest)
     restored(module, release)
     has_keywords = bool(rest) and type(rest[0]) is dict
-    kwargs, results = (rest[0], list(rest[1:])) if has_keywords else ({}, list(rest))
+    results = list(rest)
+    kwargs = results.pop(0) if has_keywords else {}
     cache, old = upgraded(given_cache(kwargs), release, by_host=True), dict(kwargs)
     if has_keywords:
         hidden, index = args[0] if args else kwargs["hidden_states"], index_of(module)

@@ -129,7 +129,7 @@ class _StockRotary(RotaryTable):
     rows: Any
 
     def forward(self, x: torch.Tensor, position_ids: Any = None, seq_len: Any = None) -> Any:
-        is_rows = torch.is_tensor(position_ids) and position_ids.ndim == 2
+        is_rows = torch.is_tensor(position_ids) and position_ids.ndim == 2 and not self.is_retuned
         return self.rows(x, position_ids) if is_rows else super().forward(x, position_ids, seq_len)
 
 

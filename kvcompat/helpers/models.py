@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvcompat import history
-from kvcompat.helpers.callers import is_called_by_host, mark_migrated, owner_of, stock_class
+from kvcompat.helpers.callers import is_called_by_host, is_model, mark_migrated, owner_of, stock_class
 from kvcompat.helpers.layers import Function, cache_position
 from kvcompat.helpers.members import restored
 from kvcompat.helpers.past import HOST_KEYWORD, cache_key, past_of, stored_tokens, to_host, to_old
@@ -114,7 +114,8 @@ def old_inputs(written_for: str) -> Callable[[Function], Function]:
         def adapted(*args: Any, **kwargs: Any) -> Any:
             if not is_called_by_host(kwargs):
                 return prepare(*args, **kwargs)
-            model, input_ids = restored(owner_of(args), release), args[-1]
+            owner, input_ids = owner_of(args), args[-1]  # it may be a method of a module around the model
+            model = restored(next(filter(is_model, owner.modules())), release)
             new = kwargs.get("next_sequence_length")
             for name in {"next_sequence_length", "is_first_iteration"} - signature.parameters.keys():
                 kwargs.pop(name, None)
@@ -201,7 +202,7 @@ def special_inputs(prepare: Function, input_ids: torch.Tensor, **kwargs: Any) ->
 
 
 def stock_update(
-    release: Release, outputs: Any, model_kwargs: Any, is_encoder_decoder: bool = False, **kwargs: Any
+    release: Release, outputs: Any, model_kwargs: Any, is_encoder_decoder: bool = False, *_: Any, **kwargs: Any
 ) -> Any:
     """What the stock `_update_model_kwargs_for_generation` did."""
     model_kwargs[_OLD_KEYWORD] = past_of(outputs, spell(release))

@@ -1,5 +1,6 @@
 """Rotary tables that are indexed by position."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -38,13 +39,21 @@ class RotaryTable(nn.Module):
         self._longest = 0
         self._table: torch.Tensor | None = None  # layers share one table, which lives as long as any holds it
 
-    @property
+    @cached_property
     def inv_freq(self) -> torch.Tensor:
-        return self._rope.frequencies(self._longest)[0]
+        return self._rope.frequencies()[0]
+
+    @property
+    def is_retuned(self) -> bool:
+        """Whether old code has changed `inv_freq`. Rows for given positions follow that, as they did."""
+        return "inv_freq" in vars(self) and not torch.equal(self.inv_freq.float().cpu(), self._rope.frequencies()[0])
 
     def forward(self, x: torch.Tensor, position_ids: Any = None, seq_len: Any = None) -> Tables:
         if torch.is_tensor(position_ids) and position_ids.ndim == 2:
-            return _at(self._rope, x, position_ids)
+            if not self.is_retuned:
+                return _at(self._rope, x, position_ids)
+            cos, sin = self._rope.rows(position_ids, 0, self.inv_freq).to(x.dtype)
+            return cos, sin
         length = int(position_ids if seq_len is None else seq_len)
         # Dynamic scaling keeps the frequencies of the longest sequence so far.
         self._longest = max(self._longest, length, self._rope.first_length)

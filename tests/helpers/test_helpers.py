@@ -109,3 +109,24 @@ def test_an_unported_name_can_be_a_base_but_not_be_used():
     for use in (gone, derived, lambda: gone.attribute, lambda: setattr(gone, "forward", None)):
         with pytest.raises(CompatError, match="port it"):
             use()
+
+
+def test_rows_follow_changed_frequencies():
+    changed, x = helpers.RotaryTable(8), torch.zeros(1)
+    changed.inv_freq = changed.inv_freq / 2
+    torch.testing.assert_close(changed(x, torch.tensor([[6]])), helpers.RotaryTable(8)(x, torch.tensor([[3]])))
+
+
+def test_attention_that_is_built_without_its_index_finds_it():
+    model, ids = tiny(), tokens(5)
+    expected, old = model(ids, use_cache=True).logits, model.model.layers[1].self_attn
+
+    class Mine(type(old)):
+        def __init__(self, config):
+            helpers.old_call(super().__init__, "4.33")(config)
+
+    for build in (Mine, helpers.old_call(type(old), "4.33")):
+        new = model.model.layers[1].self_attn = build(model.config).eval()
+        new.load_state_dict(old.state_dict())
+        assert torch.equal(model(ids, use_cache=True).logits, expected)
+        assert new.layer_idx == 1

@@ -116,7 +116,10 @@ class Caches:
     def shows_objects(self) -> bool:
         """Whether a cache that a model has made is treated as a `Cache`."""
         is_called = any(self.holders.get(it) for it in self._with_methods)
-        return is_called or any(self._continues(call) for call, _ in self._reuses)
+        return is_called or any(self._is_output(given) and self._continues(call) for call, given in self._reuses)
+
+    def _is_output(self, given: Any) -> bool:
+        return not isinstance(given, cst.Name) or bool(self.holders.get((self.tree.scopes[given], given.value)))
 
     def given_to(self, call: cst.Call) -> Any:
         given = keywords(call).get(KEYWORD)
@@ -207,18 +210,17 @@ class Caches:
     def _continues(self, call: cst.Call) -> bool:
         """Whether a loop feeds one sequence piece by piece, which needs a cache that grows in place."""
         tree, loop = self.tree, self.tree.around(call, _LOOPS)
-        given = self.given_to(call)
-        is_output = isinstance(given, cst.Attribute) or self.holders.get((tree.scopes[call], dotted(given)))
-        if loop is None or not is_output:
+        if loop is None:
             return False
         source = getattr(getattr(loop, "for_in", loop), "iter", None)
         fed = next(iter(positional(call)), None) or keywords(call).get("input_ids")
         is_sliced = called(source) == "range" and isinstance(fed, cst.Subscript) and len(fed.slice) > 1
         stores = (it for it in tree.uses(tree.scopes[call], dotted(fed)) if tree.is_stored(it))
         stores = (it for it in stores if not tree.around(it, cst.CompFor))
-        is_fed_back = any(
-            loop in tree.ancestors(it) and tree.statement(it) is not loop and tree.is_after(it, call) for it in stores
-        )
+        results = [it for to in tree.assigned_to(call) for it in tree.uses(tree.scopes[call], dotted(to))]
+        readers = set(map(tree.statement, results))
+        lines = (tree.statement(it) for it in stores if loop in tree.ancestors(it))
+        is_fed_back = any(it is not loop and (it in readers or tree.is_after(it, call)) for it in lines)
         return called(source) in ("split", "chunk", "tensor_split") or is_sliced or is_fed_back
 
     @cached_property
@@ -226,10 +228,15 @@ class Caches:
         """The reuses that mean one thing with tuples and another with a `Cache`, with nothing to tell which."""
         knows_objects = bool(self._with_methods) or any(it.endswith("Cache") for it in self.tree.imports.values())
 
+        growing = {(self.tree.scopes[call], dotted(given)) for call, given in self._reuses if self._continues(call)}
+
         def is_doubtful(call: cst.Call, given: Any) -> bool:
             holder = self.tree.scopes[call], dotted(given)
-            is_output = self.holders.get(holder) or not isinstance(given, cst.Name)
-            return holder not in self._with_methods and (is_output or not knows_objects) and not self._continues(call)
+            return (
+                holder not in self._with_methods
+                and holder not in growing
+                and (self._is_output(given) or not knows_objects)
+            )
 
         return [call for call, given in self._reuses if is_doubtful(call, given)]
 

@@ -26,6 +26,8 @@ class Dated:
     #: The latest release that the file itself, and that its package, shows any knowledge of.
     knows: Release
     package_knows: Release
+    #: Whether a search of its bytes finds anything that the target lacks.
+    may_use_removed: bool = True
 
 
 class _Unit(DatedUnit):
@@ -56,7 +58,8 @@ class Dates:
         if stamps := _STAMP.findall(code) if "kvcompat" in code else ():  # an earlier run has dated it
             release = min(map(parse, stamps))
             return Dated(Date(release, release, True, True), release, release)
-        return Dated(dater.date(), dater.own.knows, package.knows)
+        may_use_removed = any(it.last < self._target for it in unit.pieces[0].candidates)
+        return Dated(dater.date(), dater.own.knows, package.knows, may_use_removed)
 
 
 def _saved_by(folder: Path) -> Release | None:

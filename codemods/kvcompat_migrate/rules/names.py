@@ -246,5 +246,10 @@ def _todo(plan: Plan) -> None:
         plan.leftovers.append(Leftover(plan.rule, f"still marked: {note}", "then delete the comment", node))
 
 
-REMOVED = Rule("removed-names", "replace imports of names that are gone", ("transformers",), _removed)
+REMOVED = Rule(
+    "removed-names",
+    "replace imports of names that are gone",
+    ("transformers", "import *", "auto_docstring", "check_model_inputs", "_flash_attention_forward"),
+    _removed,
+)
 TODO = Rule("todo", "report the places that still carry a TODO(kvcompat) comment", (TAG,), _todo)

@@ -37,6 +37,7 @@ def test_the_keyword_stays_for_an_earlier_target():
     [
         "for chunk in ids.split(3, 1):\n    model(chunk, past_key_values=past)",
         "for _ in range(9):\n    out = model(x, past_key_values=past)\n    x = out.logits.argmax(-1)",
+        "for _ in range(9):\n    x = out.logits.argmax(-1)\n    out = model(x, past_key_values=past)",
     ],
 )
 def test_a_loop_that_feeds_one_sequence_needs_no_date(loop):
