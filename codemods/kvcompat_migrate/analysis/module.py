@@ -42,6 +42,10 @@ class Module(Tree):
         """For rewrites that do no harm to later code."""
         return self.is_before(change) or max(self.dated.date.first, self.dated.knows) < change
 
+    @cached_property
+    def gives_cache(self) -> bool:
+        return any("past_key_values" in keywords(it) for it in self.all(cst.Call))
+
     @property
     def doubts(self) -> list[cst.Call]:
         """The calls whose meaning its date leaves open."""

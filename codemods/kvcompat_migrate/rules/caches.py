@@ -14,6 +14,7 @@ from kvcompat_migrate.rules.shared import BY_HAND, rewrites_keyword_only
 from kvcompat_migrate.tree import called, dotted, keywords, last_name, parameters, string
 
 _LENGTHS = ("seen_tokens", "_seen_tokens", "get_usable_length", "get_max_length", "get_max_cache_shape")
+_GIVEN = rf"\b{KEYWORD}=(?!{KEYWORD}|None)"
 _LISTS = ("key_cache", "value_cache")
 _KEYS = (KEYWORD, "past_key_value")
 
@@ -116,7 +117,8 @@ def _unpacks_cache(plan: Plan, node: cst.Call) -> bool:
                 or "forward" in called(node)
                 or dotted(node.func).startswith("self.")
             )
-        is_passed_on = called(node) == "generate" and module.has(rf"\b{KEYWORD}=(?!{KEYWORD}|None)")
+        is_given = module.has(_GIVEN) if module.is_before(history.REFUSES_TUPLES) else module.gives_cache
+        is_passed_on = called(node) == "generate" and is_given
         if is_passed_on or dotted(arg.value) in module.caches.dictionaries:
             return True
     return False
