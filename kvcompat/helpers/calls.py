@@ -102,8 +102,8 @@ def _call_function(callee: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _written_constructor(function: Any) -> Any:
-    """Past the wrapper that the `kernels` package puts around it, which keeps neither its name nor its signature."""
-    if not (getattr(function, "__module__", None) or "").startswith("kernels."):
+    """Past the wrapper that hub kernels put around it, which keeps neither its name nor its signature."""
+    if getattr(function, "__name__", None) != "new_init":
         return function
     inner = (cell.cell_contents for cell in function.__closure__ if inspect.isfunction(cell.cell_contents))
     return _written_constructor(next(inner))

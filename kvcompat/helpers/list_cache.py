@@ -6,8 +6,12 @@ from typing import Any
 
 import torch
 
+from kvcompat import history
 from kvcompat.helpers.cache import as_pairs, crop_cache, keep_all_tokens
 from kvcompat.host.cache import GROWING_LAYERS, DynamicCache, cache_utils
+from kvcompat.host.version import RELEASE
+
+_ZERO_EMPTIES = RELEASE < history.RELATIVE_CROP
 
 
 class IndexedCache(DynamicCache):
@@ -37,11 +41,11 @@ class IndexedCache(DynamicCache):
         return -1
 
     def crop(self, max_length: int) -> None:
-        """Zero does nothing here, since transformers calls this too. `crop_cache` empties the cache for zero."""
-        if max_length > 0:
-            crop_cache(self, max_length)
-        elif max_length < 0:
+        """Zero means what it does on the host, which calls this too. `crop_cache` always empties the cache for it."""
+        if max_length < 0:
             super().crop(max_length)
+        elif max_length or _ZERO_EMPTIES:
+            crop_cache(self, max_length)
 
 
 def _entry_of(name: str) -> Any:
@@ -128,7 +132,7 @@ class ListCache(IndexedCache):
         return self.get_usable_length(count, layer_idx) + count, 0
 
     def crop(self, max_length: int) -> None:
-        if max_length:
+        if max_length or _ZERO_EMPTIES:
             length = max(self.get_seq_length() + max_length, 0) if max_length < 0 else max_length
             self._seen_tokens = length if length < self.get_seq_length() else self._seen_tokens
             for stored in (self.key_cache, self.value_cache):
