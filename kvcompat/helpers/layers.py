@@ -159,8 +159,8 @@ def _run_hook(hook: Function, release: Release, module: Any, args: Any, *rest: A
     if not (is_layer or is_attention(module) or hasattr(module, "layer_idx")) or not is_called_by_host({}):
         return hook(module, args, *rest)
     restored(module, release)
-    has_keywords = bool(rest) and type(rest[0]) is dict
     results = list(rest)
+    has_keywords = bool(results) and type(results[0]) is dict
     kwargs = results.pop(0) if has_keywords else {}
     cache, old = upgraded(given_cache(kwargs), release, by_host=True), dict(kwargs)
     if has_keywords:
