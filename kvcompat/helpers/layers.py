@@ -141,7 +141,7 @@ def old_init(constructor: Function) -> Function:
     @functools.wraps(constructor)
     def adapted(self: Any, *args: Any, layer_idx: int | None = None, **kwargs: Any) -> None:
         if is_called_by_host({}) and len(args) == 2:
-            args, layer_idx = args[:1], args[1]
+            layer_idx, args = args[-1], args[:-1]
         constructor(self, *args, **kwargs)
         if layer_idx is not None:
             (attention_in(self) or self).layer_idx = layer_idx
