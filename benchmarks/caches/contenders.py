@@ -32,34 +32,32 @@ def filled(cache: Any, model: Any, length: int, *arguments: Any) -> Any:
     return cache
 
 
-def ours(model: Any, cache: Any) -> Decode:
-    from kvcompat.eviction.feed import Feed
-
-    length, pairs = cache.budget, random_pairs(kvcompat.patch(model), cache.budget)
-    cache.begin(Feed([0], torch.arange(length)[None]), len(pairs), pairs[0][0])
-    for index, (keys, values) in enumerate(pairs):
-        slots = cache._slots_for(index, keys, values)
-        slots.keys[:, :, :length], slots.values[:, :, :length] = keys, values
-        if hasattr(slots, "order"):  # as scattered as after a long text
-            slots.order[..., :length] = torch.rand(keys.shape[:3]).argsort()
-        cache._layers_to_come -= 1
-    return lambda: model(TOKEN, past_key_values=cache)
-
-
-def sink(model: Any, budget: int) -> Decode:
-    from kvcompat.eviction.sink import SinkCache
-
-    return ours(model, SinkCache(budget, SINKS))
+def ours(model: Any, cache: Any, is_compiled: bool = False) -> Decode:
+    kvcompat.patch(model)(TOKEN, past_key_values=cache)
+    restore, (cls, record, _) = cache.__reduce_ex__(2)
+    record["tally"] |= {"seen": cache.budget, "peaks": (cache.budget,)}
+    for tensors, (keys, values) in zip(record["tensors"], random_pairs(model, cache.budget), strict=True):
+        tensors.update(keys=keys, values=values)
+        if "order" in tensors:  # as scattered as after a long text
+            tensors.update(order=torch.rand(keys.shape[:3]).argsort(), scores=torch.rand(keys.shape[:3]))
+    cache = restore(cls, record, {})
+    model(TOKEN, past_key_values=cache)
+    torch.compiler.reset()
+    forward = torch.compile(model, fullgraph=True) if is_compiled else model
+    return lambda: forward(TOKEN, past_key_values=cache)
 
 
-def h2o(model: Any, budget: int, rolling: bool = False) -> Decode:
-    from kvcompat.eviction.h2o import H2OCache
-
-    return ours(model, H2OCache(budget // 2, budget // 2, rolling))
+def sink(model: Any, budget: int, is_compiled: bool = False) -> Decode:
+    return ours(model, kvcompat.SinkCache(budget, SINKS), is_compiled)
 
 
-def h2o_rolling(model: Any, budget: int) -> Decode:
-    return h2o(model, budget, rolling=True)
+def h2o(model: Any, budget: int, rolling: bool = False, is_compiled: bool = False) -> Decode:
+    return ours(model, kvcompat.H2OCache(budget // 2, budget // 2, rolling), is_compiled)
+
+
+h2o_rolling = functools.partial(h2o, rolling=True)
+sink_compiled = functools.partial(sink, is_compiled=True)
+h2o_compiled = functools.partial(h2o, is_compiled=True)
 
 
 def sink_unpatched(model: Any, budget: int) -> Decode:

@@ -27,6 +27,8 @@ CONTENDERS = {
     "sink_unpatched": None,
     "h2o": None,
     "h2o_rolling": None,
+    "sink_compiled": None,
+    "h2o_compiled": None,
     "dynamic": None,
     "old_streaming": "hf4.33.0",
     "old_h2o": "hf4.33.0",
@@ -34,7 +36,7 @@ CONTENDERS = {
     "kvpress": "kvpress",
     "kvpress_seldom": "kvpress",
 }
-OURS = ("sink", "h2o", "h2o_rolling")
+OURS = ("sink", "h2o", "h2o_rolling", "sink_compiled", "h2o_compiled")
 STEPS = 4
 
 Timer = Callable[[int], float]
@@ -69,13 +71,17 @@ def compare(timers: dict[str, Timer], ours: tuple[str, ...], budget: int, rounds
         print(f"{name:16}{statistics.median(own) * 1000:8.1f}", *ratios, flush=True)
 
 
-def held_bytes(item: Any) -> int:
-    """Of every tensor that can be reached from it."""
+def storages(item: Any) -> dict[int, int]:
+    """The address and the size of every tensor's memory that can be reached from it."""
     if isinstance(item, torch.Tensor):
-        return item.untyped_storage().nbytes()
-    if isinstance(item, list | tuple):
-        return sum(map(held_bytes, item))
-    return sum(map(held_bytes, (item if isinstance(item, dict) else getattr(item, "__dict__", {})).values()))
+        return {item.untyped_storage().data_ptr(): item.untyped_storage().nbytes()}
+    members = item if isinstance(item, dict) else getattr(item, "__dict__", {})
+    parts = item if isinstance(item, list | tuple) else members.values()
+    return {address: size for part in parts for address, size in storages(part).items()}
+
+
+def held_bytes(item: Any) -> int:
+    return sum(storages(item).values())
 
 
 def stays_flat(model: Any, make: Callable[[], Any], rounds: int) -> None:

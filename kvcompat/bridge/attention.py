@@ -14,9 +14,10 @@ from kvcompat.bridge.run.step import LayerCall, Step
 from kvcompat.dating.callers import module_called_by_host
 from kvcompat.dating.functions import named
 from kvcompat.errors import CompatError
+from kvcompat.host.attention import takeover
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE
-from kvcompat.legacy.calls import OldCall, call_in, old_call, takeover
+from kvcompat.legacy.calls import OldCall, call_in, old_call
 
 
 class AttentionLink(Link):
@@ -33,7 +34,7 @@ class AttentionLink(Link):
         return {**vars(self), "outside": None}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or old_call.get() is not None or takeover.get() is not None:
+        if is_compiling() or old_call.get() is not None or takeover.call is not None:
             return self.target(*args, **kwargs)
         step = current_step.get()
         hidden = args[0] if args else kwargs["hidden_states"]

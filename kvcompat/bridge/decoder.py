@@ -16,14 +16,16 @@ from kvcompat.bridge.detect import effects, untouched
 from kvcompat.bridge.detect.convention import OLD_CATEGORIES, STOCK, warn_of_other_base
 from kvcompat.bridge.detect.survey import NO_ATTENTION, Survey, survey
 from kvcompat.bridge.families import Family
-from kvcompat.bridge.run import user_decoder
+from kvcompat.bridge.run import eviction, other_decoders, user_decoder
 from kvcompat.bridge.state import by_keyword
 from kvcompat.bridge.stock import constructors, old_rope
 from kvcompat.dating.dates import Date
 from kvcompat.dating.functions import named
-from kvcompat.dating.origin import users_function, users_method
+from kvcompat.dating.origin import is_users_class, users_function, users_method
+from kvcompat.eviction.bounded import BoundedCache
+from kvcompat.eviction.call import is_traceable
 from kvcompat.host.cache import given_cache
-from kvcompat.host.compiler import constant_when_compiled, is_compiling
+from kvcompat.host.compiler import constant_when_compiled, is_compiling, outside_graph
 from kvcompat.host.modules import kept
 from kvcompat.legacy import scaling
 from kvcompat.ops.masks import positions_from
@@ -75,8 +77,11 @@ def _forward(host: HostForward) -> Callable[..., Any]:
             return original(self, *args, **kwargs)
         if not is_compiling():
             return by_keyword(run, self, *args, **kwargs)
-        if is_old(self) or not dispatch.is_traceable(given_cache(named(host.parameters, args, kwargs))):
-            return torch.compiler.disable(run)(self, *args, **kwargs)
+        cache = given_cache(arguments := named(host.parameters, args, kwargs))
+        if is_traceable(cache, arguments):
+            return eviction.step(host, self, arguments, cache.architecture)
+        if is_old(self) or not dispatch.is_traceable(cache):
+            return outside_graph(run)(self, *args, **kwargs)
         return original(self, *args, **kwargs)
 
     return forward
@@ -98,6 +103,13 @@ def _call(host: HostForward, original: Callable[..., Any]) -> Callable[..., Any]
     def has_users_forward(decoder: Any) -> bool:
         return users_function(decoder.forward) is not None
 
+    @constant_when_compiled
+    def has_own_layer_loop(decoder: Any) -> bool:
+        """Whether it is a decoder of the user's, written for the host, that only derives from the stock one."""
+        own = look_at(host.family, decoder, state.date_for(decoder)).decoder
+        is_current = own is not None and own.category not in OLD_CATEGORIES and not own.delegates
+        return is_current and host.family.uses_registry and is_users_class(type(decoder))
+
     def translate(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         found, call = look_at(host.family, decoder, state.date_for(decoder)), partial(original, decoder)
         if found.decoder is None or found.decoder.category not in OLD_CATEGORIES:
@@ -110,7 +122,9 @@ def _call(host: HostForward, original: Callable[..., Any]) -> Callable[..., Any]
             kwargs = hooks.as_expected(self, kwargs)
         if not has_users_forward(self):
             return original(self, *args, **kwargs)
-        return (torch.compiler.disable(translate) if is_compiling() else translate)(self, args, kwargs)
+        if isinstance(given_cache(kwargs), BoundedCache) and has_own_layer_loop(self):
+            return other_decoders.run(original, self, args, kwargs)
+        return (outside_graph(translate) if is_compiling() else translate)(self, args, kwargs)
 
     return _call_impl
 

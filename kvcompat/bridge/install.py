@@ -6,7 +6,7 @@ from typing import Any
 from kvcompat.bridge import decoder, head
 from kvcompat.bridge.detect.survey import users_forwards
 from kvcompat.bridge.families import Family, for_each_family
-from kvcompat.bridge.run import eviction
+from kvcompat.bridge.run import eviction, other_decoders
 from kvcompat.bridge.stock import buffers, constructors, rotaries
 from kvcompat.dating.origin import users_method
 from kvcompat.legacy import backends, config, mask_builders, rotary_classes
@@ -16,6 +16,7 @@ from kvcompat.patching import journal
 def install() -> None:
     for_each_family(_install_in)
     eviction.install()
+    other_decoders.install()
 
 
 def _install_in(family: Family) -> None:

@@ -53,11 +53,11 @@ class TokenLog:
         return TokenLog((*pieces, tokens.to(pieces[0].device)), self.seen + tokens.shape[1], self.offset)
 
     def with_rows(self, rows: Any) -> "TokenLog":
-        rows = torch.as_tensor(rows).to(self.pieces[0].device)
+        rows = torch.as_tensor(rows, device=self.pieces[0].device)
         return TokenLog((self.tokens[rows],), self.seen, None if self.offset is None else self.offset[rows])
 
     def repeated(self, times: int) -> "TokenLog":
-        return self.with_rows(torch.arange(self.rows).repeat_interleave(times))
+        return self.with_rows(torch.arange(self.rows, device="cpu").repeat_interleave(times))
 
 
 def encode(ids: torch.Tensor | None, embeddings: torch.Tensor | None, mask: Any) -> torch.Tensor:

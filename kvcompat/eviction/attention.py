@@ -1,24 +1,28 @@
-"""Attention that leaves grouped heads grouped: the queries that share a key head become rows of one matrix."""
+"""Attention that leaves grouped heads grouped: the queries that share a key head become rows of one matrix.
+
+Scores and weights are [batch * key heads, group * new, keys].
+"""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 import torch
 
+from kvcompat.host.compiler import is_tracing
+
 #: How many queries of a long input are scored at a time.
 BLOCK = 64
-#: A score that softmax turns into nothing.
-HIDDEN = float("-inf")
 
 
 class Scoring(NamedTuple):
-    """How a layer scores a key, beyond the dot product."""
+    """How a layer turns a dot product into a weight."""
 
     scale: float
-    #: How many tokens the model itself looks at, the current one included.
-    window: int | None = None
-    #: ALiBi's, for each query head.
-    slopes: torch.Tensor | None = None
+    #: No score goes beyond this, either way.
+    cap: float | None = None
+    #: For each query head, the score of a learned key that has no value.
+    sink_logits: torch.Tensor | None = None
 
 
 def blocks(length: int) -> Iterator[slice]:
@@ -32,26 +36,53 @@ def cast(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 def for_product(x: torch.Tensor) -> torch.Tensor:
     """Most CPUs convert half precision and multiply in less time than they multiply it."""
-    return x.float() if x.itemsize < 4 and x.is_cpu else x
+    return x.float() if x.dtype.itemsize < 4 and x.is_cpu else x
 
 
-def score(queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-    """From [batch, query heads, new, size], already scaled, to [batch, key heads, group * new, keys]."""
-    keys = for_product(keys)
-    batch, heads, _, size = keys.shape
-    return cast(queries, keys).reshape(batch, heads, -1, size) @ keys.mT
+def as_rows(x: torch.Tensor) -> torch.Tensor:
+    """Values for `mix`, from [batch, heads, tokens, size]."""
+    return for_product(x).flatten(0, 1)
 
 
-def by_query(scores: torch.Tensor, new: int) -> torch.Tensor:
-    """A view of scores as [batch, key heads, group, new, keys]."""
-    return scores.unflatten(2, (-1, new))
+def as_columns(x: torch.Tensor) -> torch.Tensor:
+    """Keys for `score`, likewise."""
+    return as_rows(x).mT
 
 
-def weigh(scores: torch.Tensor) -> torch.Tensor:
-    return scores.softmax(-1, dtype=torch.float32)
+@cache
+@torch.inference_mode(False)
+def _zero(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.zeros((), dtype=dtype, device=device)
 
 
-def mix(weights: torch.Tensor, values: torch.Tensor, new: int) -> torch.Tensor:
-    """Back to [batch, query heads, new, size]."""
-    values = for_product(values)
-    return (cast(weights, values) @ values).view(values.shape[0], -1, new, values.shape[3])
+def score(queries: torch.Tensor, columns: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    heads, size, _ = columns.shape
+    queries = cast(queries, columns).reshape(heads, -1, size)
+    unused = columns.new_zeros(()) if is_tracing() else _zero(columns.dtype, columns.device)
+    scores = torch.baddbmm(unused, queries, columns, beta=0, alpha=scoring.scale)
+    return scores if scoring.cap is None else scores.div_(scoring.cap).tanh_().mul_(scoring.cap)
+
+
+def by_query(scores: torch.Tensor, like: torch.Tensor, new: int) -> torch.Tensor:
+    """A view of scores as [batch, key heads, group, new, keys], with the first two sizes of `like`."""
+    return scores.view(*like.shape[:2], -1, new, scores.shape[2])
+
+
+def hide(scores: torch.Tensor, is_hidden: torch.Tensor) -> None:
+    """Not with infinity, since a row of padding may see nothing at all."""
+    scores.masked_fill_(is_hidden, torch.finfo(scores.dtype).min)
+
+
+def weigh(scores: torch.Tensor, scoring: Scoring, new: int) -> torch.Tensor:
+    weights = scores.softmax(-1, torch.float32)
+    if (logits := scoring.sink_logits) is None:
+        return weights
+    totals = scores.float().logsumexp(-1).view(-1, len(logits), new)
+    return weights.mul_((totals - logits[:, None]).sigmoid_().view(len(weights), -1, 1))
+
+
+def mix(weights: torch.Tensor, rows: torch.Tensor, like: torch.Tensor, new: int) -> torch.Tensor:
+    """[batch, new, query heads, size], as the host's attention functions give it. `like` is any values."""
+    batch, _, _, size = like.shape
+    mixed = cast(torch.bmm(cast(weights, rows), rows), like)
+    return mixed.view(batch, 1, -1, size) if new == 1 else mixed.view(batch, -1, new, size).transpose(1, 2)

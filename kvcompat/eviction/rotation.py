@@ -1,88 +1,94 @@
-"""A model's rotary embedding, with angles that stay exact at any position."""
+"""Moving rotated keys to other positions, by angles that stay exact at any distance."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 
-from kvcompat.errors import CompatError
-from kvcompat.host.modules import member_of
-from kvcompat.host.version import VERSION
-from kvcompat.ops.rotary import Rope, is_altered, rope_of, turn
-
-#: The kinds of scaling whose frequencies do not change with the length of the text.
-STATIC_KINDS = ("default", "linear", "llama3", "yarn")
-
-
-class Rotation(NamedTuple):
-    """Rotates [..., tokens, size] by one set of angles, in float32. Channels beyond the rotary ones pass through."""
-
-    cos: torch.Tensor
-    signed_sin: torch.Tensor
-
-    @classmethod
-    def by(cls, angles: torch.Tensor, device: torch.device, amplitude: float = 1.0) -> "Rotation":
-        cos, sin = (angles.cos() * amplitude).float(), (angles.sin() * amplitude).float()
-        return cls(torch.cat((cos, cos), -1).to(device), torch.cat((-sin, sin), -1).to(device))
-
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return turn(x, self.cos, self.signed_sin, is_fused=True)
+#: Angles are counted in whole parts of a turn, since in float32 one is 0.03 off by position 1,000,000, and not every
+#: device has float64.
+_PARTS = 2**32
 
 
 @dataclass(frozen=True)
-class Rotary:
-    #: Radians per position, in float64 on the CPU. In float32 an angle is 0.03 off by position 1,000,000.
-    rates: torch.Tensor
-    amplitude: float
-    kind: str
+class Rotation:
+    """What one position more does to a layer's keys. Each field has an entry for each channel."""
+
+    #: The channel that it turns with.
+    partners: tuple[int, ...]
+    #: Radians, with opposite signs in a pair. Zero for a channel that does not turn.
+    rates: tuple[float, ...]
+    #: What the model multiplies the keys by after it has turned them.
+    gains: tuple[float, ...] | None = None
 
     @classmethod
-    def of_rope(cls, rope: Rope, length: int = 0) -> "Rotary":
-        rates, amplitude = rope.frequencies(length)
-        return cls(rates.double() / (rope.factor if rope.kind == "linear" else 1), amplitude, rope.kind)
+    def of_pairs(cls, rates: Sequence[float], size: int, start: int = 0, are_neighbours: bool = False) -> "Rotation":
+        """The channels that turn begin at `start`. They pair off as two halves, unless they `are_neighbours`."""
+        partners, signed = list(range(size)), [0.0] * size
+        for pair, rate in enumerate(rates):
+            first = start + (2 * pair if are_neighbours else pair)
+            second = first + (1 if are_neighbours else len(rates))
+            partners[first], partners[second], signed[first], signed[second] = second, first, -rate, rate
+        return cls(tuple(partners), tuple(signed))
 
-    @classmethod
-    def of_module(cls, module: Any, config: Any, length: int) -> "Rotary":
-        """What a rotary module really applies to a text of this length. Casting the model rounds its frequencies."""
-        kind = member_of(module, "rope_type") or Rope.from_config(config).kind
-        if (amplitude := member_of(module, "attention_scaling")) is not None:
-            return cls(module.inv_freq.cpu().double(), amplitude, kind)
-        if kind not in ("default", "linear", "dynamic"):
-            raise CompatError(f"kvcompat cannot follow the {kind} RoPE scaling of transformers {VERSION}. Upgrade it.")
-        rope = rope_of(module)
-        if rope.kind == "default" and not is_altered(module):  # it keeps no tables from before a cast
-            return cls(module.inv_freq.cpu().double(), 1.0, rope.kind)
-        return cls.of_rope(rope, length)
-
-    def angles(self, positions: torch.Tensor) -> torch.Tensor:
-        """From [batch, tokens] to [batch, 1, tokens, rates]."""
-        return positions[:, None, :, None] * self.rates
-
-    def to(self, positions: torch.Tensor, device: torch.device) -> Rotation:
-        """For queries and keys as they were projected."""
-        return Rotation.by(self.angles(positions), device, self.amplitude)
-
-    def onward(self, distances: torch.Tensor, device: torch.device) -> Rotation:
-        """For those that have been rotated already."""
-        return Rotation.by(self.angles(distances), device)
+    def has_rates_of(self, other: "Rotation") -> bool:
+        """Releases and devices round them differently."""
+        return all(math.isclose(*pair, rel_tol=1e-4) for pair in zip(self.rates, other.rates, strict=True))
 
 
-def rotary_module(decoder: Any, attention: Any) -> Any:
-    """None for ALiBi too, under which Falcon keeps a module that it does not use."""
-    module = (
-        member_of(decoder, "rotary_emb") or member_of(attention, "rotary_emb") or member_of(attention, "maybe_rotary")
-    )
-    return None if getattr(decoder.config, "alibi", False) else module
+class Turn(NamedTuple):
+    """Rotates [batch, heads, tokens, size] by one set of angles, in float32."""
+
+    partners: torch.Tensor
+    cos: torch.Tensor
+    sin: torch.Tensor
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        partners = self.partners.expand_as(x) if self.partners.ndim == 1 else self.partners
+        return (x * self.cos).addcmul_(x.gather(3, partners), self.sin)
+
+    def fitted(self, like: torch.Tensor) -> "Turn":
+        """For many tensors of one shape."""
+        return Turn(self.partners.expand_as(like), self.cos, self.sin)
 
 
-def rotary_of(decoder: Any, attention: Any, length: int) -> Rotary | None:
-    module = rotary_module(decoder, attention)
-    return None if module is None else Rotary.of_module(module, decoder.config, length)
+class Rotor:
+    """A rotation on one device."""
+
+    def __init__(self, rotation: Rotation, device: torch.device) -> None:
+        partners, gains = rotation.partners, rotation.gains
+        self.partners = torch.tensor(partners, device=device)
+        self.parts = torch.tensor([round(rate / math.tau * _PARTS) for rate in rotation.rates], device=device)
+        self.gains = None if gains is None else torch.tensor(gains, device=device, dtype=torch.float32)
+        pairs = [channel for first, second in enumerate(partners) if first < second for channel in (first, second)]
+        still = [channel for channel, partner in enumerate(partners) if channel == partner]
+        #: An order of the channels in which those that turn together are side by side.
+        self.paired = torch.tensor(pairs + still, device=device)
+
+    def angles(self, distances: torch.Tensor) -> torch.Tensor:
+        """From [batch or 1, tokens] to [batch or 1, 1, tokens, size]."""
+        return ((distances[:, None, :, None] * self.parts) & (_PARTS - 1)).float() * (math.tau / _PARTS)
+
+    def by(self, distances: torch.Tensor) -> Turn:
+        return self.through(self.angles(distances))
+
+    def through(self, angles: torch.Tensor) -> Turn:
+        return Turn(self.partners, angles.cos(), angles.sin())
+
+    def without_gains(self, queries: torch.Tensor, keys: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A pair that has the same product, and can be turned."""
+        if self.gains is None:
+            return queries, keys
+        return (queries * self.gains).to(queries.dtype), (keys / self.gains).to(keys.dtype)
+
+    def with_gains(self, keys: torch.Tensor) -> torch.Tensor:
+        return keys if self.gains is None else keys * self.gains
 
 
-def check_static(kind: str, user: str) -> None:
-    if kind not in STATIC_KINDS:
-        raise CompatError(
-            f"{user} moves tokens to other positions, and cannot under {kind} RoPE scaling, whose frequencies change "
-            "with the length of the text. Load the model without that scaling, or use H2OCache without rolling."
-        )
+@lru_cache(64)
+@torch.inference_mode(False)
+def rotor(rotation: Rotation, device: torch.device) -> Rotor:
+    return Rotor(rotation, device)

@@ -5,8 +5,9 @@ module calls that are under way.
 """
 
 import inspect
+import math
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -15,36 +16,31 @@ from torch import nn
 
 from kvcompat.dating.functions import named
 from kvcompat.dating.origin import users_method
-from kvcompat.errors import CompatError
 from kvcompat.eviction import suitability
-from kvcompat.eviction.bounded import BoundedCache
-from kvcompat.eviction.feed import Feed
-from kvcompat.eviction.rotation import Rotary, Rotation, rotary_of
-from kvcompat.host.structure import structure_named, structure_of
+from kvcompat.eviction.architecture import NOT_ROTARY, Architecture, Layer, scaling_obstacle
+from kvcompat.eviction.attention import cast
+from kvcompat.eviction.rotary_modules import Rotary, rotary_of
+from kvcompat.eviction.rotation import Rotor, Turn, rotor
+from kvcompat.host.cache import Pair
+from kvcompat.host.structure import Structure, structure_named, structure_of
 from kvcompat.ops.masks import additive, future
 from kvcompat.ops.rotary import Rope
 from kvcompat.patching import process
 
+#: Those whose keys are known to be rotated by their rotary module and by nothing else, or to have no rotation.
+_KNOWN = "llama", "mistral", "qwen2", "phi3", "gpt_neox", "opt", "gpt2", "falcon"
 # Up to this position, the model's float32 angles are within 0.002 of the true ones.
 _ACCURATE = 2**16
 
 
-def check_config(cache: BoundedCache, config: Any) -> None:
-    name = getattr(config, "model_type", type(config).__name__)
-    suitability.check_family(cache, name)
-    suitability.check_config(cache, structure_named(name), config)
-
-
-def refuse_backward(_: torch.Tensor) -> None:
-    raise CompatError("SinkCache and H2OCache overwrite their tensors, and give no gradients. Train without a cache.")
-
-
-def without_gradient(tensor: torch.Tensor) -> torch.Tensor:
-    """A loop that forgot `no_grad` runs, but `backward` must not go on with part of the gradient."""
-    if torch.is_grad_enabled():
-        tensor = tensor.clone().requires_grad_()
-        tensor.register_hook(torch.utils.hooks.unserializable_hook(refuse_backward))
-    return tensor
+def check_config(cache: Any, config: Any) -> None:
+    """As far as it tells. The model may yet be patched."""
+    if (name := getattr(config, "model_type", None)) in _KNOWN:
+        family, depth = structure_named(name), config.num_hidden_layers
+        is_rotary = family.rotary_class is not None and not getattr(config, "alibi", False)
+        obstacle = scaling_obstacle(Rope.from_config(config).kind) if is_rotary else NOT_ROTARY
+        layers = tuple(Layer(family.window(config, index)) for index in range(depth))
+        cache.check_model(Architecture(layers, (), obstacle=obstacle))
 
 
 def _module_calls() -> list[dict[str, Any]]:
@@ -61,58 +57,92 @@ def _module_calls() -> list[dict[str, Any]]:
     return calls
 
 
-@dataclass
 class UnpatchedCall:
-    feed: Feed
-    depth: int
-    #: By how much the model's angles exceed the cache's, [batch or 1, 1, new, rates]. None if they agree.
-    offset: torch.Tensor | None = None
-
-    @classmethod
-    def find(cls, cache: Any, keys: torch.Tensor) -> "UnpatchedCall":
+    def __init__(self, cache: Any, keys: torch.Tensor) -> None:
         """Raises unless the call that is under way will be right."""
-        if cache.config is None and not process.is_installed:
+        if cache.config is None and not (process.is_installed or cache.seen):
             cache.needs_patch("was not given config=model.config")
-        batch, new = len(keys), keys.shape[2]
-        feed = Feed([cache.seen] * batch, torch.arange(cache.seen, cache.seen + new)[None])
-        calls = _module_calls()
-        if not calls and cache.config is not None:  # `update` was called by hand
-            feed.rotary = Rotary.of_rope(Rope.from_config(cache.config))
-            return cls(feed, 0)
+        batch, _, new, size = keys.shape
+        self.cache, self.count, self._turns = cache, cache.seen, dict[tuple[str, torch.device], Turn]()
+        places, calls = torch.arange(cache.seen, cache.seen + new, device="cpu")[None], _module_calls()
+        if calls or cache.config is None:
+            config, rotary, positions = _checked(cache, calls, new)
+        else:  # `update` was called by hand
+            config, rotary, positions = cache.config, Rotary.of_rope(Rope.from_config(cache.config)), places
 
-        place = next((place for place, call in enumerate(calls) if structure_of(call["self"])), 0)
-        if place < 2:
-            cache.needs_patch("does not know this model")
-        decoder, family = calls[place]["self"], structure_of(calls[place]["self"])
-        assert family is not None
-        attention, from_layer = calls[0]["self"], calls[0]["kwargs"]
-        if not process.is_installed and (forward := users_method(attention, "forward")):
-            cache.needs_patch(f"cannot tell what {forward.__qualname__} does to the keys")
-        suitability.check_model(cache, family, decoder, [attention])
-        cache.check_next(batch, depth := len(family.layers(decoder)))
-        if (cache.seen and cache.counts != feed.counts) or _is_padded(calls[place]):
-            cache.needs_patch("cannot leave out padding while the model runs its own attention")
-        if family.host_indexes_tables and "cache_position" in family.layer_keywords:
-            cache.needs_patch("would outrun this model's rotary tables, which end with the tokens that it holds")
-        if "_update_causal_mask" in family.decoder_names:  # later builders ask the cache which columns it has
-            _fit_mask(from_layer.get("attention_mask"), cache.get_usable_length(new), new)
+        depth, known = config.num_hidden_layers, cache.architecture
+        layers = (Layer(rotation=(rotation := rotary.rotation(size))),) * depth
+        is_known = known is not None and known.layers == layers
+        architecture = known if is_known else Architecture(layers, (config.num_attention_heads,) * depth)
+        if calls:
+            cache.check_next(batch, architecture)
+        cache.begin(cache.feed(keys[:, 0, :, 0], None, [[]] * batch), architecture, keys)
 
-        rotary = feed.rotary = rotary_of(decoder, attention, cache.window_length)
-        assert rotary is not None
-        positions = calls[place - 1]["kwargs"]["position_ids"].cpu()
-        if cache.seen < _ACCURATE and (positions == feed.positions).all():
-            return cls(feed, depth)
-        return cls(feed, depth, rotary.angles(positions).float() - rotary.angles(feed.positions))
+        self.rotation = cache.rotation_of(0)
+        #: By how much the model's angles exceed the cache's, [batch or 1, 1, new, size]. None if they agree.
+        self.offset: torch.Tensor | None = None
+        if self.count >= _ACCURATE or (positions != places).any():
+            rates = torch.tensor(rotation.rates, dtype=torch.float64, device="cpu")
+            exact = rotor(self.rotation, places.device).angles(places)
+            self.offset = ((positions[:, None, :, None] * rates).float().double() - exact).remainder_(math.tau).float()
 
-    def undo_offset(self, new_keys: torch.Tensor) -> torch.Tensor:
-        return new_keys if self.offset is None else self._turn(new_keys, "undo", -self.offset)
+    def _turned(self, keys: torch.Tensor, name: str, angles: Callable[[Rotor], torch.Tensor]) -> torch.Tensor:
+        if (name, keys.device) not in self._turns:
+            turning = rotor(self.rotation, keys.device)
+            self._turns[name, keys.device] = turning.through(angles(turning).to(keys.device))
+        return cast(self._turns[name, keys.device](keys), keys)
 
-    def add_offset(self, keys: torch.Tensor) -> torch.Tensor:
+    def _moved_up(self, sinks: torch.Tensor, missing: int) -> torch.Tensor:
+        return self._turned(sinks, "sinks", lambda it: it.angles(it.parts.new_full((1, 1), missing)))
+
+    def update(self, index: int, new_keys: torch.Tensor, new_values: torch.Tensor) -> Pair:
+        cache, count, offset, new = self.cache, self.count, self.offset, new_keys.shape[2]
+        ring, storage = cache.ring, cache.storage_for(index, new_keys, new_values)
+        exact = new_keys if offset is None else self._turned(new_keys, "undo", lambda _: -offset)
+        if new == 1 and count >= ring.sinks:  # attention needs no order among the keys
+            slot, used = ring.sinks + (count - ring.sinks) % ring.size, min(count + 1, cache.window_length)
+            keys, values = storage.keys[:, :, :used], storage.values[:, :, :used]
+            keys.narrow(2, slot, 1).copy_(exact)
+            values.narrow(2, slot, 1).copy_(new_values)
+            keys[:, :, : ring.sinks] = self._moved_up(storage.sinks, count + 1 - used)
+            pair = self._for_query(keys), values
+        else:
+            keys, values = ring.held(storage, count, max(ring.size - new, 0))
+            ring.store(storage, exact, new_values, count)
+            keys[:, :, : ring.sinks] = self._moved_up(keys[:, :, : ring.sinks], count - keys.shape[2])
+            pair = torch.cat((self._for_query(keys), new_keys), 2), torch.cat((values, new_values), 2)
+        cache.end(1)
+        return pair
+
+    def _for_query(self, keys: torch.Tensor) -> torch.Tensor:
         """The query has been rotated already, so the keys have to meet it."""
-        return keys if self.offset is None else self._turn(keys, "add", self.offset[:, :, -1:])
+        offset = self.offset
+        return keys if offset is None else self._turned(keys, "add", lambda _: offset[:, :, -1:])
 
-    def _turn(self, keys: torch.Tensor, name: str, angles: torch.Tensor) -> torch.Tensor:
-        return self.feed.once(name, keys.device, lambda: Rotation.by(angles, keys.device))(keys).to(keys.dtype)
+
+def _checked(cache: Any, calls: list[dict[str, Any]], new: int) -> tuple[Any, Rotary, torch.Tensor]:
+    """The config, the rotary embedding and the positions of the decoder that is being called."""
+    place = next((place for place, call in enumerate(calls) if structure_of(call["self"])), 0)
+    family: Structure | None = structure_of(calls[place]["self"]) if place >= 2 else None
+    if family is None or family.name not in _KNOWN:
+        cache.needs_patch("cannot tell what this model's own attention does to the keys")
+    assert family is not None
+    decoder, attention, from_layer = calls[place]["self"], calls[0]["self"], calls[0]["kwargs"]
+    if not process.is_installed and (forward := users_method(attention, "forward")):
+        cache.needs_patch(f"cannot tell what {forward.__qualname__} does to the keys")
+    config = decoder.config
+    check_config(cache, config)
+    cache.check_window(min(family.window(config, it) or cache.budget for it in range(config.num_hidden_layers)))
+    suitability.check_pieces(cache, family, decoder, [attention])
+    if any(count != cache.seen for count in cache.counts) or _is_padded(calls[place]):
+        cache.needs_patch("cannot leave out padding while the model runs its own attention")
+    if family.host_indexes_tables and "cache_position" in family.layer_keywords:
+        cache.needs_patch("would outrun this model's rotary tables, which end with the tokens that it holds")
+    if "_update_causal_mask" in family.decoder_names:  # later builders ask the cache which columns it has
+        _fit_mask(from_layer.get("attention_mask"), cache.get_usable_length(new), new)
+    rotary = rotary_of(decoder, attention, cache.window_length)
+    assert rotary is not None
+    return config, rotary, calls[place - 1]["kwargs"]["position_ids"].cpu()
 
 
 def _is_padded(decoder_call: dict[str, Any]) -> bool:

@@ -10,9 +10,12 @@ from transformers.generation import logits_process
 from kvcompat.bridge.links import Link
 from kvcompat.caches.token_log import PAD
 from kvcompat.dating.callers import users_caller
+from kvcompat.dating.origin import users_method
+from kvcompat.eviction.bounded import BoundedCache
 from kvcompat.generation.loop.rows import select_rows
 from kvcompat.generation.loop.run import Generation, current_run
-from kvcompat.host.generation import PREPARE, REORDER, UPDATE
+from kvcompat.host.cache import Cache
+from kvcompat.host.generation import CACHE_KEYWORD, PREPARE, REORDER, UPDATE
 
 _READ_THE_HISTORY = tuple(
     getattr(logits_process, f"{name}LogitsProcessor")
@@ -89,6 +92,19 @@ class DefaultCacheLink(RunLink):
         return not run.makes_own_cache and self.target()
 
 
+class CompilationLink(RunLink):
+    """The host compiles the steps of a bounded cache where it would compile those of a static one."""
+
+    attribute = "_valid_auto_compile_criteria"
+
+    def inside(self, run: Generation, model_kwargs: Any, generation_config: Any) -> bool:
+        cache = run.cache
+        if not isinstance(cache, BoundedCache) or users_method(cache, "update"):
+            return self.target(model_kwargs, generation_config)
+        static: Any = object.__new__(type("Static", (Cache,), {"is_compileable": True}))
+        return self.target({**model_kwargs, CACHE_KEYWORD: static}, generation_config)
+
+
 class ProcessorsLink(RunLink):
     """Penalties apply to the whole conversation, even if the host was given only its last turn."""
 
@@ -110,7 +126,7 @@ class ProcessorsLink(RunLink):
 
 
 def attach(run: Generation) -> None:
-    for link in (PreparationLink, UpdateLink, ProcessorsLink, DefaultCacheLink, ReorderDispatchLink):
+    for link in (PreparationLink, UpdateLink, ProcessorsLink, DefaultCacheLink, ReorderDispatchLink, CompilationLink):
         if hasattr(run.model, link.attribute):
             link.attach(run.model)
     if run.request.beams > 1:

@@ -1,6 +1,8 @@
 """Living with `torch.compile`, whose tracer cannot follow context variables or stack frames."""
 
 from collections.abc import Callable
+from importlib import import_module
+from typing import Any
 
 import torch
 
@@ -9,7 +11,18 @@ is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", lambd
 is_tracing: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", is_compiling)
 
 
-def constant_when_compiled(function: Callable[..., bool]) -> Callable[..., bool]:
+def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.assume_constant_result`, without the second that importing the tracer takes."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def outside_graph(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compiler.disable(function)
+
+
+def keep_addresses(*owners: Any) -> None:
+    """CUDA graphs may write into these objects' tensors, which they would otherwise copy on each step."""
+    for tensor in (value for owner in owners for value in vars(owner).values()):
+        if isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
+            getattr(import_module("torch._dynamo"), "mark_static_address", id)(tensor)

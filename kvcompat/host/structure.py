@@ -188,6 +188,13 @@ def structure_of(module: Any) -> Structure | None:
     return structure_named(name) if name else None
 
 
+@cache
+def takes_masks_by_kind(cls: Any) -> bool:
+    """Whether a model around a family's decoder builds a mask for each kind of layer, unless it is given them."""
+    names = {*inspect.unwrap(cls.forward).__code__.co_names} if family_in(cls.__module__) else set()
+    return "dict" in names and not names.isdisjoint({*_MASK_BUILDERS, "create_masks_for_generate"})
+
+
 def returns_cache(family: str) -> bool:
     """Whether a stock family returns a Cache when it is given none."""
     return has(first_returning_cache(family))

@@ -30,9 +30,6 @@ class OldCall(NamedTuple):
 
 old_call: ContextVar[OldCall | None] = ContextVar("old_call", default=None)
 
-#: Stands in for each stock attention forward, with the module and its arguments. Mask builders return its `mask`.
-takeover: ContextVar[Any] = ContextVar("takeover", default=None)
-
 
 def call_in(context: OldCall, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run old code. Every layer does on every step, where `assigned` would show in the benchmark."""

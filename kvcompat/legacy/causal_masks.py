@@ -12,13 +12,14 @@ import torch
 from kvcompat.dating.callers import module_caller
 from kvcompat.dating.functions import named
 from kvcompat.dating.origin import users_function, users_method
+from kvcompat.host.attention import takeover
 from kvcompat.host.cache import Cache, acts_as_cache, cache_utils, find_keyword, given_cache, has_slid_at
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.modules import backend_of
 from kvcompat.host.structure import Structure, structure_of
 from kvcompat.legacy.attributes import revive
 from kvcompat.legacy.cache.lengths import limit
-from kvcompat.legacy.calls import old_call, takeover
+from kvcompat.legacy.calls import old_call
 from kvcompat.ops import masks
 from kvcompat.patching import journal
 
@@ -98,12 +99,13 @@ def _window(decoder: Any) -> int | None:
 
 def _taken_over() -> Any:
     """A cache that attends by itself needs no mask, which would be as large as a score matrix."""
-    return None if is_compiling() else takeover.get()
+    call = takeover.call
+    return call if call is not None and call.skips_masks else None
 
 
 def _skipped_in_takeover(original: Callable[..., Any]) -> Callable[..., Any]:
     def build(*args: Any, **kwargs: Any) -> Any:
-        return run.mask if (run := _taken_over()) else original(*args, **kwargs)
+        return original(*args, **kwargs) if (run := _taken_over()) is None else run.mask
 
     return build
 
@@ -112,7 +114,7 @@ def _for_old_callers(is_in_use: bool, original: Callable[..., Any]) -> Callable[
     signature = inspect.signature(original)
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_in_use and (run := _taken_over()):
+        if is_in_use and (run := _taken_over()) is not None:
             return run.mask
         if not is_compiling() and module_caller():
             try:

@@ -139,6 +139,26 @@ def test_hooks_and_wrappers_on_the_attention_run():
     assert seen == ["hook", "wrapper"] * 2
 
 
+def test_what_a_step_returns_and_shows_to_hooks_can_be_trained_on():
+    model, cache, seen = kvcompat.patch(one_layer()), SinkCache(8, 2), []
+    feed(model, cache, IDS[:, :3], 3)
+    seen.append(model.model(IDS[:, 3:4], past_key_values=cache).last_hidden_state)
+    model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: seen.append(output))
+    feed(model, cache, IDS[:, 4:5])
+    assert [tensor.is_inference() for tensor in seen] == [False, False]
+
+
+@each_kind
+def test_another_default_device(make):
+    model, cache, mask = kvcompat.patch(tiny()), make(), torch.ones_like(IDS)
+    mask[0, :2] = 0
+    with torch.device("meta"):  # it stands for a GPU
+        found = feed(model, cache, IDS, CALLS, mask)
+        cache.batch_repeat_interleave(2)
+        assert cache.key_cache[0].is_cpu
+    close(found, feed(model, make(), IDS, CALLS, mask))
+
+
 class Largest(TorchDispatchMode):
     """The most elements in any tensor that an operation allocates."""
 

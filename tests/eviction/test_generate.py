@@ -48,6 +48,14 @@ def test_turns_far_beyond_the_budget(make, gives_history):
 
 
 @each_kind
+def test_goes_on_from_a_padded_forward(make):
+    model, ids, cache = kvcompat.patch(tiny()), padded(7), make()
+    model(ids[:, :5], attention_mask=(ids[:, :5] != 0).long(), past_key_values=cache)
+    outputs = generate(model, ids, 1, past_key_values=cache, output_scores=True, return_dict_in_generate=True)
+    close(outputs.scores[0][1], model(ids[1:, 3:], use_cache=False).logits[0, -1])
+
+
+@each_kind
 def test_beams_are_scored_as_each_would_be_alone(make):
     model, prompt = kvcompat.patch(tiny()), tokens(5)
     options = {"num_beams": 3, "num_return_sequences": 3, "length_penalty": 0.0, "output_scores": True}

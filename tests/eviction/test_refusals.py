@@ -1,7 +1,5 @@
 """What the caches refuse, and that a refusal costs nothing."""
 
-import pickle
-
 import pytest
 import torch
 import transformers
@@ -54,13 +52,12 @@ def test_a_window_wider_than_the_models():
         SinkCache(8, 2, config_for("mistral", sliding_window=6))
 
 
-def test_another_family():
-    config = transformers.GPTJConfig(vocab_size=61, n_embd=32, n_layer=1, n_head=4, rotary_dim=4)
-    with pytest.raises(CompatError, match="how a gptj model attends"):
-        SinkCache(8, 2, config)
-    model = kvcompat.patch(transformers.GPTJForCausalLM(config).eval())
+@pytest.mark.skipif(RELEASE >= (5, 0), reason="GPT-Neo may use the registry")
+def test_a_family_with_no_registry_and_unknown_projections():
+    sizes = {"vocab_size": 61, "hidden_size": 32, "num_layers": 1, "num_heads": 4, "attention_types": [[["global"], 1]]}
+    model = kvcompat.patch(transformers.GPTNeoForCausalLM(transformers.GPTNeoConfig(**sizes)).eval())
     for cache in (SinkCache(8, 2), H2OCache(3, 4)):
-        with pytest.raises(CompatError, match="how a gptj model attends"):
+        with pytest.raises(CompatError, match="how a gpt_neo model attends"):
             model(IDS, past_key_values=cache)
 
 
@@ -143,12 +140,6 @@ def test_a_call_that_was_cut_short(make):
         model(IDS, past_key_values=cache)
     with pytest.raises(CompatError, match="before all layers"):
         model(IDS, past_key_values=cache)
-
-
-@each_kind
-def test_saving(make):
-    with pytest.raises(CompatError, match="cannot be saved"):
-        pickle.dumps(make())
 
 
 @pytest.mark.skipif(not (4, 41) <= RELEASE < (4, 53), reason="the host has no SinkCache that its Llama keeps")

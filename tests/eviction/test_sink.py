@@ -7,7 +7,7 @@ import transformers
 import kvcompat
 from kvcompat.eviction.attention import BLOCK
 from kvcompat.eviction.sink import SinkCache
-from tests.support.eviction import CALLS, ROTARY, feed, on_what_is_kept, one_layer, scaling
+from tests.support.eviction import CALLS, ROTARY, feed, on_what_is_kept, one_layer, scaling, skip_ahead
 from tests.support.models import RELEASE, close, tiny, tokens
 from tests.support.papers import Sinks
 
@@ -51,7 +51,7 @@ def test_equals_recomputing_on_what_it_keeps(family, settings):
 def test_has_not_drifted_after_a_million_positions():
     model, cache = kvcompat.patch(tiny()), SinkCache(8, 2)
     feed(model, cache, IDS[:, :8], 8)
-    cache.seen += 10**6
+    skip_ahead(cache, 10**6)
     # Three layers pass on what they saw for three windows. After those, nothing from before the jump is left.
     close(feed(model, cache, IDS[:, 8:])[0, 18:], Sinks(model, 8, 2).feed(IDS[0])[26:])
     assert cache.seen == 10**6 + IDS.shape[1]

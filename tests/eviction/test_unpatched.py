@@ -8,7 +8,7 @@ from kvcompat import CompatError
 from kvcompat.eviction.sink import SinkCache
 from kvcompat.history.families import past_of
 from kvcompat.patching import process
-from tests.support.eviction import ROTARY, feed, on_what_is_kept, one_layer
+from tests.support.eviction import ROTARY, feed, on_what_is_kept, one_layer, skip_ahead
 from tests.support.models import RELEASE, close, generate, padded, tiny, tokens
 from tests.support.papers import Sinks
 
@@ -69,7 +69,7 @@ def test_has_not_drifted_after_a_million_positions():
     model = tiny()
     cache = SinkCache(8, 2, model.config)
     feed(model, cache, IDS[:, :8], 8)
-    cache.seen += 10**6
+    skip_ahead(cache, 10**6)
     close(feed(model, cache, IDS[:, 8:])[0, 18:], Sinks(model, 8, 2).feed(IDS[0])[26:])
 
 
@@ -78,7 +78,7 @@ def test_follows_frequencies_that_a_cast_has_rounded():
     model = one_layer().to(torch.bfloat16).float()
     cache = SinkCache(8, 2, model.config)
     feed(model, cache, IDS[:, :8], 8)
-    cache.seen += 1000
+    skip_ahead(cache, 1000)
     torch.testing.assert_close(
         feed(model, cache, IDS[:, 8:])[:, 6:], on_what_is_kept(model, IDS)[:, 14:], atol=2e-3, rtol=0
     )

@@ -1,9 +1,11 @@
 import pytest
 import torch
+import transformers
 
 from kvcompat.eviction.h2o import H2OCache
 from kvcompat.eviction.sink import SinkCache
-from tests.support.models import FAMILIES, tiny
+from kvcompat.eviction.tally import Counter
+from tests.support.models import FAMILIES, RELEASE, VOCABULARY, tiny
 
 ROTARY = [name for name in FAMILIES if name not in ("opt", "gpt2")]
 
@@ -14,12 +16,28 @@ KINDS = {
 }
 each_kind = pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
 
+_EAGER = {"attn_implementation": "eager"} if RELEASE >= (4, 36) else {}
+
 #: A prompt, single tokens past the budget, a short turn, and a turn that is longer than the budget.
 CALLS = (3, *[1] * 9, 4, 1, 1, 13, 1, 1, 1)
 
 
 def one_layer(family="llama", backend=None, **settings):
     return tiny(family, backend, **{"n_layer" if family == "gpt2" else "num_hidden_layers": 1}, **settings)
+
+
+def seeded(family, **settings):
+    """A tiny model of any family, with eager attention and norms that are not all ones."""
+    special = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(family, **special, **settings)
+    return randomised(transformers.AutoModelForCausalLM.from_config(config, **_EAGER))
+
+
+def randomised(model):
+    random = torch.Generator().manual_seed(0)
+    for weight in model.requires_grad_(False).parameters():
+        weight.normal_(weight.dim() == 1, 0.25, generator=random)
+    return model.eval()
 
 
 def feed(model, cache, ids, calls=1, mask=None):
@@ -42,3 +60,9 @@ def on_what_is_kept(model, ids, window=8, sinks=2):
 
 def scaling(kind, **settings):
     return {"rope_scaling": {"type" if kind in ("linear", "dynamic") else "rope_type": kind, "factor": 2.0, **settings}}
+
+
+def skip_ahead(cache, tokens):
+    """As if that many more had gone by."""
+    tally = cache._counter.tally
+    cache._counter = Counter(tally.after(tokens, [[]] * len(tally.gaps)), torch.device("cpu"))

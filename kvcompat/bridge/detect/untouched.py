@@ -59,7 +59,9 @@ def _held(family: Family) -> set[str]:
 def _is_stock(family: Family, rotary: Any, overrides: frozenset[str]) -> bool:
     members = rotary.__dict__
     is_hooked = members["_forward_hooks"] or members["_forward_pre_hooks"]
-    return type(rotary) is family.rotary_class and not is_hooked and members.keys().isdisjoint(overrides)
+    added = members.keys() & overrides
+    is_noted = added == {KEPT} and members[KEPT].keys() <= {"rope"}  # its settings, which no old code has seen
+    return type(rotary) is family.rotary_class and not is_hooked and (is_noted or not added)
 
 
 def is_cleared(family: Family, config: Any, is_bridged: bool) -> bool:

@@ -12,8 +12,10 @@ from kvcompat.bridge.families.kernels import Kernel, kernel_for
 from kvcompat.caches.pairs import Slot
 from kvcompat.dating.dates import Date
 from kvcompat.dating.origin import users_function
+from kvcompat.eviction.architecture import Alibi
 from kvcompat.history.families import first_returning_cache
 from kvcompat.history.releases import OLDEST, Release
+from kvcompat.host.attention import uses_registry
 from kvcompat.host.cache import CACHE_KEYWORDS, find_keyword
 from kvcompat.host.structure import Structure
 from kvcompat.host.version import RELEASE
@@ -35,6 +37,8 @@ class Family(Structure):
     is_described = False
     #: Whether its slots are known to be [batch, heads, tokens, size], with the sizes in its config.
     has_known_layout = False
+    #: Whether `heads`, `scale` and `results` are all that its attention does, around the rotation and the softmax.
+    has_known_projections = False
     #: The first release whose callers got slots in the usual layout. `packed` gives the earlier one.
     unpacked_since: Release = OLDEST
 
@@ -50,6 +54,8 @@ class Family(Structure):
         self.blank_results = (None,) * (1 + (self.facts.get("present") == "2"))
         #: Read now, since old code may replace it.
         self.host_attention = None if users_function(it := self.attention_class.forward) else it
+        self.uses_registry = self.host_attention is not None and uses_registry(self.host_attention)
+        self.attention_parameters = self.host_parameters("attention")
 
     @cached_property
     def rotary(self) -> type[RotaryEmbedding] | None:
@@ -214,8 +220,11 @@ class Family(Structure):
         """What this layer's scores are multiplied by."""
         return vars(module).get("scaling", size**-0.5)
 
-    def slopes(self, config: Any) -> torch.Tensor | None:
-        """ALiBi's, for each query head."""
+    def results(self, module: Any, merged: torch.Tensor, given: dict[str, Any]) -> tuple[Any, ...]:
+        """What the host's attention returns for these heads' outputs, with neither weights nor a cache."""
+        return self.project_back(module, merged), *self.blank_results
+
+    def alibi(self, decoder: Any) -> Alibi | None:
         return None
 
     def default_positions(self, padding: torch.Tensor | None, stored: int, like: torch.Tensor) -> torch.Tensor:

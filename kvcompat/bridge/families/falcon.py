@@ -9,6 +9,7 @@ from kvcompat import history
 from kvcompat.bridge.detect.usage import Usage
 from kvcompat.bridge.families.base import Family
 from kvcompat.errors import CompatError
+from kvcompat.eviction.architecture import Alibi
 from kvcompat.history.releases import OLDEST, Release
 from kvcompat.host.cache import Pair
 from kvcompat.host.modules import backend_of, kept, member_of
@@ -91,7 +92,7 @@ def _is_pair(slot: Any, dimensions: int) -> bool:
 
 
 class Falcon(Family):
-    is_described = has_known_layout = repeats_stored_heads = True
+    is_described = has_known_layout = has_known_projections = repeats_stored_heads = True
     has_fused_forward = False
     plain_release = history.FALCON_UNFOLDED
     rotary = FalconRotaryEmbedding
@@ -144,11 +145,13 @@ class Falcon(Family):
     def project_back(self, module: Any, merged: torch.Tensor) -> torch.Tensor:
         return module.dense(merged)
 
-    def slopes(self, config: Any) -> torch.Tensor | None:
+    def alibi(self, decoder: Any) -> Alibi | None:
+        config = decoder.config
         if not config.alibi:
             return None
-        two_tokens = torch.ones(1, 2, dtype=torch.long)  # its bias at position 1, in the type that it multiplies in
-        return self.modeling.build_alibi_tensor(two_tokens, config.num_attention_heads, torch.bfloat16)[..., 1]
+        two_tokens = torch.ones(1, 2, dtype=torch.long, device="cpu")
+        bias = self.modeling.build_alibi_tensor(two_tokens, config.num_attention_heads, torch.float32)
+        return Alibi(tuple(bias[..., 1].flatten().tolist()), self.head_size(config) ** -0.5, is_rounded=True)
 
     def takes_boolean_mask(self, release: Release) -> bool:
         return release < history.FALCON_ADDITIVE_MASK

@@ -56,7 +56,7 @@ def _asking_the_module(original: Any) -> Any:
 
 
 class GPT2(Family):
-    is_described = has_known_layout = applies_causality = True
+    is_described = has_known_layout = has_known_projections = applies_causality = True
     has_fused_forward = False
     methods_changed = history.TRANSPOSED_ATTENTION
     converters_end = history.NO_HEAD_MASK

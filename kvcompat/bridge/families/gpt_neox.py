@@ -9,6 +9,7 @@ from kvcompat import history
 from kvcompat.bridge.families.base import Family
 from kvcompat.history.releases import Release
 from kvcompat.host.cache import Cache
+from kvcompat.host.version import RELEASE
 from kvcompat.legacy import attention
 from kvcompat.legacy.attributes import Restored
 from kvcompat.legacy.rotary import RotaryEmbedding
@@ -38,7 +39,7 @@ def _attn(
 
 
 class GPTNeoX(Family):
-    is_described = has_known_layout = applies_causality = True
+    is_described = has_known_layout = has_known_projections = applies_causality = True
     has_fused_forward = False
     methods_changed = history.TRANSPOSED_ATTENTION
     rotary = GPTNeoXRotaryEmbedding
@@ -121,8 +122,15 @@ class GPTNeoX(Family):
 
 
 class GPTNeoXJapanese(Family):
-    is_described = applies_causality = True
+    is_described = has_known_projections = applies_causality = True
     methods_changed = history.NO_HEAD_MASK
+    heads = GPTNeoX.heads
+
+    def scale(self, module: Any, index: int, size: int) -> float:
+        return size**-0.5
+
+    def results(self, module: Any, merged: torch.Tensor, given: dict[str, Any]) -> tuple[Any, ...]:
+        return self.nested((module.dense(merged), None, module.dense_bias), RELEASE)
 
     def names(self) -> dict[str, Any]:
         return {"RotaryEmbedding": self.rotary_class}

@@ -19,7 +19,7 @@ from kvcompat.ops.attention import merge_heads
 
 
 class Llama(Family):
-    has_fused_forward = has_known_layout = is_described = True
+    has_fused_forward = has_known_layout = has_known_projections = is_described = True
     rotary = RotaryEmbedding
 
     def attributes(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from kvcompat.bridge.families.base import Family
 from kvcompat.dating.dates import Date
 from kvcompat.dating.functions import named
 from kvcompat.history.releases import Release
+from kvcompat.host.attention import takeover
 from kvcompat.legacy import attention
 from kvcompat.legacy.attributes import Restored
 from kvcompat.ops.attention import merge_heads
@@ -38,7 +39,7 @@ class _SkipsPadding(Family):
         # This release's decoder cannot be told positions, and takes them from a cache that the bridge withholds.
         def with_positions(original: Any) -> Any:
             def forward(embedding: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-                step = current_step.get()
+                step = takeover.call or current_step.get()
                 if step is None:
                     return original(embedding, *args, **kwargs)
                 positions = step.positions.to(embedding.weight.device)
@@ -61,7 +62,7 @@ class BioGpt(_SkipsPadding):
 
 
 class OPT(_SkipsPadding):
-    has_known_layout, has_fused_forward = True, False
+    has_known_layout, has_known_projections, has_fused_forward = True, True, False
 
     def renews_attention(self, release: Release) -> bool:
         return release >= self.milestones.takes_cache

@@ -19,12 +19,13 @@ from kvcompat.dating.functions import takes_any_keyword
 from kvcompat.dating.origin import users_method
 from kvcompat.dating.register import date_of_frame
 from kvcompat.history.releases import Release
+from kvcompat.host.attention import takeover
 from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache, find_keyword, without_cache
 from kvcompat.host.compiler import is_compiling, is_tracing
 from kvcompat.host.modules import backend_of, index_of
 from kvcompat.host.version import RELEASE
 from kvcompat.legacy import attention, causal_masks
-from kvcompat.legacy.calls import OldCall, call_in, old_call, takeover
+from kvcompat.legacy.calls import OldCall, call_in, old_call
 from kvcompat.ops import masks
 from kvcompat.ops.masks import columns_after
 
@@ -55,10 +56,10 @@ def wrap(family: Family, cls: type, original: Callable[..., Any]) -> Callable[..
         return _with_cache(family, by_host, module, release, given)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not family.uses_registry and (call := takeover.call) is not None and call.forward is not None:
+            return call.forward(self, *args, **kwargs)
         if is_tracing():
             return original(self, *args, **kwargs)
-        if (attend := takeover.get()) is not None:
-            return attend(self, *args, **kwargs)
         if (context := old_call.get()) is not None:
             return old(self, context, args, kwargs)
         if not (hosting.get() or is_compiling()) and (caller := module_caller()):

@@ -86,7 +86,7 @@ class StepInputs:
         if not self.is_seq2seq:
             self._set_positions(inputs, kwargs.get("attention_mask"))
         self._set_columns(inputs, columns)
-        return inputs
+        return _as_step(inputs) if isinstance(cache, BoundedCache) and not is_first else inputs
 
     def _with_drafts(self, name: str, value: Any, count: int) -> Any:
         if name in LOGIT_COUNTS:
@@ -145,6 +145,17 @@ class StepInputs:
             inputs["attention_mask"] = padding.fit(mask, reported_length(cache), len(columns))
             if inputs["attention_mask"] is None:
                 raise padding.misfit(mask, reported_length(cache), len(columns))
+
+
+def _as_step(inputs: Inputs) -> Inputs:
+    """With the same shapes and strides every time, so that it is compiled once. A single row is never padding."""
+    mask, (rows, new) = inputs.get("attention_mask"), tokens_of(inputs).shape[:2]
+    if getattr(mask, "ndim", 0) == 2:
+        inputs["attention_mask"] = None if rows == 1 else mask[:, -new:]  # type: ignore[index]
+    return {
+        name: value.clone(memory_format=torch.contiguous_format) if isinstance(value, torch.Tensor) else value
+        for name, value in inputs.items()
+    }
 
 
 def _has_shrunk(cache: Any, columns: range) -> bool:

@@ -12,7 +12,7 @@ from kvcompat.bridge import context, state
 from kvcompat.bridge.calls import hooks, old_meanings, positional
 from kvcompat.bridge.families import decoders
 from kvcompat.caches import tuples
-from kvcompat.caches.forms import is_object, reported_length
+from kvcompat.caches.forms import is_bounded, is_object, reported_length
 from kvcompat.caches.pairs import WRITTEN_FOR, PairCache
 from kvcompat.caches.token_log import PAD, UNKNOWN, TokenLog, encode, read_log, write_log
 from kvcompat.dating.callers import module_caller
@@ -97,7 +97,7 @@ def _recorded(call: Callable[..., Any], model: Any, args: tuple[Any, ...], kwarg
         mask = mask[:, : log.seen + count] if is_object(given) else mask  # a static cache's is as wide as itself
     log = log.extended(encode(ids, embeddings, mask))
     if has_mask and (rows > 1 or log.seen == count):
-        log = replace(log, offset=_offset(model, log, arguments.get("position_ids")))
+        log = replace(log, offset=_offset(model, returned, log, arguments.get("position_ids")))
     write_log(returned, log if is_appended else None)
     if returned is not given and isinstance(outputs, Mapping) and cache_after(given, outputs) is given:
         write_log(given, log if is_appended else None)
@@ -133,7 +133,9 @@ def _cache_among(outputs: Any) -> Any:
     return next((item for item in items if acts_as_cache(item)), None)
 
 
-def _offset(model: Any, log: TokenLog, positions: Any) -> torch.Tensor | None:
+def _offset(model: Any, cache: Any, log: TokenLog, positions: Any) -> torch.Tensor | None:
+    if is_bounded(cache) and positions is None:  # its own positions skip padding
+        return None
     padding = (log.tokens == PAD).sum(dim=1)
     if not padding.any():
         return None
