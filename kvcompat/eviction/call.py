@@ -12,8 +12,9 @@ import torch
 from kvcompat.errors import CompatError
 from kvcompat.eviction.architecture import Architecture
 from kvcompat.eviction.attention import Scoring
-from kvcompat.eviction.bounded import BoundedCache, Step, take_all_slots
+from kvcompat.eviction.bounded import BoundedCache
 from kvcompat.eviction.gradients import without_gradient
+from kvcompat.eviction.store import Step, take_all_slots
 from kvcompat.eviction.takeover import Takeover
 from kvcompat.eviction.tally import Feed
 from kvcompat.host.cache import without_cache

@@ -6,7 +6,7 @@ import transformers
 
 import kvcompat
 from kvcompat import CompatError, H2OCache, SinkCache
-from kvcompat.eviction import bounded
+from kvcompat.eviction import store
 from tests.support.eviction import KINDS, each_kind, feed, one_layer
 from tests.support.models import RELEASE, close, generate, padded, tiny, tokens
 
@@ -65,7 +65,7 @@ def test_generate_compiles_where_it_would_for_a_static_cache(graphs):
 def test_a_large_budget_grows_and_is_whole_when_compiled(make, graphs, monkeypatch):
     model, ids = kvcompat.patch(one_layer()), tokens(24)
     wanted = feed(model, make(), ids)
-    monkeypatch.setattr(bounded, "_FIRST_SLOTS", 3)
+    monkeypatch.setattr(store, "_FIRST_SLOTS", 3)
     close(feed(model, make(), ids), wanted)
     cache, step = make(), torch.compile(model, backend=graphs, fullgraph=True)
     feed(model, cache, ids[:, :1])
@@ -73,7 +73,7 @@ def test_a_large_budget_grows_and_is_whole_when_compiled(make, graphs, monkeypat
     found = [step(token.view(1, 1).clone(), past_key_values=cache).logits for token in ids[0, 1:]]
     close(torch.cat(found, 1), wanted[:, 1:])
     feed(model, cache := make(), ids[:, :1])
-    step(ids[:, :1].clone(), past_key_values=cache)
+    step(tokens(1), past_key_values=cache)
     assert len(graphs.given) == 1
 
 

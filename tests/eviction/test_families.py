@@ -36,7 +36,7 @@ ROTARY = {
 }
 ALIBI = {
     "bloom": ((4, 33), {"hidden_size": 48, "n_head": 6}),
-    "mpt": ((4, 33), {"d_model": 48, "n_heads": 6, "max_seq_len": 64}),
+    "mpt": ((4, 33), {"d_model": 48, "n_heads": 8, "max_seq_len": 64}),
 }
 
 

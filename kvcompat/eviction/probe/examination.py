@@ -109,7 +109,7 @@ def _check_mask(sight: Sight, layer: Layer) -> None:
     name = type(sight.module).__name__
     if layer.window == OTHER_MASK:
         raise MisfitError(f"gives {name} a mask that is neither causal nor a sliding window")
-    if sight.mask is None:
+    if sight.mask is None or sight.mask.shape[-2] == 1:  # it says no more than what is padding
         if not sight.options.get("is_causal", getattr(sight.module, "is_causal", True)):
             raise MisfitError(f"lets a token see later ones in {name}")
         return
