@@ -74,7 +74,7 @@ def run(host: HostForward, decoder: Any, arguments: dict[str, Any], found: Surve
     if not (family.uses_registry or family.has_known_projections):
         raise CompatError(
             f"{type(cache).__name__} does not know how a {family.name} model attends on transformers {VERSION}, where "
-            "it does not use ALL_ATTENTION_FUNCTIONS. Upgrade transformers, or use a stock cache."
+            "it does not use ALL_ATTENTION_FUNCTIONS. Use a stock cache."
         )
     # Attention that comes with a decoder class of the user's is that model's own, and is examined like any other.
     is_own = family.uses_registry and is_users_class(type(decoder))

@@ -29,6 +29,7 @@ class Hints(NamedTuple):
     alibi: Alibi | None = None
     #: The modules that attend as the stock class does, whatever wraps them.
     stock: Container[Any] = ()
+    #: Whether it is a stock decoder that takes no Cache yet.
     takes_tuples: bool = False
 
 
@@ -37,7 +38,7 @@ class _FarCache(DynamicCache):
 
     def __init__(self, length: int) -> None:
         super().__init__()
-        self.length = length
+        self.length = max(length, 0)
 
     def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> Any:
         return key_states, value_states
@@ -109,7 +110,7 @@ def _check_mask(sight: Sight, layer: Layer) -> None:
     name = type(sight.module).__name__
     if layer.window == OTHER_MASK:
         raise MisfitError(f"gives {name} a mask that is neither causal nor a sliding window")
-    if sight.mask is None or sight.mask.shape[-2] == 1:  # it says no more than what is padding
+    if sight.mask is None:
         if not sight.options.get("is_causal", getattr(sight.module, "is_causal", True)):
             raise MisfitError(f"lets a token see later ones in {name}")
         return
@@ -156,7 +157,8 @@ def _examine(trials: _Trials, hints: Hints) -> tuple[Architecture, bool]:
         raise MisfitError("does not attend through ALL_ATTENTION_FUNCTIONS" if keyword else "returns no cache")
     windows = [_window(sight, place, examiner, hints) for place, sight in enumerate(sights)]
     for sight, window in zip(sights, windows, strict=True):
-        _check_mask(sight, Layer(window, alibi=hints.alibi))
+        if not hints.takes_tuples:  # GPT-2's attention then hid the future itself
+            _check_mask(sight, Layer(window, alibi=hints.alibi))
 
     def run(*args: Any, **kwargs: Any) -> list[Any]:
         mask = None if hints.alibi is None else sights[0].query.new_zeros(1, 1, 1, 1)
@@ -167,8 +169,13 @@ def _examine(trials: _Trials, hints: Hints) -> tuple[Architecture, bool]:
         raise MisfitError("keeps more of the earlier tokens than their keys and values, as a recurrent layer does")
     if not _are_alike(near, run(None)):
         raise MisfitError("does not count its positions from zero")
-    far_cache = _FarCache(max(trials.limit - _LENGTH, 0))
-    if not (hints.takes_tuples or _are_alike(near, run(trials.near, cache=far_cache))):
+    try:
+        ignores_cache = hints.takes_tuples or _are_alike(
+            near, run(trials.near, cache=_FarCache(trials.limit - _LENGTH))
+        )
+    except (AttributeError, LookupError):
+        ignores_cache = False
+    if not ignores_cache:
         raise MisfitError("takes positions or other state from its cache, and not from position_ids alone")
 
     far = run(trials.far)
