@@ -24,6 +24,7 @@ from kvcompat.dating.functions import named
 from kvcompat.dating.origin import is_users_class, users_function, users_method
 from kvcompat.eviction.bounded import BoundedCache
 from kvcompat.eviction.call import is_traceable
+from kvcompat.host.attention import takeover, under
 from kvcompat.host.cache import given_cache
 from kvcompat.host.compiler import constant_when_compiled, is_compiling, outside_graph
 from kvcompat.host.modules import kept
@@ -75,6 +76,8 @@ def _forward(host: HostForward) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not process.is_installed:
             return original(self, *args, **kwargs)
+        if takeover.call is not None:
+            return under(None, forward, self, *args, **kwargs)
         if not is_compiling():
             return by_keyword(run, self, *args, **kwargs)
         cache = given_cache(arguments := named(host.parameters, args, kwargs))
@@ -122,6 +125,8 @@ def _call(host: HostForward, original: Callable[..., Any]) -> Callable[..., Any]
             kwargs = hooks.as_expected(self, kwargs)
         if not has_users_forward(self):
             return original(self, *args, **kwargs)
+        if takeover.call is not None:
+            return under(None, _call_impl, self, *args, **kwargs)
         if isinstance(given_cache(kwargs), BoundedCache) and has_own_layer_loop(self):
             return other_decoders.run(original, self, args, kwargs)
         return (outside_graph(translate) if is_compiling() else translate)(self, args, kwargs)

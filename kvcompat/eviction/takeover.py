@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import PretrainedConfig
 
-from kvcompat.host.attention import ATTENTION_FUNCTIONS, MASK_FUNCTIONS, takeover
+from kvcompat.host.attention import ATTENTION_FUNCTIONS, MASK_FUNCTIONS, takeover, under
 from kvcompat.patching import journal
 
 #: The host builds no mask for the first, since it is not in the registry of masks.
@@ -37,12 +37,8 @@ class Takeover:
         raise NotImplementedError
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        outer, takeover.call = takeover.call, self
-        try:
-            with torch.inference_mode() if self.is_private else torch.no_grad():
-                return function(*args, **kwargs)
-        finally:
-            takeover.call = outer
+        with torch.inference_mode() if self.is_private else torch.no_grad():
+            return under(self, function, *args, **kwargs)
 
 
 # CPython keeps frames in chunks of 16 kB, and maps a new one for each call that crosses an end. If that falls inside a

@@ -31,6 +31,15 @@ class _Takeover(threading.local):
 takeover = _Takeover()
 
 
+def under(call: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """With `call` as the takeover. A model that is called from inside another's, as by a hook, runs under None."""
+    outer, takeover.call = takeover.call, call
+    try:
+        return function(*args, **kwargs)
+    finally:
+        takeover.call = outer
+
+
 def uses_registry(forward: Callable[..., Any]) -> bool:
     return _REGISTRY in inspect.unwrap(forward).__code__.co_names
 

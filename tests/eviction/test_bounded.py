@@ -139,6 +139,13 @@ def test_hooks_and_wrappers_on_the_attention_run():
     assert seen == ["hook", "wrapper"] * 2
 
 
+def test_a_hook_may_call_another_model():
+    model, other, results = kvcompat.patch(tiny()), tiny(backend="eager"), []
+    wanted = feed(model, SinkCache(8, 2), IDS, 17), [other(IDS).logits] * 2
+    model.model.layers[1].register_forward_hook(lambda *_: results.append(other(IDS).logits))
+    close((feed(model, SinkCache(8, 2), IDS, 17), results), wanted)
+
+
 def test_what_a_step_returns_and_shows_to_hooks_can_be_trained_on():
     model, cache, seen = kvcompat.patch(one_layer()), SinkCache(8, 2), []
     feed(model, cache, IDS[:, :3], 3)

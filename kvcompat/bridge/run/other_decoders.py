@@ -17,7 +17,7 @@ from kvcompat.eviction.call import PADDING, Call, is_traceable
 from kvcompat.eviction.probe.examination import Hints, examine
 from kvcompat.eviction.probe.memory import architecture_of
 from kvcompat.eviction.probe.watcher import MisfitError
-from kvcompat.host.attention import ATTENTION_FUNCTIONS
+from kvcompat.host.attention import ATTENTION_FUNCTIONS, takeover, under
 from kvcompat.host.cache import given_cache
 from kvcompat.host.compiler import constant_when_compiled, is_compiling, outside_graph
 from kvcompat.host.structure import takes_masks_by_kind
@@ -25,13 +25,14 @@ from kvcompat.patching import journal
 
 
 def install() -> None:
-    if ATTENTION_FUNCTIONS is not None:
-        journal.wrap(PreTrainedModel, "_call_impl", _serving)
+    journal.wrap(PreTrainedModel, "_call_impl", _serving)
 
 
 def _serving(original: Callable[..., Any]) -> Callable[..., Any]:
     def _call_impl(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(given_cache(kwargs), BoundedCache):
+        if takeover.call is not None:
+            return under(None, _call_impl, self, *args, **kwargs)
+        if isinstance(given_cache(kwargs), BoundedCache) and ATTENTION_FUNCTIONS is not None:
             if _is_decoder(self):
                 return run(original, self, args, kwargs)
             if _builds_masks(self):
