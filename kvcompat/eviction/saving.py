@@ -21,6 +21,11 @@ class Saved(NamedTuple):
     tensors: list[dict[str, torch.Tensor]]
 
 
+def _alone(tensor: torch.Tensor) -> torch.Tensor:
+    """A view would be pickled with all that it is a view of."""
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
+
+
 def record(settings: dict[str, Any], tally: Tally, layers: tuple[Layer, ...], slots: list[Storage]) -> dict[str, Any]:
     """Without the slots that are still empty."""
     used = max(tally.peaks, default=0)
@@ -31,7 +36,7 @@ def record(settings: dict[str, Any], tally: Tally, layers: tuple[Layer, ...], sl
         "tally": asdict(tally),
         "kinds": [{"window": it.window, "rotation": it.rotation and asdict(it.rotation)} for it in kinds],
         "layers": list(map(kinds.index, layers)),
-        "tensors": [vars(it if it.keys.shape[2] <= used else it.resized(used)) for it in slots],
+        "tensors": [vars(it.map(_alone) if it.keys.shape[2] <= used else it.resized(used)) for it in slots],
     }
 
 

@@ -99,10 +99,11 @@ class CompilationLink(RunLink):
 
     def inside(self, run: Generation, model_kwargs: Any, generation_config: Any) -> bool:
         cache = run.cache
-        if not isinstance(cache, BoundedCache) or users_method(cache, "update"):
+        if not isinstance(cache, BoundedCache) or users_method(cache, "update") or run.conventions.is_old:
             return self.target(model_kwargs, generation_config)
         static: Any = object.__new__(type("Static", (Cache,), {"is_compileable": True}))
-        return self.target({**model_kwargs, CACHE_KEYWORD: static}, generation_config)
+        run.compiles_eviction = self.target({**model_kwargs, CACHE_KEYWORD: static}, generation_config)
+        return run.compiles_eviction
 
 
 class ProcessorsLink(RunLink):

@@ -125,3 +125,5 @@ def test_a_subclass_has_its_own_update_called():
     model, cache = kvcompat.patch(one_layer()), Counting(8, 2)
     close(feed(model, cache, IDS), on_what_is_kept(model, IDS))
     assert cache.calls == IDS.shape[1]
+    ids = tokens(5, rows=2)
+    assert torch.equal(*(generate(model, ids, 9, past_key_values=kind(8, 2)) for kind in (Counting, SinkCache)))

@@ -18,7 +18,7 @@ from kvcompat.generation.conventions import Conventions
 from kvcompat.generation.drafts.speculation import Speculation
 from kvcompat.generation.loop.feeder import Feeder, Inputs, cache_after, tokens_of
 from kvcompat.generation.loop.rows import select_rows
-from kvcompat.generation.loop.step_inputs import StepInputs
+from kvcompat.generation.loop.step_inputs import StepInputs, for_one_graph
 from kvcompat.generation.request import Request
 from kvcompat.generation.resume.align import Turn
 from kvcompat.generation.resume.conversation import Conversation
@@ -52,6 +52,7 @@ class Generation:
         #: What the model's next call is to do, once its inputs have been prepared.
         self.next_call: Callable[[Model, Inputs], Any] | None = None
         self.is_first, self.is_in_hook, self.is_in_model = True, False, False
+        self.compiles_eviction = False
 
     @property
     def makes_own_cache(self) -> bool:
@@ -123,7 +124,7 @@ class Generation:
                     return inputs
                 speculation.is_on = False  # the model's own hook insists on one token
         self.next_call = self._call
-        return without_drafts()
+        return for_one_graph(without_drafts()) if self.compiles_eviction and not self.is_first else without_drafts()
 
     def _call(self, model: Model, inputs: Inputs) -> Any:
         self.is_in_model = True

@@ -86,7 +86,7 @@ class StepInputs:
         if not self.is_seq2seq:
             self._set_positions(inputs, kwargs.get("attention_mask"))
         self._set_columns(inputs, columns)
-        return _as_step(inputs) if isinstance(cache, BoundedCache) and not is_first else inputs
+        return inputs
 
     def _with_drafts(self, name: str, value: Any, count: int) -> Any:
         if name in LOGIT_COUNTS:
@@ -147,8 +147,8 @@ class StepInputs:
                 raise padding.misfit(mask, reported_length(cache), len(columns))
 
 
-def _as_step(inputs: Inputs) -> Inputs:
-    """With the same shapes and strides every time, so that it is compiled once. A single row is never padding."""
+def for_one_graph(inputs: Inputs) -> Inputs:
+    """A bounded cache's step, with the same shapes and strides every time. A single row is never padding."""
     mask, (rows, new) = inputs.get("attention_mask"), tokens_of(inputs).shape[:2]
     if getattr(mask, "ndim", 0) == 2:
         inputs["attention_mask"] = None if rows == 1 else mask[:, -new:]  # type: ignore[index]
