@@ -192,7 +192,7 @@ def structure_of(module: Any) -> Structure | None:
 def takes_masks_by_kind(cls: Any) -> bool:
     """Whether a model around a family's decoder builds a mask for each kind of layer, unless it is given them."""
     names = {*inspect.unwrap(cls.forward).__code__.co_names} if family_in(cls.__module__) else set()
-    return "dict" in names and not names.isdisjoint({*_MASK_BUILDERS, "create_masks_for_generate"})
+    return "dict" in names and any(name.startswith("create_") and "mask" in name for name in names)
 
 
 def returns_cache(family: str) -> bool:
