@@ -16,6 +16,7 @@ from kvcompat.dating.callers import caller_date, home, users_caller
 from kvcompat.dating.register import register
 from kvcompat.dating.rules import Circumstances
 from kvcompat.dating.statements import WrittenFor, release_named
+from kvcompat.dating.way_out import own_release
 from kvcompat.errors import CompatError
 from kvcompat.generation import install as generation_changes
 from kvcompat.host.version import RELEASE, check_supported
@@ -76,6 +77,7 @@ def _apply(circumstances: Circumstances) -> None:
             register.reset(circumstances)
         if not process.is_installed:
             try:
+                journal.set(CompatError, "advise", own_release)
                 imports_changes.watch()
                 for changes in (legacy_changes, bridge_changes, generation_changes, loading_changes, imports_changes):
                     changes.install()

@@ -12,7 +12,7 @@ EXPLANATIONS = {
     "cache length": "Tokens are evicted, kept or cropped differently.",
     "cache contents": "The cache is as long as before, but holds other keys or values.",
     "near tie": "Two tokens are within rounding of each other, so either release may pick either.",
-    "rounding": "The gap is close to what rounding gives. Run in a higher precision, or name a --tolerance.",
+    "rounding": "The gap is close to what rounding gives. Add --float32, or name a --tolerance.",
     "mask": "Other tokens count as padding.",
     "weights": "The models' weights differ. Random initialisation changes between releases, so load a checkpoint.",
     "sampling": "The runs have drawn different random numbers. Set a seed just before generating.",
@@ -22,6 +22,10 @@ EXPLANATIONS = {
     "not a number": "Only one run gives NaN or infinite logits.",
     "error": "The model raised in one run alone, and the program went on.",
     "loss": "The logits agree, but the loss is computed from them differently.",
+    "patch": "This code changes a model in one run alone, so other inputs may give other results.",
+    "hook": "The model's results agree, but a hook sees other values. Later releases return some without a tuple.",
+    "outputs": "The logits agree, but another result does not.",
+    "layer": "A layer that the program calls itself gives other values. Compare its inputs, mask and positions.",
     "computation": "The same tokens, positions and cache give other logits. Look at attention and its mask.",
 }
 
@@ -62,6 +66,12 @@ def of_logits(
     if _changes(old.newest, new.newest, tolerance) == [True, False]:
         return blame(found, "positions")
     return blame(found, "rounding" if deviation < 4 * tolerance else "computation")
+
+
+def of_outputs(found: Difference, old: RecordedCall, new: RecordedCall) -> Difference:
+    if not old.is_layer:
+        return blame(found, "outputs")
+    return blame(found, "layer" if math.isclose(old.weights, new.weights, rel_tol=1e-5) else "weights")
 
 
 def changed_layer(old: RecordedCall, new: RecordedCall, tolerance: float) -> int | None:

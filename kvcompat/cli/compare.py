@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kvcompat.cli import causes, logits
+from kvcompat.cli import causes, functions, logits, values
 from kvcompat.cli.recording import RecordedCall, Recording, Scores, side_by_side
-from kvcompat.cli.verdict import Difference, Outcome, Verdict
+from kvcompat.cli.verdict import Difference, Outcome, Verdict, counted
 from kvcompat.errors import CompatError
 
 #: How far rounding may move a logit, as a share of the largest one at its position. docs/cli.md has the measurements.
@@ -20,16 +20,24 @@ def compare(old: Recording, new: Recording, tolerance: float | None = None) -> V
     comparison = Comparison(tolerance)
     verdict = comparison.verdict
     verdict.old, verdict.new = old.title, new.title
-    for first, second in side_by_side(old, new):
-        if difference := comparison.add(first, second):
-            return replace(verdict, outcome=Outcome.DIFFERENT, difference=difference)
-    if comparison.tie:
-        return replace(verdict, outcome=Outcome.DIFFERENT, difference=comparison.tie)
+    verdict.functions = functions.ran_in_one(old, new)
+    found = next(filter(None, (comparison.add(*pair) for pair in side_by_side(old, new))), None)
+    if difference := found or comparison.tie or _lone_patch(verdict, new.is_migrated):
+        return replace(verdict, outcome=Outcome.DIFFERENT, difference=difference)
     if comparison.first_nan:
         raise CompatError(f"Call {comparison.first_nan} gives NaN or infinite logits in both runs.")
     if not comparison.has_scores:
         raise CompatError("No call of a model returned logits or hidden states. Every one raised, or returned neither.")
     return verdict
+
+
+def _lone_patch(verdict: Verdict, is_migrated: bool) -> Difference | None:
+    """A migration may add functions."""
+    for it in verdict.functions:
+        if it.is_patch and (it.old or not is_migrated):
+            found = Difference(f"whether {it.name} runs", counted(it.old, "time"), counted(it.new, "time"))
+            return causes.blame(found, "patch")
+    return None
 
 
 class Comparison:
@@ -44,9 +52,9 @@ class Comparison:
         self.tie: Difference | None = None
 
     def add(self, old: RecordedCall | None, new: RecordedCall | None) -> Difference | None:
-        number, either = self.verdict.calls + 1, old or new
+        number, either = self.verdict.calls + self.verdict.layer_calls + 1, old or new
         assert either is not None
-        if self.tie and not (old and new and old.continues):
+        if self.tie and not (old and new and (old.continues or old.is_layer)):
             return self.tie  # no later call shows whether the program took that token
         if old is None or new is None:
             found: Difference | None = causes.of_length(old, new)
@@ -56,11 +64,15 @@ class Comparison:
         if found:
             return found if found is self.tie else replace(found, call=number - (not is_call), model=either.model)
         self.verdict.samples |= either.continues and self._generator not in (None, either.generator)
-        self.verdict.calls += is_call
+        self.verdict.calls += is_call and not either.is_layer
+        self.verdict.layer_calls += either.is_layer
         self._generator = either.generator
         return None
 
     def _inputs(self, old: RecordedCall, new: RecordedCall) -> Difference | None:
+        self.verdict.half_precision |= any(dtype in TOLERANCES for dtype in (old.dtype, *old.computed_in))
+        if old.is_layer != new.is_layer:
+            return causes.blame(Difference("what is called", old.model, new.model), "number of calls")
         if old.dtype != new.dtype:
             return causes.blame(Difference("dtype", str(old.dtype), str(new.dtype)), "dtype")
         for what, first, second in (
@@ -69,6 +81,8 @@ class Comparison:
         ):
             if first != second:
                 return causes.of_tokens(_first_unequal(what, first, second), old, new, self.tie)
+        if old.is_drafted or new.is_drafted:
+            return None
         if not _lengths_agree(old.given, new.given, old.window or new.window):
             return causes.blame(_lengths("the cache it is given", old.given, new.given), "cache length")
         if old.positions and new.positions and (rows := _unequal_positions(old.positions, new.positions)):
@@ -76,11 +90,13 @@ class Comparison:
         return None
 
     def _results(self, old: RecordedCall, new: RecordedCall, number: int) -> Difference | None:
-        self.tie = None
+        self.tie = self.tie if old.is_layer else None
         if (old.error is None) != (new.error is None):
             return causes.blame(Difference("its outcome", old.error or "returned", new.error or "returned"), "error")
         if old.stored and new.stored and not _lengths_agree(old.stored, new.stored, old.window or new.window):
             return causes.blame(_lengths("the cache it returns", old.stored, new.stored), "cache length")
+        if any(call.is_drafted and not call.scores for call in (old, new)):
+            return None  # no call scored this token in its final context
         if len(old.scores) != len(new.scores):
             return causes.blame(Difference("rows of logits", str(len(old.scores)), str(len(new.scores))), "inputs")
 
@@ -112,10 +128,22 @@ class Comparison:
                     self.tie = causes.blame(replace(tie, model=old.model), "near tie")
         if not _losses_agree(old.loss, new.loss, tolerance):
             return causes.blame(Difference("its loss", str(old.loss), str(new.loss)), "loss")
+        return self._values(old, new, number, tolerance)
+
+    def _values(self, old: RecordedCall, new: RecordedCall, number: int, tolerance: float) -> Difference | None:
+        if found := values.of_outputs(old.values, new.values, tolerance, old.is_layer):
+            return causes.of_outputs(found, old, new)
+        if found := values.of_hooks(old.hooks, new.hooks, tolerance):
+            return causes.blame(found, "hook")
+        if old.is_layer and (first := next(filter(None, old.values.values()), None)):
+            self.has_scores = True
+            self.first_nan = self.first_nan or (number if first["nans"] else None)
         return None
 
     def _tolerance_for(self, old: RecordedCall, new: RecordedCall) -> float:
         """By the old run's precision alone, so that the new one cannot loosen it."""
+        if old.generated is not None:  # its results are those of its calls
+            return self.verdict.tolerance or 0
         natural = max(TOLERANCES.get(dtype or "", FULL_PRECISION) for dtype in (old.dtype, *old.computed_in))
         if self._was_exact and causes.changed_layer(old, new, FULL_PRECISION) is not None:
             natural = FULL_PRECISION  # the runs rounded alike until now, so it was not rounding that changed the cache

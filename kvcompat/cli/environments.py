@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -12,6 +13,7 @@ from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.version import Version
 
 from kvcompat import history
 from kvcompat.cli.inside.settings import Setting
@@ -23,6 +25,11 @@ from kvcompat.history.releases import parse
 _COMPANIONS = ("accelerate", "datasets", "peft")
 # accelerate began to need a later huggingface_hub before it said so.
 _BESIDE_OLD_HUB = {"accelerate": "<0.31"}
+# Old tokenizers have no wheel for later Pythons. The last of these has one for all.
+_LATER_TOKENIZERS = ("0.15.2", "0.20.3", "0.21.4")
+_PIP = (sys.executable, "-m", "pip", "install")
+_NOTE = "kvcompat-note.txt"
+_PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 
 
 def _find(name: str, path: list[str]) -> metadata.Distribution | None:
@@ -42,9 +49,18 @@ def release_of(python: str) -> str:
     return answer.stdout.split()[-1]
 
 
+def in_full(release: str) -> str:
+    """With three numbers, as in 4.33.0."""
+    parse(release)
+    release = str(Version(release))
+    return release + ".0" * (2 - release.count("."))
+
+
 def settings_for(release: str, extras: Sequence[str] = ()) -> dict[Setting, str]:
     """What makes this Python run the old release."""
     folder = packages_for(release, extras)
+    if (folder / _NOTE).exists():
+        say((folder / _NOTE).read_text())
     transformers = _find("transformers", [str(folder), *sys.path])
     assert transformers is not None
     # New releases bring `kernels` along. Older ones use it only if it is there, and fail on a later one than they knew.
@@ -102,20 +118,48 @@ def _is_whole(folder: Path, wanted: list[Requirement]) -> bool:
 
 def _build(scratch: Path, wanted: list[str]) -> Path:
     draft, report = scratch / "packages", scratch / "report.json"
-    draft.mkdir()
-    # A dry run tells what would have to change here. Only that is installed, and elsewhere.
-    _pip(wanted[0], "--dry-run", "--report", str(report), *wanted)
+    into_draft = "--target", str(draft), "--no-deps", "--no-user", "--no-compile"
+    _pip(wanted[0], *into_draft, wanted[0])
+    _fit_tokenizers(draft)
+    # A dry run tells what else would have to change here. Only that is installed, and elsewhere.
+    _pip(wanted[0], "--dry-run", "--report", str(report), *wanted, beside=draft)
     changes = [item["metadata"] for item in json.loads(report.read_bytes())["install"]]
     if changes:
-        pins = [f"{change['name']}=={change['version']}" for change in changes]
-        _pip(wanted[0], "--target", str(draft), "--no-deps", "--no-user", "--no-compile", *pins)
+        _pip(wanted[0], *into_draft, *(f"{change['name']}=={change['version']}" for change in changes))
     return draft
 
 
-def _pip(goal: str, *arguments: str) -> None:
-    ending = execute([sys.executable, "-m", "pip", "install", "--prefer-binary", *arguments], os.environ)
+def _fit_tokenizers(draft: Path) -> None:
+    """Have the draft's transformers ask for a tokenizers that has a wheel here, if its own has none."""
+    transformers = _find("transformers", [str(draft)])
+    assert transformers is not None
+    own = next((need for need in _needs(transformers) if need.name == "tokenizers"), None)
+    if own is None or _has_wheel(str(own)):
+        return
+    lowest = [Version(bound.version) for bound in own.specifier if bound.operator == ">="]
+    choices = (f"tokenizers=={it}" for it in _LATER_TOKENIZERS if all(Version(it) > bound for bound in lowest))
+    if (later := next(filter(_has_wheel, choices), None)) is None:
+        return
+    for path, pattern, replacement in (
+        (next(draft.glob("transformers-*/METADATA")), r"(?m)^Requires-Dist: tokenizers.*", f"Requires-Dist: {later}"),
+        # It checks this table as it is imported.
+        (draft / "transformers/dependency_versions_table.py", r'"tokenizers[<>=!][^"]*"', f'"{later}"'),
+    ):
+        path.write_text(re.sub(pattern, replacement, path.read_text("utf-8")), "utf-8")
+    (draft / _NOTE).write_text(f"{own} has no wheel for {_PYTHON}, so transformers {transformers.version} gets {later}")
+
+
+def _has_wheel(requirement: str) -> bool:
+    command = [*_PIP, "--dry-run", "--no-deps", "--only-binary", ":all:", requirement]
+    return not subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode
+
+
+def _pip(goal: str, *arguments: str, beside: Path | None = None) -> None:
+    """pip takes the packages in `beside` for installed."""
+    path = os.pathsep.join(filter(None, (str(beside or ""), os.environ.get("PYTHONPATH"))))
+    ending = execute([*_PIP, "--prefer-binary", *arguments], {**os.environ, "PYTHONPATH": path})
     if ending.status:
         raise CompatError(
-            f"{goal} does not install for Python {sys.version_info.major}.{sys.version_info.minor}. If another "
-            f"Python has it, name that one with --python. pip ended with:\n{ending.last_lines}"
+            f"{goal} does not install for {_PYTHON}. If another Python has it, run the program with that one, or name "
+            f"it to verify with --python. pip ended with:\n{ending.last_lines}"
         )

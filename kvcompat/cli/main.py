@@ -7,7 +7,7 @@ from importlib import metadata
 
 from kvcompat.cli.processes import say
 from kvcompat.cli.program import Program
-from kvcompat.cli.run import run
+from kvcompat.cli.run import run, run_on
 from kvcompat.cli.verdict import Outcome, Verdict
 from kvcompat.cli.verify import VerifyOptions, verify
 from kvcompat.errors import CompatError
@@ -41,6 +41,15 @@ def _parser() -> argparse.ArgumentParser:
         )
         child.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT", help="or a launcher, such as torchrun")
         child.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="MODULE: run it, as python -m does")
+        child.add_argument("--emulate-flash-attn", action="store_true", help="give it a flash_attn in plain torch")
+        child.add_argument(
+            "--with",
+            dest="extras",
+            action="append",
+            default=[],
+            metavar="PACKAGE",
+            help="such as peft==0.5.0, to go with the old release",
+        )
         return child
 
     add = command("run", "run a program unchanged, with every model bridged").add_argument
@@ -51,23 +60,17 @@ def _parser() -> argparse.ArgumentParser:
         metavar="[NAME=]VERSION",
         help="the release of the program, or of the package NAME (default: its pin, or what its code shows)",
     )
-    add("--emulate-flash-attn", action="store_true", help="give the program a flash_attn in plain torch")
+    add("--on", metavar="VERSION", help="run it on this old release itself, with no bridge (built once, and kept)")
     add("--explain", action="store_true", help="at exit, print what was translated and where")
 
-    verifying = command("verify", "compare a program's model calls on its own release and on this one", _EXIT_STATUS)
-    add, either = verifying.add_argument, verifying.add_mutually_exclusive_group().add_argument
+    add = command(
+        "verify", "compare a program's model calls on its own release and on this one", _EXIT_STATUS
+    ).add_argument
     add("--against", metavar="VERSION", help="the old release (default: that of --python, or the project's pin)")
-    either("--python", metavar="PATH", help="a Python that has the old release (default: build one, and keep it)")
-    either(
-        "--with",
-        dest="extras",
-        action="append",
-        default=[],
-        metavar="PACKAGE",
-        help="such as peft==0.5.0, to go with the old release",
-    )
+    add("--python", metavar="PATH", help="a Python that has the old release (default: build one, and keep it)")
     add("--migrated", metavar="PATH", help="the migrated script or folder, to run bare as the second run")
     add("--tolerance", type=_fraction, metavar="X", help="how far logits may differ, as a share of the largest one")
+    add("--float32", action="store_true", help="run both sides in float32, where the program asks for half precision")
     add("--json", action="store_true", help="print the verdict as JSON")
     return parser
 
@@ -89,6 +92,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     if args.command is None:
         parser.error("name a command: run or verify")
+    if clash := _clash(args):
+        parser.error(clash)
     try:
         return _run(args) if args.command == "run" else _verify(args)
     except KeyboardInterrupt:
@@ -96,9 +101,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
+def _clash(args: argparse.Namespace) -> str | None:
+    if args.command == "verify":
+        return "--with cannot add to the environment of --python" if args.extras and args.python else None
+    if args.on is not None:
+        return (
+            "--on uses no bridge: leave out --written-for and --explain" if args.written_for or args.explain else None
+        )
+    return "--with adds a package to the old release: name that with --on" if args.extras else None
+
+
 def _run(args: argparse.Namespace) -> int:
     try:
-        return run(Program.named(args.module, args.words), args.written_for, args.explain, args.emulate_flash_attn)
+        program = Program.named(args.module, args.words)
+        if args.on is not None:
+            return run_on(program, args.on, args.extras, args.emulate_flash_attn)
+        return run(program, args.written_for, args.explain, args.emulate_flash_attn)
     except (CompatError, OSError) as error:
         say(str(error))
         return 2
@@ -106,7 +124,9 @@ def _run(args: argparse.Namespace) -> int:
 
 def _verify(args: argparse.Namespace) -> int:
     try:
-        options = VerifyOptions(args.against, args.python, args.extras, args.migrated, args.tolerance)
+        options = VerifyOptions(
+            args.against, args.python, args.extras, args.migrated, args.tolerance, args.float32, args.emulate_flash_attn
+        )
         verdict = verify(Program.named(args.module, args.words), options)
     except (CompatError, OSError) as error:
         verdict = Verdict(Outcome.NOT_COMPARED, reason=str(error))

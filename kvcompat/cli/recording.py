@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from kvcompat.errors import CompatError
 from kvcompat.history.releases import parse
@@ -16,9 +16,26 @@ from kvcompat.history.releases import parse
 Scores = tuple[list[int], list[float], float, float]
 
 
+class Sketch(TypedDict):
+    shape: list[int]
+    groups: list[list[float]]  # of rows: the norm, and two projections
+    nans: int
+
+
+#: By path, such as "output.hidden_states[2]".
+Sketches = dict[str, Sketch | None]
+
+
+class HookRun(TypedDict):
+    name: str
+    given: Sketches
+    computed: Sketch | None  # the last tensor that it made
+    replaces: bool
+
+
 @dataclass
 class RecordedCall:
-    """One call of a model or, if it has `generated`, the end of a `generate`."""
+    """One call of a model or of a layer or, if it has `generated`, the end of a `generate`."""
 
     release: str
     rank: str | None  # under torchrun
@@ -39,6 +56,10 @@ class RecordedCall:
     computed_in: list[str] = field(default_factory=list)
     loss: float | None = None
     scores: list[list[Scores | None]] = field(default_factory=list)  # by row and position; None on padding
+    values: Sketches = field(default_factory=dict)  # its other outputs
+    hooks: list[HookRun] = field(default_factory=list)
+    is_layer: bool = False
+    is_drafted: bool = False  # a step of plain decoding that stands for calls with drafts, and so has no cache
     error: str | None = None  # what the model raised
     fault: str | None = None  # what the recorder raised
 
@@ -49,8 +70,10 @@ class RecordedCall:
 
 
 class Recording:
-    def __init__(self, folder: Path, release: str, title: str) -> None:
-        self.files, self.release, self.title = sorted(folder.iterdir()), release, title
+    def __init__(self, folder: Path, release: str, title: str, is_migrated: bool = False) -> None:
+        self.release, self.title, self.is_migrated = release, title, is_migrated
+        self.function_files = sorted(folder.glob("*-functions.jsonl"))
+        self.files = sorted({*folder.iterdir()} - {*self.function_files})
 
     def read(self, path: Path, offset: int = 0) -> Iterator[tuple[int, RecordedCall]]:
         """Each call from this place in a file, with its own place."""
@@ -136,15 +159,21 @@ def _sequences(recording: Recording) -> set[Sequence]:
     for path in recording.files:
         for offset, call in recording.read(path):
             if offset == 0 or not call.continues:
-                opening = _digest(call.rank, call.tokens)
+                opening = _digest(call.rank, call.tokens, call.is_layer and call.model)
                 found.append(Sequence(call.time, opening, opening, 0, path, offset, 0))
             last = found[-1]
             found[-1] = last._replace(
                 course=_digest(last.course, call.tokens, call.stored, call.generated),
-                level=last.level + sum(scores[1][0] for row in call.scores for scores in row[-1:] if scores),
+                level=last.level + _level(call),
                 length=last.length + 1,
             )
     return set(found)
+
+
+def _level(call: RecordedCall) -> float:
+    if call.is_layer:
+        return sum(group[1] for sketch in list(call.values.values())[:1] if sketch for group in sketch["groups"])
+    return sum(scores[1][0] for row in call.scores for scores in row[-1:] if scores)
 
 
 def _digest(*parts: object) -> str:

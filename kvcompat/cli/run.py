@@ -27,6 +27,18 @@ def run(program: Program, written_for: list[str], explains: bool, emulates_flash
     settings[Setting.FLASH] = "1" if emulates_flash else ""
     if not any(isinstance(it, str) for it in stated) and _has_pin(program, host):
         settings[Setting.PROJECT] = json.dumps(list(map(str, program.folders)))
+    return _start(program, settings)
+
+
+def run_on(program: Program, release: str, extras: list[str], emulates_flash: bool) -> int:
+    """On the old release itself, with no bridge."""
+    release = environments.in_full(release)
+    settings = environments.settings_for(release, extras)
+    say(f"running on transformers {release}, bare")
+    return _start(program, {**settings, Setting.INERT: "1", Setting.FLASH: "1" if emulates_flash else ""})
+
+
+def _start(program: Program, settings: dict[Setting, str]) -> int:
     command, environment = program.command(), with_settings(os.environ, settings)
     if os.name == "posix":  # become the program, so that its signals and exit status are its own
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which a launched shell would inherit

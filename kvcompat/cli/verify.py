@@ -34,7 +34,8 @@ class ProgramRun:
     settings: dict[Setting, str]
 
     def __str__(self) -> str:
-        return f"transformers {self.release}, {self.manner}"
+        precision = ", in float32" if self.settings.get(Setting.FLOAT32) else ""
+        return f"transformers {self.release}, {self.manner}{precision}"
 
     def record(self, folder: Path, source: SharedInput) -> Recording:
         say(f"running on {self}")
@@ -47,11 +48,11 @@ class ProgramRun:
         if ending.status:
             how = f"exit status {ending.status}" if ending.status > 0 else f"signal {-ending.status}"
             raise CompatError(f"The run on {self}, failed with {how}.\n{ending.last_lines}".strip())
-        recording = Recording(folder, self.release, str(self))
+        recording = Recording(folder, self.release, str(self), Setting.MIGRATED in self.settings)
         if not recording.files:
             raise CompatError(
                 f"No model was called on {self}. If the program skips work whose results it finds on disk, remove "
-                "them at its start. Calls are seen when a transformers model is called as model(...) or by generate."
+                "them at its start. Calls are seen of transformers models, and of their layers."
             )
         return recording
 
@@ -63,6 +64,8 @@ class VerifyOptions:
     extras: list[str]
     migrated: str | None
     tolerance: float | None
+    float32: bool
+    emulates_flash: bool
 
 
 def verify(program: Program, options: VerifyOptions) -> Verdict:
@@ -79,6 +82,8 @@ def verify(program: Program, options: VerifyOptions) -> Verdict:
     else:
         settings = {Setting.BRIDGE: "1", Setting.WRITTEN_FOR: json.dumps([old.release])}
         new = ProgramRun(program, sys.executable, release, "through kvcompat", settings)
+    for run in (old, new):
+        run.settings |= {Setting.FLOAT32: "1" * options.float32, Setting.FLASH: "1" * options.emulates_flash}
     source = SharedInput()
     with tempfile.TemporaryDirectory(prefix="kvcompat-") as scratch:
         recordings = old.record(Path(scratch, "old"), source), new.record(Path(scratch, "new"), source)
@@ -102,8 +107,7 @@ def _old_run(program: Program, options: VerifyOptions) -> ProgramRun:
             raise CompatError("The project has no transformers pin. Name its release, as in --against 4.33.0.")
         say(f"against transformers {pin}")
         against = pin.version
-    release = str(Version(against))
-    release += ".0" * (2 - release.count("."))
+    release = environments.in_full(against)
     settings |= environments.settings_for(release, options.extras)
     return ProgramRun(program, sys.executable, release, "bare", settings)
 

@@ -67,6 +67,10 @@ class Register:
                 known = self._quick[key] = self._date_of(scope, code, patched), scope, code
         return known[0]
 
+    def known_dates(self) -> list[Date]:
+        """Those that have been asked for, oldest request first."""
+        return list(self._dates.values())
+
     def _collect(self, scope: Scope) -> dict[Any, None]:
         if len(self._unfiled) > _MOST_REMEMBERED:
             del self._unfiled[next(iter(self._unfiled))]

@@ -1,4 +1,4 @@
-"""Real runs on 4.33.0 and on the host, with a fault planted in the second."""
+"""Real runs on an old release and on the host, with a fault planted in the second."""
 
 import json
 import os
@@ -18,10 +18,12 @@ from tests.support.command import FIXTURES
 
 @pytest.fixture(scope="module")
 def recordings(tmp_path_factory):
-    def record(release, settings):
+    def record(release, settings, *arguments):
         scratch = tmp_path_factory.mktemp("recordings")
         environment = with_settings(os.environ, {**settings, Setting.RECORD: str(scratch)})
-        printed = subprocess.check_output([sys.executable, FIXTURES / "planted.py"], env=environment, cwd=scratch)
+        printed = subprocess.check_output(
+            [sys.executable, FIXTURES / "planted.py", *arguments], env=environment, cwd=scratch
+        )
         found = {}
         for name, process in json.loads(printed.splitlines()[-1]).items():
             (scratch / name).mkdir()
@@ -30,9 +32,13 @@ def recordings(tmp_path_factory):
             found[name] = process and Recording(scratch / name, release, release)
         return found
 
-    old = record("4.33.0", settings_for("4.33.0"))
-    new = record(installed("transformers"), {Setting.BRIDGE: "1", Setting.WRITTEN_FOR: json.dumps(["4.33.0"])})
-    return {name: (old[name], new[name]) for name in old}
+    pairs = {}
+    for release, *arguments in (["4.33.0"], ["4.44.2", "later"]):
+        bridged = {Setting.BRIDGE: "1", Setting.WRITTEN_FOR: json.dumps([release])}
+        old = record(release, settings_for(release), *arguments)
+        new = record(installed("transformers"), bridged, *arguments)
+        pairs |= {name: (old[name], new[name]) for name in old}
+    return pairs
 
 
 @pytest.mark.parametrize(
@@ -45,6 +51,14 @@ def recordings(tmp_path_factory):
         ("sampling", 12),
         ("threads", 24),
         ("tie_that_is_not_taken", 2),
+        ("direct_forward_of_the_decoder", 1),
+        ("helper_that_does_not_run", 1),
+        ("hooks_and_all_outputs", 3),
+        ("layers", 0),
+        ("assistant", 10),
+        ("later_assistant", 10),
+        ("prompt_lookup", 16),
+        ("static_cache", 12),
     ],
 )
 def test_same(recordings, name, calls):
@@ -79,6 +93,16 @@ def test_same(recordings, name, calls):
         ("new_nan", 1, "not a number"),
         ("old_nan", 1, "not a number"),
         ("swallowed_error", 1, "error"),
+        ("direct_forward", 1, "weights"),
+        ("patch_that_does_not_run", 0, "patch"),
+        ("hook_reads_other_values", 1, "hook"),
+        ("hook_takes_a_row_for_a_tuples_item", 1, "hook"),
+        ("hook_on_fewer_layers", 1, "hook"),
+        ("hidden_states", 1, "outputs"),
+        ("layers_at_other_positions", 3, "layer"),
+        ("assistant_with_other_logits", 1, "weights"),
+        ("static_cache_with_another_value", 1, "computation"),
+        ("prompt_lookup_with_other_tokens", 7, "decoding"),
     ],
 )
 def test_different(recordings, name, call, cause):
@@ -92,6 +116,27 @@ def test_different(recordings, name, call, cause):
 def test_agreement_that_shows_nothing(recordings, name, reason):
     with pytest.raises(CompatError, match=reason):
         compare(*recordings[name])
+
+
+def test_direct_calls_of_layers_are_counted(recordings):
+    assert compare(*recordings["layers"]).as_text().startswith("same: 6 direct calls of layers")
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("patch_that_does_not_run", "patch_that_does_not_run.harmless in planted.py, 16 times"),
+        ("helper_that_does_not_run", "helper_that_does_not_run.choose_a_length in planted.py, 1 time"),
+    ],
+)
+def test_functions_that_ran_in_one_run_are_named(recordings, name, line):
+    lines = compare(*recordings[name]).as_text().splitlines()
+    assert [it for it in lines if "only in" in it] == [f"  only in the old run: {line}"]
+
+
+def test_half_precision_offers_float32(recordings):
+    assert "--float32" in compare(*recordings["half_precision"]).as_text()
+    assert "--float32" not in compare(*recordings["plain"]).as_text()
 
 
 def test_tolerance_can_be_named(recordings):

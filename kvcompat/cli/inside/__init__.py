@@ -27,6 +27,8 @@ def start() -> None:
     watcher = Watcher()
     sys.meta_path[:0] = [watcher, OwnPackage(is_inert=bool(Setting.INERT.get()))]
     watcher.after("subprocess", keep_in_children)
+    if Setting.FLOAT32.get():
+        watcher.after("transformers", _widen, waits_for=_ENTANGLED)
     if Setting.RECORD.get():
         from .seeds import seed_on_import
 
@@ -34,6 +36,10 @@ def start() -> None:
         watcher.after("transformers", _record, waits_for=_ENTANGLED)
     if Setting.BRIDGE.get():
         watcher.after("transformers", _bridge, waits_for=_ENTANGLED)
+    elif Setting.FLASH.get():
+        watcher.after("transformers", _emulate_flash, waits_for=_ENTANGLED)
+    if Setting.RECORD.get():
+        watcher.after("transformers", _record_from_outside, waits_for=_ENTANGLED)
     if Setting.FLASH.get():
         sys.meta_path.insert(0, Prerequisite("flash_attn", "transformers"))
     if Setting.EXPLAIN.get():
@@ -43,10 +49,28 @@ def start() -> None:
         watcher.after("transformers", take_notes, waits_for=_ENTANGLED)
 
 
-def _record() -> None:
-    from .recorder import record_into
+def _widen() -> None:
+    from .precision import use_float32
 
-    record_into(Setting.RECORD.get())
+    use_float32()
+
+
+def _record() -> None:
+    from .recorder import recorder
+
+    recorder.watch_models()
+
+
+def _record_from_outside() -> None:
+    from .recorder import recorder
+
+    recorder.watch_program()
+
+
+def _emulate_flash() -> None:
+    from kvcompat.legacy.flash_attn.install import install
+
+    install()
 
 
 def _bridge() -> None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-_CACHE_NAMES = ("cache", "past_key_values")
+CACHE_NAMES = ("cache", "past_key_values")
 
 
 def around_model_calls(observe: Callable[[Any, dict[str, Any], Callable[[], Any]], Any]) -> None:
@@ -24,14 +24,14 @@ def around_model_calls(observe: Callable[[Any, dict[str, Any], Callable[[], Any]
             return call(*args, **kwargs)
         thread.is_inside = True
         try:
-            return observe(self, {**_by_name(self, args), **kwargs}, lambda: call(*args, **kwargs))
+            return observe(self, {**by_name(self, args), **kwargs}, lambda: call(*args, **kwargs))
         finally:
             thread.is_inside = False
 
     PreTrainedModel.__call__ = __call__
 
 
-def _by_name(model: Any, args: tuple[Any, ...]) -> dict[str, Any]:
+def by_name(model: Any, args: Sequence[Any]) -> dict[str, Any]:
     names = list(inspect.signature(model.forward).parameters)[1:] if len(args) > 1 else []
     return dict(zip(["input_ids", *names], args))
 
@@ -39,7 +39,7 @@ def _by_name(model: Any, args: tuple[Any, ...]) -> dict[str, Any]:
 def cache_among(fields: Any) -> Any:
     """The cache in a call's arguments or in its result."""
     if isinstance(fields, dict):
-        return next((value for name, value in fields.items() if name in _CACHE_NAMES and value is not None), None)
+        return next((value for name, value in fields.items() if name in CACHE_NAMES and value is not None), None)
     if isinstance(fields, (tuple, list)):  # return_dict=False, where layers are nested and hidden states are not
         return next((item for item in fields if stored_pairs(item)), None)
     return None
@@ -61,7 +61,21 @@ def stored_pairs(cache: Any) -> list[tuple[Any, Any]]:
         pairs = [(slot[0], slot[1]) for slot in cache if _is_slot(slot)]
     else:
         pairs = []
-    return [(keys, values) for keys, values in pairs if len(getattr(keys, "shape", ())) > 2 and keys.shape[-2]]
+    pairs = [(keys, values) for keys, values in pairs if len(getattr(keys, "shape", ())) > 2]
+    if any("max_cache_len" in vars(part) or "_max_cache_len" in vars(part) for part in _parts(cache)):
+        pairs = [_filled(keys, values) for keys, values in pairs]
+    return [(keys, values) for keys, values in pairs if keys.shape[-2]]
+
+
+def _parts(cache: Any) -> list[Any]:
+    return [part for part in (cache, *getattr(cache, "__dict__", {}).get("layers", ())) if hasattr(part, "__dict__")]
+
+
+def _filled(keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A static cache starts as zeros. Releases differ in how much they allocate, and when."""
+    used = keys.ne(0).any(-1).flatten(0, -2).any(0).nonzero()
+    length = int(used[-1]) + 1 if len(used) else 0
+    return keys[..., :length, :], values[..., :length, :]
 
 
 def _is_slot(slot: Any) -> bool:

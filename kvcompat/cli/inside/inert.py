@@ -1,8 +1,9 @@
-"""What `import kvcompat` gives in the bare run of `verify`, so that a program that calls kvcompat itself runs bare."""
+"""What `import kvcompat` gives on the old release, so that a program that calls kvcompat itself runs bare there."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 from typing import Any
 
 
@@ -14,7 +15,9 @@ class CompatWarning(UserWarning):
     pass
 
 
-def install(written_for: Any = None) -> Any:
+def install(written_for: Any = None, *, emulate_flash_attn: bool = False) -> Any:
+    if emulate_flash_attn:
+        importlib.import_module("kvcompat.legacy.flash_attn.install").install()
     return contextlib.nullcontext()
 
 
@@ -31,10 +34,10 @@ def unpatch(model: Any) -> Any:
 
 
 def explain(model: Any) -> str:
-    return f"{type(model).__name__}, run bare by kvcompat verify"
+    return f"{type(model).__name__}, run bare on the old release"
 
 
 def __getattr__(name: str) -> Any:
     if name in ("SinkCache", "H2OCache", "crop"):
-        raise CompatError(f"The old release runs bare, so it has no kvcompat.{name}. Verify the program's original.")
+        raise CompatError(f"The old release runs bare, so it has no kvcompat.{name}. Run the program's original.")
     raise AttributeError(f"module 'kvcompat' has no attribute {name!r}")

@@ -23,6 +23,7 @@ class Setting(Enum):
     EXPLAIN = "_KVCOMPAT_EXPLAIN"
     NOTES = "_KVCOMPAT_NOTES"  # the file that collects what --explain will print
     RECORD = "_KVCOMPAT_RECORD"  # the folder for recordings
+    FLOAT32 = "_KVCOMPAT_FLOAT32"  # half precision is not used, whatever the program asks for
     INERT = "_KVCOMPAT_INERT"  # the program's own calls of kvcompat do nothing
     PACKAGES = "_KVCOMPAT_PACKAGES"  # a folder of packages that hide the installed ones
     PACKAGES_FOR = "_KVCOMPAT_PACKAGES_FOR"  # the Python that they were built for
