@@ -8,6 +8,8 @@ from kvcompat.cli.verdict import Difference
 
 #: A projection's share of the norm is a noisier measure than a logit's share of the largest.
 _SLACK = 4
+#: Pythia's attention scores are so large that sdpa's rounding moves its hidden states by half of this.
+_LEAST_ALLOWED = 1e-3
 
 
 def of_outputs(old: Sketches, new: Sketches, tolerance: float, is_layer: bool) -> Difference | None:
@@ -54,7 +56,7 @@ def _between(what: str, old: Sketch | None, new: Sketch | None, tolerance: float
     if old is None or new is None or (old["shape"], old["nans"]) != (new["shape"], new["nans"]):
         return Difference(what, _describe(old), _describe(new))
     deviation = max((_deviation(*pair) for pair in zip(old["groups"], new["groups"], strict=False)), default=0)
-    if deviation <= _SLACK * tolerance:
+    if deviation <= max(_SLACK * tolerance, _LEAST_ALLOWED):
         return None
     return Difference(f"{what}, by {deviation:.1e}", _describe(old), _describe(new))
 

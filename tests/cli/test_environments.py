@@ -3,30 +3,34 @@
 import shutil
 import zipfile
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 
 from kvcompat import CompatError
 from kvcompat.cli import environments
-from kvcompat.cli.environments import installed, packages_for
+from kvcompat.cli.environments import installed, packages_for, settings_for
+from kvcompat.cli.inside.settings import Setting
+
+
+def publish(name, version, needs=(), files=None):
+    with zipfile.ZipFile(f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+        about = {
+            "METADATA": "\n".join([*fields, *(f"Requires-Dist: {need}" for need in needs)]),
+            "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any",
+            "RECORD": "",
+        }
+        for path, text in (files or {f"{name}.py": ""}).items():
+            wheel.writestr(path, text)
+        for path, text in about.items():
+            wheel.writestr(f"{name}-{version}.dist-info/{path}", text)
 
 
 @pytest.fixture(autouse=True)
 def cache(project, monkeypatch):
     for name, needs in {"transformers": ["packaging", "sidekick"], "sidekick": [], "extra": []}.items():
-        with zipfile.ZipFile(project / f"{name}-4.1.0-py3-none-any.whl", "w") as wheel:
-            fields = [
-                "Metadata-Version: 2.1",
-                f"Name: {name}",
-                "Version: 4.1.0",
-                *(f"Requires-Dist: {n}" for n in needs),
-            ]
-            wheel.writestr(f"{name}.py", "")
-            wheel.writestr(f"{name}-4.1.0.dist-info/METADATA", "\n".join(fields))
-            wheel.writestr(
-                f"{name}-4.1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any"
-            )
-            wheel.writestr(f"{name}-4.1.0.dist-info/RECORD", "")
+        publish(name, "4.1.0", needs)
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(project))
     monkeypatch.setenv("XDG_CACHE_HOME", str(project / "cache"))
@@ -65,6 +69,22 @@ def test_an_interrupted_build_is_never_in_place(cache, monkeypatch):
 
 def test_other_packages_can_be_added():
     assert installed("extra", [str(packages_for("4.1.0", ["extra<5"]))]) == "4.1.0"
+
+
+def test_a_tokenizers_with_no_wheel_gives_way_to_the_next_that_has_one(capfd):
+    table = "transformers/dependency_versions_table.py"
+    need = "tokenizers>=0.19,<0.20"
+    publish("transformers", "4.3.0", [need], {table: f'deps = {{"tokenizers": "{need}"}}'})
+    for version in ("0.15.2", "0.20.3", "0.21.4"):
+        publish("tokenizers", version)
+    folder = Path(settings_for("4.3.0")[Setting.PACKAGES])
+    assert installed("tokenizers", [str(folder)]) == "0.20.3"
+    assert (folder / table).read_text() == 'deps = {"tokenizers": "tokenizers==0.20.3"}'
+    capfd.readouterr()
+
+    settings_for("4.3.0")
+    (note,) = capfd.readouterr().err.splitlines()
+    assert note.endswith("so transformers 4.3.0 gets tokenizers==0.20.3")
 
 
 def test_a_release_that_does_not_install(cache):

@@ -1,4 +1,5 @@
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -110,6 +111,9 @@ def test_a_launcher_can_be_named():
         ("run -m", "Name a script"),
         ("run gone.py", "no file"),
         ("run --written-for old -m x", "'old'"),
+        ("run --on old -m x", "'old'"),
+        ("run --on 4.33 --written-for 4.33 -m x", "leave out --written-for"),
+        ("run --with peft -m x", "name that with --on"),
     ],
 )
 def test_wrong_calls(arguments, message):
@@ -144,3 +148,26 @@ def test_flash_attn_is_emulated_even_before_transformers_is_imported():
     write("main.py", "from flash_attn import flash_attn_func\nprint(flash_attn_func.__name__)")
     assert "No module named 'flash_attn'" in kvcompat(*RUN, "main.py").stderr
     assert kvcompat(*RUN, "--emulate-flash-attn", "main.py").stdout == "flash_attn_func\n"
+
+
+@pytest.mark.usefixtures("old_packages")
+def test_a_refusal_names_a_command_that_runs_the_program_on_its_own_release():
+    write("requirements.txt", "transformers==4.33.0")
+    write(
+        "my paper/main.py",
+        """
+        import sys, flash_attn, kvcompat, torch, transformers
+
+        kvcompat.install()
+        config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=2, add_cross_attention=True)
+        model = kvcompat.patch(transformers.GPT2LMHeadModel(config))
+        cache = model(torch.tensor([[1, 2]]), encoder_hidden_states=torch.ones(1, 3, 8)).past_key_values
+        print(transformers.__version__, type(cache).__name__, "kvcompat.api" in sys.modules, sys.argv[1:])
+        sys.exit(7)
+        """,
+    )
+    refused = kvcompat("run", "--emulate-flash-attn", "my paper/main.py", "secret")
+    condition, command = refused.stderr.splitlines()[-1].split(": ")
+    assert (condition, "secret" in command) == ("If the program works on transformers 4.33.0", False)
+    result = kvcompat(*shlex.split(command)[1:], "--on")
+    assert (result.returncode, result.stdout) == (7, "4.33.0 tuple False ['--on']\n"), result.stderr

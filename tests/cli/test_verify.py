@@ -89,6 +89,29 @@ def test_a_program_that_calls_kvcompat_runs_bare_and_a_difference_in_its_child_i
 
 
 @pytest.mark.usefixtures("old_packages")
+def test_float32_finds_a_fault_that_half_precision_would_hide():
+    write(
+        "main.py",
+        """
+        import torch, transformers
+        from tests.support.models import tiny, tokens
+
+        tiny().save_pretrained("saved")
+        model = transformers.AutoModelForCausalLM.from_pretrained("saved", torch_dtype=torch.float16)
+        model = model.to(torch.bfloat16).half()
+        with torch.autocast("cpu"):
+            print("computed in", model.lm_head(model.model(tokens(9))[0]).dtype)
+        model.lm_head.weight.data *= 1 if transformers.__version__ == "4.33.0" else 1.002
+        model(tokens(9))
+        """,
+    )
+    result = kvcompat("verify", "--float32", "--against", "4.33.0", "main.py")
+    assert result.stdout.startswith("different: call 3 (LlamaForCausalLM) departs in logits"), result.stderr
+    assert "bare, in float32" in result.stdout
+    assert result.stderr.count("computed in torch.float32") == 2
+
+
+@pytest.mark.usefixtures("old_packages")
 @pytest.mark.parametrize(
     ("code", "reason"),
     [

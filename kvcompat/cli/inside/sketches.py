@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .calls import stored_pairs
+from .calls import CACHE_NAMES, stored_pairs
 
 _GROUPS = 16
 _MASKED = -6e4  # from here down, each release has its own number for "ruled out"
@@ -26,7 +26,8 @@ def _leaves(value: Any, path: str, keys: Container[Any]) -> Iterator[tuple[str, 
         yield path, value
     elif isinstance(value, dict):
         for key in [key for key in value if key in keys] or value:
-            yield from _leaves(value[key], f"{path}.{key}", keys)
+            if key not in CACHE_NAMES:
+                yield from _leaves(value[key], f"{path}.{key}", keys)
     elif isinstance(value, (tuple, list)) and not _is_cache(value):
         indices = range(len(value))
         for index in [index for index in indices if index in keys or index - len(value) in keys] or indices:
@@ -34,8 +35,8 @@ def _leaves(value: Any, path: str, keys: Container[Any]) -> Iterator[tuple[str, 
 
 
 def _is_cache(value: Any) -> bool:
-    pairs = stored_pairs(value)
-    return bool(pairs) and len(pairs) == len(value)
+    """A layer's result may hold one pair too, but it starts with hidden states."""
+    return bool(stored_pairs(value)) and getattr(value[0], "ndim", None) in (None, 5)
 
 
 def sketch(tensor: torch.Tensor, mask: torch.Tensor | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import inspect
 import os
 import sys
@@ -45,6 +46,7 @@ class Tracer:
     def start(self) -> None:
         threading.settrace(self._trace)
         sys.settrace(self._trace)
+        atexit.register(sys.settrace, None)  # Python is about to take apart the modules that it needs
 
     def is_displaced(self) -> bool:
         """Whether the program has its own tracer in this thread. An older thread has none, and gets this one."""
@@ -71,7 +73,7 @@ class Tracer:
         given = _positional(frame) if self._thread.call or self._thread.generations else []
         keywords = _keywords(frame).values() if given or self._thread.call else ()
         is_patch = any(isinstance(value, (Tensor, nn.Module)) for value in (*(it for _, it in given), *keywords))
-        if is_patch or origin is Origin.PROJECT:
+        if is_patch or (origin is Origin.PROJECT and not frame.f_code.co_filename.startswith("<")):
             self._recorder.note_function(frame.f_code, is_patch)
         return self._recorder.begin_hook(frame.f_code, given) if is_patch else None
 
@@ -82,7 +84,7 @@ class Tracer:
             return None
         if isinstance(module, PreTrainedModel):
             self._models.add(module)  # from its constructor on
-        if code.co_name not in _WAYS_IN and code is not getattr(type(module).forward, "__code__", None):
+        if code.co_name not in _WAYS_IN and not _is_running(type(module).forward, frame):
             return None
         if isinstance(module, PreTrainedModel):
             if code.co_name in _WAYS_IN - {"forward"}:
@@ -118,7 +120,14 @@ def _origin_of(name: str, file: str) -> Origin:
         return Origin.INSTALLED
     if file.startswith(_PYTHON):
         return Origin.LIBRARY
-    return Origin.INSTALLED if file.startswith("<") and name != "__main__" else Origin.PROJECT
+    return Origin.PROJECT
+
+
+def _is_running(function: Any, frame: FrameType) -> bool:
+    """All that one decorator wraps share their code, and differ in what they close over."""
+    if getattr(function, "__code__", None) is not frame.f_code:
+        return False
+    return not hasattr(function, "__wrapped__") or any(it is function.__wrapped__ for it in frame.f_locals.values())
 
 
 def _is_function(frame: FrameType) -> bool:
