@@ -45,6 +45,7 @@ class Comparison:
         self._tolerance = tolerance
         self._generator: int | None = None  # as of the last call
         self._was_exact = False  # whether the last call's logits were equal to the bit
+        self._movement = 0.0  # the most that a log-probability has moved, within the tolerance
         self.verdict = Verdict(Outcome.SAME)
         self.has_scores = False
         self.first_nan: int | None = None
@@ -121,6 +122,7 @@ class Comparison:
                 return causes.of_logits(found, old, new, deviation, tolerance)
             else:
                 self.has_scores, self.verdict.deviation = True, max(self.verdict.deviation, deviation)
+                self._movement = max(self._movement, movement)
                 if is_last and first[0][0] != second[0][0] and self.tie is None:
                     tie = Difference(
                         f"its leading token{place}", logits.describe(first), logits.describe(second), call=number
@@ -128,7 +130,7 @@ class Comparison:
                     self.tie = causes.blame(replace(tie, model=old.model), "near tie")
         if not _losses_agree(old.loss, new.loss, tolerance):
             return causes.blame(Difference("its loss", str(old.loss), str(new.loss)), "loss")
-        return self._values(old, new, number, tolerance)
+        return self._values(old, new, number, values.allowed(tolerance, self._movement))
 
     def _values(self, old: RecordedCall, new: RecordedCall, number: int, tolerance: float) -> Difference | None:
         if found := values.of_outputs(old.values, new.values, tolerance, old.is_layer):

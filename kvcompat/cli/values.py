@@ -6,10 +6,15 @@ from collections import defaultdict
 from kvcompat.cli.recording import HookRun, Sketch, Sketches
 from kvcompat.cli.verdict import Difference
 
-#: A projection's share of the norm is a noisier measure than a logit's share of the largest.
-_SLACK = 4
-#: Pythia's attention scores are so large that sdpa's rounding moves its hidden states by half of this.
-_LEAST_ALLOWED = 1e-3
+_SLACK, _LEAST, _MOST_FOR_NOISE = 4, 1e-3, 1e-2
+
+
+def allowed(tolerance: float, movement: float) -> float:
+    """How far a sketch may move, as a share of its norm. That is a noisier measure than a logit's `tolerance`.
+
+    Some models, such as Pythia, magnify rounding. It shows in the `movement` of log-probabilities that were accepted.
+    """
+    return max(_SLACK * tolerance, _LEAST, min(movement, _MOST_FOR_NOISE))
 
 
 def of_outputs(old: Sketches, new: Sketches, tolerance: float, is_layer: bool) -> Difference | None:
@@ -56,7 +61,7 @@ def _between(what: str, old: Sketch | None, new: Sketch | None, tolerance: float
     if old is None or new is None or (old["shape"], old["nans"]) != (new["shape"], new["nans"]):
         return Difference(what, _describe(old), _describe(new))
     deviation = max((_deviation(*pair) for pair in zip(old["groups"], new["groups"], strict=False)), default=0)
-    if deviation <= max(_SLACK * tolerance, _LEAST_ALLOWED):
+    if deviation <= tolerance:
         return None
     return Difference(f"{what}, by {deviation:.1e}", _describe(old), _describe(new))
 
