@@ -118,11 +118,11 @@ def _is_whole(folder: Path, wanted: list[Requirement]) -> bool:
 
 def _build(scratch: Path, wanted: list[str]) -> Path:
     draft, report = scratch / "packages", scratch / "report.json"
-    into_draft = "--target", str(draft), "--no-deps", "--no-user", "--no-compile"
+    into_draft = "--target", str(draft), "--upgrade", "--no-deps", "--no-user", "--no-compile"
     _pip(wanted[0], *into_draft, wanted[0])
     _fit_tokenizers(draft)
     # A dry run tells what else would have to change here. Only that is installed, and elsewhere.
-    _pip(wanted[0], "--dry-run", "--report", str(report), *wanted, beside=draft)
+    _pip(wanted[0], "--quiet", "--dry-run", "--report", str(report), *wanted, beside=draft)
     changes = [item["metadata"] for item in json.loads(report.read_bytes())["install"]]
     if changes:
         _pip(wanted[0], *into_draft, *(f"{change['name']}=={change['version']}" for change in changes))

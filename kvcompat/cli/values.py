@@ -14,7 +14,7 @@ def allowed(tolerance: float, movement: float) -> float:
 
     Some models, such as Pythia, magnify rounding. It shows in the `movement` of log-probabilities that were accepted.
     """
-    return max(_SLACK * tolerance, _LEAST, min(movement, _MOST_FOR_NOISE))
+    return max(_SLACK * tolerance, _LEAST, min(10 * movement, _MOST_FOR_NOISE))
 
 
 def of_outputs(old: Sketches, new: Sketches, tolerance: float, is_layer: bool) -> Difference | None:

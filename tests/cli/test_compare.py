@@ -93,6 +93,7 @@ def test_same(recordings, name, calls):
         ("new_nan", 1, "not a number"),
         ("old_nan", 1, "not a number"),
         ("swallowed_error", 1, "error"),
+        ("fault_that_float32_shows", 2, "computation"),
         ("direct_forward", 1, "weights"),
         ("patch_that_does_not_run", 0, "patch"),
         ("hook_reads_other_values", 1, "hook"),
@@ -135,8 +136,10 @@ def test_functions_that_ran_in_one_run_are_named(recordings, name, line):
 
 
 def test_half_precision_offers_float32(recordings):
-    assert "--float32" in compare(*recordings["half_precision"]).as_text()
-    assert "--float32" not in compare(*recordings["plain"]).as_text()
+    hidden, shown = (compare(*recordings[f"fault_that_{name}"]) for name in ("half_precision_hides", "float32_shows"))
+    assert (hidden.outcome, shown.outcome) == (Outcome.SAME, Outcome.DIFFERENT)
+    assert "Add --float32" in hidden.as_text()
+    assert "Add --float32" not in shown.as_text()
 
 
 def test_tolerance_can_be_named(recordings):

@@ -29,12 +29,9 @@ def old_python(project, old_packages):
 
 
 @pytest.mark.usefixtures("paper")
-def test_old_attention_is_the_same_through_the_bridge():
-    result = kvcompat("verify", "paper/paper.py", stdin=PROMPT)
-    assert (result.returncode, result.stdout[:20]) == (0, "same: 12 model calls"), result.stderr
-    first, second = (line for line in result.stderr.splitlines() if line.startswith("tokens:"))
-    assert first == second
-    assert first.endswith("scores kept: 7")
+def test_the_old_release_is_the_projects_pin_and_is_built_once():
+    result = kvcompat("verify", write("paper/empty.py", ""))
+    assert "No model was called on transformers 4.33.0" in result.stdout
     assert "4.33.0 (transformers==4.33.0 in paper/requirements.txt)" in result.stderr
     assert "building" not in result.stderr
 
@@ -51,6 +48,9 @@ def test_migrated_copy_is_run_bare_and_imports_its_own_modules(old_python):
     result = kvcompat("verify", *arguments, stdin=PROMPT, PYTHONPATH=f"paper:{ROOT}")
     verdict = json.loads(result.stdout)
     assert (result.returncode, verdict["verdict"], verdict["calls"]) == (0, "same", 12), result.stderr
+    first, second = (line for line in result.stderr.splitlines() if line.startswith("tokens:"))
+    assert first == second
+    assert first.endswith("scores kept: 7")
     assert "paper/heavy_hitter.py False" in result.stderr
     assert "copy/heavy_hitter.py False" in result.stderr
 
@@ -86,29 +86,6 @@ def test_a_program_that_calls_kvcompat_runs_bare_and_a_difference_in_its_child_i
     assert old == "  transformers 4.33.0, bare: float32"
     assert new.endswith("through kvcompat: bfloat16")
     assert cause.startswith("  likely cause: dtype")
-
-
-@pytest.mark.usefixtures("old_packages")
-def test_float32_finds_a_fault_that_half_precision_would_hide():
-    write(
-        "main.py",
-        """
-        import torch, transformers
-        from tests.support.models import tiny, tokens
-
-        tiny().save_pretrained("saved")
-        model = transformers.AutoModelForCausalLM.from_pretrained("saved", torch_dtype=torch.float16)
-        model = model.to(torch.bfloat16).half()
-        with torch.autocast("cpu"):
-            print("computed in", model.lm_head(model.model(tokens(9))[0]).dtype)
-        model.lm_head.weight.data *= 1 if transformers.__version__ == "4.33.0" else 1.002
-        model(tokens(9))
-        """,
-    )
-    result = kvcompat("verify", "--float32", "--against", "4.33.0", "main.py")
-    assert result.stdout.startswith("different: call 3 (LlamaForCausalLM) departs in logits"), result.stderr
-    assert "bare, in float32" in result.stdout
-    assert result.stderr.count("computed in torch.float32") == 2
 
 
 @pytest.mark.usefixtures("old_packages")

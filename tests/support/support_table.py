@@ -65,7 +65,7 @@ Each row is a method from `tests/support/fixtures/`, written for the release sho
 On each later release, with `kvcompat.patch`, it has to give the recorded tokens and scores, at one token a step.
 Tuple attention is run on a padded batch. The other rows also run beam search, attention weights and eviction. Mistral,
 Qwen2 and Phi-3 came after 4.33, so their tuple rows use Llama's weights and recording.
-[bridge.md](bridge.md#conventions) describes the conventions.
+[What changed when](history.md#conventions) describes the conventions.
 
 {conventions}"""
 
