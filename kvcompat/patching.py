@@ -30,7 +30,8 @@ class Journal:
             self._unlist(owner, name)
         if hasattr(type(value), "__set_name__"):
             value.__set_name__(owner, name)
-        setattr(owner, name, value)
+        assign = type.__setattr__ if isinstance(owner, type) else setattr  # a metaclass may wrap what it is given
+        assign(owner, name, value)
 
         def undo() -> None:
             if vars(owner).get(name) is not value:
@@ -38,7 +39,7 @@ class Journal:
             if previous is _ABSENT:
                 delattr(owner, name)
             else:
-                setattr(owner, name, previous)
+                assign(owner, name, previous)
 
         self.on_undo(undo)
 
@@ -65,13 +66,17 @@ class Journal:
             self.set(owner, name, value)
 
     def wrap(self, owner: Any, name: str, make: Callable[[Any], Callable[..., Any]]) -> None:
-        """Replace a function, method or class method by `make(original)`, under its name and signature."""
+        """Replace a function or any kind of method by `make(original)`, under its name and signature."""
         found = inspect.getattr_static(owner, name)
-        is_classmethod = isinstance(found, classmethod)
-        original = found.__func__ if is_classmethod else found
-        wrapper = functools.wraps(original)(make(original))
-        self._successors[original] = wrapper
-        self.set(owner, name, classmethod(wrapper) if is_classmethod else wrapper)
+        original = found.__func__ if isinstance(found, classmethod | staticmethod) else found
+        self.replace(owner, name, functools.wraps(original)(make(original)))
+
+    def replace(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
+        """Set it as the same kind of method, and as the `successor` of the one that is there."""
+        found = inspect.getattr_static(owner, name)
+        is_held = isinstance(found, classmethod | staticmethod)
+        self._successors[found.__func__ if is_held else found] = function
+        self.set(owner, name, type(found)(function) if is_held else function)
 
     def for_each_subclass(self, base: Any, visit: Callable[[Any], None]) -> None:
         """Those that there are, and each new one until `uninstall`."""
@@ -90,7 +95,8 @@ class Journal:
         if isinstance(value, MethodType):
             function = self.successor(value.__func__)
             return function and MethodType(function, value.__self__)
-        return self._successors.get(value) if isinstance(value, FunctionType) else None
+        function = self._successors.get(value) if isinstance(value, FunctionType) else None
+        return function and (self.successor(function) or function)
 
     def is_wrapper(self, value: Any) -> bool:
         return any(value is wrapper for wrapper in self._successors.values())

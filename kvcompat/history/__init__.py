@@ -119,6 +119,9 @@ OLDEST_TARGET = (4, 56)
 #: The names that a cache has been passed under, newest first.
 CACHE_KEYWORDS = ("cache", "past_key_values", "past_key_value", "layer_past")
 
+#: The names that `PLAIN_KEYWORD` replaced in every model, and that transformers accepts for a while after it.
+CACHE_ALIASES = ("past_key_values", "cache_params")
+
 
 def cache_keyword(release: Release) -> str:
     """The name under which a model and the hooks of `generate` get the cache."""

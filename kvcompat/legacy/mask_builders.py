@@ -1,6 +1,5 @@
 """Put the old mask builders back where code imports them from."""
 
-import functools
 import importlib
 import sys
 from types import ModuleType
@@ -15,19 +14,13 @@ from kvcompat.host.compiler import is_compiling
 from kvcompat.host.modules import backend_of
 from kvcompat.host.structure import Structure
 from kvcompat.host.version import RELEASE
-from kvcompat.legacy import causal_masks
+from kvcompat.legacy import causal_masks, mask_converter
 from kvcompat.legacy.attributes import Restored, revive
 from kvcompat.ops import masks
 from kvcompat.patching import journal
 
 _HOME = "modeling_attn_mask_utils"
 _COUNTS_QUERY = "masks.window_counts_query"
-_BUILDERS = {
-    "_prepare_4d_attention_mask": masks.expand_mask,
-    "_prepare_4d_attention_mask_for_sdpa": masks.prepare_4d_attention_mask_for_sdpa,
-    "_prepare_4d_causal_attention_mask": masks.prepare_4d_causal_attention_mask,
-    "_prepare_4d_causal_attention_mask_for_sdpa": masks.prepare_4d_causal_attention_mask_for_sdpa,
-}
 _WITH_CACHE_POSITION = "_prepare_4d_causal_attention_mask_with_cache_position"
 
 
@@ -42,16 +35,18 @@ def _home() -> ModuleType:
         return module
 
 
-def install_window() -> None:
-    converter = getattr(_home(), "AttentionMaskConverter", None)
-    if converter is not None and not default(_COUNTS_QUERY, RELEASE):
-        journal.set(converter, "_make_causal_mask", staticmethod(_with_old_window(converter._make_causal_mask)))
+def install_home() -> None:
+    home = _home()
+    for name, value in mask_converter.NAMES.items():
+        journal.add(home, name, value)
+    converter = home.AttentionMaskConverter
+    if converter is mask_converter.AttentionMaskConverter or not default(_COUNTS_QUERY, RELEASE):
+        journal.wrap(converter, "_make_causal_mask", _with_old_window)
 
 
 def _with_old_window(original: Any) -> Any:
     """A window of three showed three keys, and later shows the query's own and three more."""
 
-    @functools.wraps(original)
     def _make_causal_mask(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return original(*args, **kwargs)
@@ -69,8 +64,7 @@ def _with_old_window(original: Any) -> Any:
 
 def install(family: Structure) -> None:
     home, modeling, decoder_class = _home(), family.modeling, family.decoder_class
-    for name, builder in _BUILDERS.items():
-        journal.add(home, name, builder)
+    for name in mask_converter.BUILDERS:
         journal.add(modeling, name, getattr(home, name))
     journal.add(modeling, _WITH_CACHE_POSITION, masks.prepare_4d_causal_attention_mask_with_cache_position)
     revive(

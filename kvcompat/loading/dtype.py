@@ -19,6 +19,8 @@ _is_building = ContextVar("is_building", default=False)
 
 def build(make: Callable[..., Any], kwargs: dict[str, Any], changed_in: Release) -> Any:
     """`changed_in` is the release since which `make` keeps the saved dtype, or NEVER if the host's does not."""
+    if kwargs.get(DTYPE_KEYWORD) is None and "torch_dtype" in kwargs:  # which the host has deprecated
+        kwargs[DTYPE_KEYWORD] = kwargs.pop("torch_dtype")
     is_named = any(kwargs.get(name) is not None for name in ("dtype", "torch_dtype", "quantization_config"))
     date = CURRENT if is_named or _is_building.get() or changed_in == NEVER else caller_date()
     if date.is_before(changed_in):

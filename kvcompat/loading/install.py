@@ -12,7 +12,7 @@ from kvcompat.dating.origin import is_users_class
 from kvcompat.dating.register import date_of_class
 from kvcompat.history.releases import NEVER, Release
 from kvcompat.host.version import has
-from kvcompat.legacy import inheritance, scaling
+from kvcompat.legacy import aliases, inheritance, scaling
 from kvcompat.loading import (
     backend,
     building,
@@ -50,7 +50,7 @@ def install() -> None:
     ):
         part.install()
     journal.wrap(PreTrainedModel, "__init__", _constructor)
-    journal.wrap(PreTrainedModel, "post_init", _checking_rotaries)
+    journal.wrap(PreTrainedModel, "post_init", _finishing)
     journal.wrap(PreTrainedModel, "from_pretrained", _loader)
     if not has(history.BUILDS_SAVED_DTYPE):
         return
@@ -70,9 +70,10 @@ def _constructor(original: Any) -> Any:
     return __init__
 
 
-def _checking_rotaries(original: Any) -> Any:
+def _finishing(original: Any) -> Any:
     def post_init(model: Any) -> None:
         original(model)
+        aliases.keep_on_its_devices(model)
         backend.suit_experts(model)
         if is_users_class(type(model)) and not is_users_class(type(model.config)):
             scaling.refuse_unscaled(model, model.config, date_of_class(type(model)).last)

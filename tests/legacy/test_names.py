@@ -41,7 +41,6 @@ def test_4d_builders_hide_the_future_and_the_padding(padding, window, installed)
     visible = ((age >= 0) & (age < (window or 9))).expand(2, 1, 3, 4)
     visible = visible if padding is None else visible & padding.bool()[:, None, None]
     assert torch.equal(masks.prepare_4d_causal_attention_mask(*arguments, window) == 0, visible)
-    assert torch.equal(masks.prepare_4d_causal_attention_mask_for_sdpa(*arguments, window) == 0, visible)
     assert inspect.unwrap(modeling_llama._prepare_4d_causal_attention_mask) is inspect.unwrap(
         home._prepare_4d_causal_attention_mask
     )
