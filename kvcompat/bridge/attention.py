@@ -9,21 +9,18 @@ from kvcompat.bridge.context import current_step
 from kvcompat.bridge.detect.convention import Convention
 from kvcompat.bridge.families import Family
 from kvcompat.bridge.families.host_attention import extras_among, flattened
-from kvcompat.bridge.links import Link
+from kvcompat.bridge.links import CallLink
 from kvcompat.bridge.run.step import LayerCall, Step
 from kvcompat.dating.callers import module_called_by_host
 from kvcompat.dating.functions import named
 from kvcompat.errors import CompatError
 from kvcompat.host.attention import takeover
-from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE
 from kvcompat.legacy.calls import OldCall, call_in, old_call
 
 
-class AttentionLink(Link):
-    """Takes over `module(...)`. It sits outside the hooks and `forward`, so those are the user's to set and to see."""
-
-    attribute = "_call_impl"
+class AttentionLink(CallLink):
+    """The hooks and `forward` stay the user's to set and to see."""
 
     #: Set by each call of the model, for calls that come from outside one.
     outside: Convention | None = None
@@ -33,8 +30,8 @@ class AttentionLink(Link):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "outside": None}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or old_call.get() is not None or takeover.call is not None:
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        if old_call.get() is not None or takeover.call is not None:
             return self.target(*args, **kwargs)
         step = current_step.get()
         hidden = args[0] if args else kwargs["hidden_states"]

@@ -26,7 +26,7 @@ from kvcompat.eviction.bounded import BoundedCache
 from kvcompat.eviction.call import is_traceable
 from kvcompat.host.attention import takeover, under
 from kvcompat.host.cache import given_cache
-from kvcompat.host.compiler import constant_when_compiled, is_compiling, outside_graph
+from kvcompat.host.compiler import constant_for_module, is_compiling, outside_graph
 from kvcompat.host.modules import kept
 from kvcompat.legacy import scaling
 from kvcompat.ops.masks import positions_from
@@ -45,10 +45,15 @@ def _forward(host: HostForward) -> Callable[..., Any]:
     """The stock forward, which leaves alone every call that needs no translation."""
     family, original = host.family, host.function
 
-    @constant_when_compiled
+    @constant_for_module
     def is_old(decoder: Any) -> bool:
         caller = state.date_for(decoder)
-        return caller.is_old or look_at(family, decoder, caller).is_translated
+        if caller.is_old or (found := look_at(family, decoder, caller)).is_translated:
+            return True
+        for module in (*found.stack, *found.attentions):  # an earlier call's links would break the graph
+            if isinstance(link := vars(module).get(links.CallLink.attribute), links.CallLink):
+                link.remove()
+        return False
 
     def run(decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
         caller = state.date_for(decoder)
@@ -68,6 +73,8 @@ def _forward(host: HostForward) -> Callable[..., Any]:
         if caller.is_old and not found.is_translated:
             window = old_meanings.window_for(family, decoder, arguments, caller)
             arranged = arranged.under(window, old_rope.parts_for(family, decoder, found.attentions, caller))
+        if found.is_translated and found.is_legacy:
+            arranged = arranged.under({}, old_rope.parts_beside_tuples(family, decoder, found))
         if found.is_translated or dispatch.is_needed_for(family, decoder, arguments, caller):
             translate = partial(dispatch.translate, arranged, decoder, arguments, found)
             return effects.checked(family, decoder, found.patches, translate) if found.patches else translate()
@@ -102,11 +109,11 @@ def _by_mask(family: Family, arguments: dict[str, Any]) -> torch.Tensor | None:
 def _call(host: HostForward, original: Callable[..., Any]) -> Callable[..., Any]:
     """`decoder(...)`, which is still reached when the user has replaced its forward."""
 
-    @constant_when_compiled
+    @constant_for_module
     def has_users_forward(decoder: Any) -> bool:
         return users_function(decoder.forward) is not None
 
-    @constant_when_compiled
+    @constant_for_module
     def has_own_layer_loop(decoder: Any) -> bool:
         """Whether it is a decoder of the user's, written for the host, that only derives from the stock one."""
         own = look_at(host.family, decoder, state.date_for(decoder)).decoder

@@ -12,7 +12,7 @@ from kvcompat.bridge.families import Family
 from kvcompat.dating.functions import parameter_names
 from kvcompat.history.releases import Release
 from kvcompat.host.cache import find_keyword, given_cache, without_cache
-from kvcompat.host.compiler import constant_when_compiled, is_compiling
+from kvcompat.host.compiler import constant_for_module, is_compiling
 from kvcompat.patching import assigned
 
 
@@ -43,13 +43,24 @@ def wrap(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
         is_cast = floats is not None and not is_float and _expects_float(decoder, floats.last)
         return _with_float_logits(outputs) if is_cast else outputs
 
+    @constant_for_module
+    def is_old(head: Any) -> bool:
+        decoder = family.decoder_of(head)
+        return state.date_for(decoder).is_old or (floats is not None and _expects_float(decoder, floats.last))
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return run(self, *args, **kwargs) if is_compiling() else state.by_keyword(run, self, *args, **kwargs)
+        if not is_compiling():
+            return state.by_keyword(run, self, *args, **kwargs)
+        # Earlier tracers cannot follow `run`, so a call that needs nothing of it stays clear.
+        is_foreign = keyword not in kwargs and "past_key_values" not in kwargs and given_cache(kwargs) is not None
+        return (run if is_foreign or "num_logits_to_keep" in kwargs or is_old(self) else original)(
+            self, *args, **kwargs
+        )
 
     return forward
 
 
-@constant_when_compiled
+@constant_for_module
 def _expects_float(decoder: Any, last: Release) -> bool:
     caller, record = state.date_for(decoder), state.bridged(decoder)
     return caller.last <= last or (caller.first <= last and record is not None and record.is_legacy)

@@ -9,21 +9,16 @@ from kvcompat.bridge.attention import keep_present
 from kvcompat.bridge.calls import arguments, signatures
 from kvcompat.bridge.context import current_step
 from kvcompat.bridge.families import Family
-from kvcompat.bridge.links import Link
+from kvcompat.bridge.links import CallLink
 from kvcompat.bridge.run.step import Step
 from kvcompat.dating.functions import named
-from kvcompat.host.compiler import is_compiling
 from kvcompat.host.version import RELEASE, checkpoints_itself
 from kvcompat.legacy.calls import call_in, old_call
 
 
-class LayerLink(Link):
-    """Takes over `layer(...)`, outside its hooks."""
-
-    attribute = "_call_impl"
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        step = None if is_compiling() or old_call.get() is not None else current_step.get()
+class LayerLink(CallLink):
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        step = None if old_call.get() is not None else current_step.get()
         if step is None or self.module not in step.layers:
             return self.target(*args, **kwargs)
         from_host = named(step.family.host_parameters("layer"), args, kwargs)

@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 from kvcompat.bridge import state
 from kvcompat.bridge.context import current_step
+from kvcompat.host.compiler import is_tracing, outside_graph
 from kvcompat.host.modules import KEPT
-from kvcompat.legacy import backends
+from kvcompat.legacy import aliases, backends
 from kvcompat.legacy.calls import call_in, old_call
 from kvcompat.patching import journal
 
@@ -33,6 +34,12 @@ class Link:
             found = vars(module)[cls.attribute] = cls(module, replaced)
         return found
 
+    def remove(self) -> None:
+        if self.replaced is None:
+            del vars(self.module)[self.attribute]
+        else:
+            vars(self.module)[self.attribute] = self.replaced
+
     @property
     def has_target(self) -> bool:
         return self.replaced is not None or hasattr(type(self.module), self.attribute)
@@ -41,6 +48,23 @@ class Link:
     def target(self) -> Any:
         """What the module would have called. A class's method is looked up late, since it may be patched later."""
         return self.replaced or getattr(type(self.module), self.attribute).__get__(self.module)
+
+
+class CallLink(Link):
+    """Takes over `module(...)`, outside its hooks and its `forward`, and outside any compiled graph."""
+
+    attribute = "_call_impl"
+
+    @classmethod
+    def attach(cls, module: Any) -> Any:
+        vars(module).pop("_compiled_call_impl", None)  # what `module.compile()` has made would pass the link by
+        return super().attach(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (outside_graph(self.call) if is_tracing() else self.call)(*args, **kwargs)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
 
 
 class CheckpointLink(Link):
@@ -60,6 +84,11 @@ class CheckpointLink(Link):
         return self.target(partial(step.run, function) if step else function, *args, **kwargs)
 
 
+def is_linked(module: Any) -> bool:
+    """Whether it may be part of a translated call. The tracer cannot see whether one is under way."""
+    return module is not None and isinstance(module._call_impl, CallLink)
+
+
 def unlinked(module: Any, name: str) -> Any:
     """The method that the module has apart from any link, or None."""
     found = getattr(module, name, None)
@@ -70,6 +99,7 @@ def unlinked(module: Any, name: str) -> Any:
 
 def refresh(module: Any) -> None:
     """accelerate binds a module's forward when it adds its hook, which may have been before `install`."""
+    aliases.keep_on_its_devices(module)
     for name in ("forward", "_old_forward"):
         if current := journal.successor(vars(module).get(name)):
             vars(module)[name] = current
@@ -77,12 +107,9 @@ def refresh(module: Any) -> None:
 
 def detach(module: Any) -> None:
     members = vars(module)
-    for name, link in list(members.items()):
+    for link in list(members.values()):
         if isinstance(link, Link):
-            if link.replaced is None:
-                del members[name]
-            else:
-                members[name] = link.replaced
+            link.remove()
     members.pop(KEPT, None)
     backends.deactivate(module)
     state.unbridge(module)

@@ -9,7 +9,7 @@ from kvcompat.caches import tuples
 from kvcompat.dating.callers import as_current, caller_date, module_caller
 from kvcompat.dating.dates import Date
 from kvcompat.history.releases import Release
-from kvcompat.host.compiler import constant_when_compiled
+from kvcompat.host.compiler import constant_for_module
 from kvcompat.patching import process
 
 _ATTRIBUTE = "_kvcompat"
@@ -72,7 +72,7 @@ def is_bridged(model: Any, date: Date) -> bool:
     return date.is_old or date.is_stated or process.patches_all or _ATTRIBUTE in vars(model)
 
 
-@constant_when_compiled
+@constant_for_module
 def is_bridged_for_caller(model: Any) -> bool:
     """The same for the present caller, whose date is not looked up if the model itself settles it."""
     return _ATTRIBUTE in vars(model) or is_bridged(model, date_for(model))

@@ -12,7 +12,7 @@ from kvcompat.host.cache import Cache, acts_as_cache, check_whole, is_plain, rea
 
 def is_pairs(cache: Any) -> bool:
     """Whether this is a cache in one of the tuple convention's forms."""
-    return isinstance(cache, tuple | list | torch.Tensor | PairCache)
+    return isinstance(cache, (tuple, list, torch.Tensor, PairCache))  # torch 2.6 cannot trace a union
 
 
 def is_object(cache: Any) -> bool:

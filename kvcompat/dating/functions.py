@@ -29,7 +29,8 @@ def accepted(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, 
 
 def named(names: Iterable[str], args: Iterable[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """A call's arguments, all by keyword."""
-    return {**dict(zip(names, args, strict=False)), **kwargs}
+    values = tuple(args)  # up to torch 2.6, the tracer cannot follow a `zip` of unequal lengths
+    return {**{name: values[place] for place, name in enumerate(tuple(names)[: len(values)])}, **kwargs}
 
 
 def parameters_of(function: FunctionType | MethodType) -> tuple[str, ...]:

@@ -54,7 +54,7 @@ def find_keyword(names: Container[str]) -> str | None:
 
 def given_cache(arguments: Mapping[str, Any]) -> Any:
     for name in CACHE_KEYWORDS:
-        if (cache := arguments.get(name)) is not None:
+        if name in arguments and (cache := arguments[name]) is not None:  # torch 2.1 cannot trace `get`
             return cache
     return None
 

@@ -129,7 +129,8 @@ class Structure:
         return [(self.modeling if hasattr(self.modeling, name) else decoder, name) for name in sorted(names)]
 
     def layers(self, decoder: Any) -> list[Any]:
-        return list(getattr(decoder, self.layers_attribute))
+        """Without the wrapper that `torch.compile` puts around a module."""
+        return [layer._modules.get("_orig_mod", layer) for layer in getattr(decoder, self.layers_attribute)]
 
     def held_attention(self, layer: Any) -> Any:
         """What a layer holds where the stock one has its attention, or None."""

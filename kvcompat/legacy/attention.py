@@ -9,13 +9,14 @@ import torch
 
 from kvcompat import history
 from kvcompat.host.cache import Pair
-from kvcompat.host.modules import kept, member_of
+from kvcompat.host.modules import backend_of, config_of, kept, member_of
 from kvcompat.legacy.attributes import Restored
 from kvcompat.legacy.calls import old_call
+from kvcompat.legacy.placement import follow, rotary_for
 from kvcompat.legacy.rotary import RotaryEmbedding
 from kvcompat.ops import masks
 from kvcompat.ops.attention import split_heads
-from kvcompat.ops.rotary import Rope, shared
+from kvcompat.ops.rotary import Rope, is_altered, rope_of, shared
 
 
 class CacheLayer(NamedTuple):
@@ -39,13 +40,22 @@ def stored_in(past: Any) -> int:
     return 0 if past is None else past.stored if isinstance(past, CacheLayer) else past[0].shape[-2]
 
 
-def table_length(past: Any, positions: torch.Tensor) -> int:
-    """How many rows of a rotary table a step needs."""
-    return max(positions.shape[-1] + stored_in(past), int(positions.max()) + 1)
+def table_length(module: Any, past: Any, positions: torch.Tensor) -> int:
+    """How many rows of a rotary table a step needs.
+
+    Reading positions on a device would wait for it. So there they are trusted, as they were, to lie among the keys,
+    unless tokens have been evicted. Flash attention always read them.
+    """
+    keys, call = positions.shape[-1] + stored_in(past), old_call.get()
+    is_trusted = not positions.is_cpu and call and call.reach <= keys and "flash" not in backend_of(config_of(module))
+    return keys if is_trusted else max(keys, int(positions.max()) + 1)
 
 
 def tables_for(module: Any, values: torch.Tensor, past: Any, positions: torch.Tensor) -> Pair:
-    return module.rotary_emb(values, seq_len=table_length(past, positions))
+    rotary, length = module.rotary_emb, table_length(module, past, positions)
+    if not positions.is_cpu and type(rotary) is RotaryEmbedding and not is_altered(rotary):
+        length = max(length, rope_of(rotary).first_length)  # these rows cost nothing, and serve positions with gaps
+    return rotary(values, seq_len=length)
 
 
 def cut(mask: Any, keys: torch.Tensor) -> Any:
@@ -105,17 +115,7 @@ def causal_buffers(masked_bias: float, name: str = "bias") -> dict[str, Any]:
 
 
 def layer_rotary(kind: type[RotaryEmbedding] = RotaryEmbedding) -> Restored:
-    """The rotary module that each attention had before the model took it over."""
-
-    def find(module: Any) -> RotaryEmbedding:
-        store = kept(module)
-        if "rotary_emb" in store:  # the model's, which old code has changed
-            return store["rotary_emb"]
-        if kind.__name__ not in store:
-            store[kind.__name__] = kind.from_config(module.config)
-        return store[kind.__name__]
-
-    return Restored(find)
+    return Restored(lambda module: rotary_for(module, kind.__name__, lambda: kind.from_config(module.config)))
 
 
 def init_rope(kind: type[RotaryEmbedding] = RotaryEmbedding) -> Callable[[Any], None]:
@@ -123,8 +123,7 @@ def init_rope(kind: type[RotaryEmbedding] = RotaryEmbedding) -> Callable[[Any], 
 
     def _init_rope(module: Any) -> None:
         rope = Rope.from_config(module.config)
-        module.rotary_emb = kind.from_config(
-            module.config, replace(rope, base=member_of(module, "rope_theta") or rope.base)
-        )
+        rope = replace(rope, base=member_of(module, "rope_theta") or rope.base)
+        module.rotary_emb = follow(kind.from_config(module.config, rope), module)
 
     return _init_rope

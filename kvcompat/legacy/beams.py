@@ -91,27 +91,33 @@ class BeamSearchScorer(BeamScorer):
         places, is_done = range(group_index, len(self._beam_hyps), self.num_beam_groups), self._done.tolist()
         if len(input_ids) // size != len(places):
             raise ValueError(f"This scorer is for {len(places) * size} beams, and was given {len(input_ids)}.")
-        running: list[tuple[float, int, int]] = []
+        is_any_done = any(is_done[place] for place in places)
+        if is_any_done and (pad_token_id is None or not ends):
+            raise ValueError("A row that has ended needs an `eos_token_id` and a `pad_token_id`.")
+        has_ended = self._done[group_index :: self.num_beam_groups, None].to(next_tokens.device, copy=True)
         candidates = zip(places, next_scores.tolist(), next_tokens.tolist(), next_indices.tolist(), strict=True)
         for row, (place, scores, tokens, beams) in enumerate(candidates):
             if is_done[place]:
-                if pad_token_id is None or not ends:
-                    raise ValueError("A row that has ended needs an `eos_token_id` and a `pad_token_id`.")
-                running += [(0.0, int(pad_token_id), 0)] * size
                 continue
-            ranked = [
-                (score, token, row * size + beam) for score, token, beam in zip(scores, tokens, beams, strict=True)
-            ]
-            for score, _, beam in (it for it in ranked[:size] if it[1] in ends):
+            for rank in (rank for rank, token in enumerate(tokens[:size]) if token in ends):
+                beam = row * size + beams[rank]
                 path = None if beam_indices is None else (*beam_indices[beam], beam)
-                self._beam_hyps[place].add(input_ids[beam].clone(), score, path, length - decoder_prompt_len)
-            running += [it for it in ranked if it[1] not in ends][:size]
-            if len(running) < (row + 1) * size:
+                self._beam_hyps[place].add(input_ids[beam].clone(), scores[rank], path, length - decoder_prompt_len)
+            if sum(token not in ends for token in tokens) < size:
                 raise ValueError(f"Too many of the candidates {tokens} end the sequence: {size} must go on.")
             self._done[place] = self._beam_hyps[place].is_done(max(scores), length, decoder_prompt_len)
-        kinds = {"next_beam_scores": next_scores, "next_beam_tokens": next_tokens, "next_beam_indices": next_indices}
-        columns = zip(kinds.items(), zip(*running, strict=True), strict=True)
-        return UserDict({name: like.new_tensor(column) for (name, like), column in columns})
+        # Picked on the device, since the lists would have to be uploaded.
+        is_end = sum((next_tokens == end for end in ends), torch.zeros_like(next_tokens))
+        ranks = is_end.sort(stable=True).indices[:, :size]
+        firsts = torch.arange(len(places), device=ranks.device)[:, None] * size
+        kinds = {
+            "next_beam_scores": (next_scores, 0),
+            "next_beam_tokens": (next_tokens, int(pad_token_id) if is_any_done else 0),
+            "next_beam_indices": (next_indices + firsts, 0),
+        }
+        return UserDict(
+            {name: it.gather(1, ranks).masked_fill(has_ended, idle).flatten() for name, (it, idle) in kinds.items()}
+        )
 
     def finalize(
         self,

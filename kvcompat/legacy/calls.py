@@ -26,6 +26,8 @@ class OldCall(NamedTuple):
     memo: dict[Any, Any]
     #: What `model.to(dtype)` has rounded the rotary frequencies to. Loading in that dtype leaves them float32.
     frequency_dtype: torch.dtype = torch.float32
+    #: How far the positions may go, if that is known without reading them: the tokens seen, with the new ones.
+    reach: int = 0
 
 
 old_call: ContextVar[OldCall | None] = ContextVar("old_call", default=None)

@@ -51,7 +51,7 @@ def update_causal_mask(decoder: Any, attention_mask: Any, input_tensor: torch.Te
     config, (batch, queries) = decoder.config, input_tensor.shape[:2]
     backend, rest = backend_of(config), [*args, *kwargs.values()]
     if "flash" in backend:
-        return attention_mask if attention_mask is not None and not attention_mask.all() else None
+        return attention_mask if masks.is_padded(attention_mask) else None
     if attention_mask is not None and attention_mask.dim() == 4:
         return attention_mask
     dtype, window = input_tensor.dtype, _window(decoder)

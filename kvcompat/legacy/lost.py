@@ -10,9 +10,10 @@ from torch import nn
 from kvcompat.history.families import Facts
 from kvcompat.history.outline.facts import DROPOUT
 from kvcompat.host import rope
-from kvcompat.host.modules import backend_of, config_of, kept
+from kvcompat.host.modules import backend_of, config_of
 from kvcompat.host.structure import Structure
 from kvcompat.legacy.attributes import Changed, Restored
+from kvcompat.legacy.placement import rotary_for
 
 # transformers asks attention whether it has these, also in compiled code, where a descriptor cannot see who asks.
 _PROBED = {"config", "is_causal", "layer_idx", "num_key_value_groups"}
@@ -24,11 +25,7 @@ def _kind(family: Structure, layer: Any) -> str:
 
 
 def _rotary(family: Structure, module: Any) -> Any:
-    """The rotary module that each attention had before the model took it over."""
-    store = kept(module)
-    if "rotary_emb" not in store:
-        store["rotary_emb"] = family.rotary_class(config=config_of(module))
-    return store["rotary_emb"]
+    return rotary_for(module, "stock_rotary", lambda: family.rotary_class(config=config_of(module)))
 
 
 #: Those that were neither a setting nor a constant.

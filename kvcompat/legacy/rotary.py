@@ -1,6 +1,6 @@
 """The old rotary modules: `forward(x, seq_len)` returns tables.
 
-They register no buffers, because 5.x `from_pretrained` leaves those uninitialised. The methods also serve
+Their tensors are no buffers, because 5.x `from_pretrained` leaves those uninitialised. The methods also serve
 transformers' own rotary classes, so they keep their state in `kept` and assume little about `self`.
 """
 
@@ -20,6 +20,7 @@ from kvcompat.history.releases import NEVER, OLDEST, Release
 from kvcompat.host.modules import kept, member_of
 from kvcompat.legacy.attributes import Restored
 from kvcompat.legacy.calls import old_call
+from kvcompat.legacy.placement import mark, moving_assigned, place_of
 from kvcompat.ops.rotary import Rope, Tables, is_altered, rope_of
 
 #: The frequencies that a module was last seen with, their count of writes, and the verdict on them.
@@ -50,30 +51,33 @@ def _shared_table(rotary: Any, length: int, device: torch.device, dtype: torch.d
 
 
 def _cached(rotary: Any, which: int) -> torch.Tensor:
-    if call := old_call.get():
-        return shaped(rotary, _shared_table(rotary, rotary.max_seq_len_cached, call.device, torch.float32)[which])
+    device, _, dtype = place_of(rotary)
+    if old_call.get():
+        return shaped(rotary, _shared_table(rotary, rotary.max_seq_len_cached, device, dtype)[which])
     store = kept(rotary)
-    if "lent_tables" not in store:  # old code may write into them, and must not reach the shared ones
+    lent = store.get("lent_tables")  # old code may write into them, and must not reach the shared ones
+    if lent is None or (not lent._version and (lent.device, lent.dtype) != (device, dtype)):
         with torch.inference_mode(False):
             both = rope_of(rotary).compute(rotary.max_seq_len_cached)
-            store["lent_tables"] = torch.stack([shaped(rotary, table) for table in both])
+            store["lent_tables"] = torch.stack([shaped(rotary, table) for table in both]).to(device, dtype)
     return shaped(rotary, store["lent_tables"][which])
 
 
 @torch.inference_mode(False)
 def _lend_frequencies(rotary: Any) -> torch.Tensor:
-    """Always the same tensor, since old code may write into it."""
-    store = kept(rotary)
-    if "lent" not in store:
+    """The same tensor until the module is moved, since old code may write into it."""
+    store, (device, dtype, _) = kept(rotary), place_of(rotary)
+    if "lent" not in store or (store["lent"][0].is_meta and device.type != "meta"):
         frequencies = rope_of(rotary).frequencies()[0]
         store["lent"] = frequencies, frequencies.clone()
+    store["lent"] = tuple(it.to(device, dtype) for it in store["lent"])
     return store["lent"][0]
 
 
 def own_frequencies(rotary: Any) -> torch.Tensor | None:
     """Those that the module holds, or that old code has written. None if they are just what its settings give."""
     held, lent = member_of(rotary, "inv_freq"), kept(rotary).get("lent")
-    return lent[0] if held is None and lent and not torch.equal(lent[0].cpu(), lent[1].cpu()) else held
+    return lent[0] if held is None and lent and not lent[0].is_meta and not torch.equal(*lent) else held
 
 
 def _rebuild(rotary: Any, length: int, device: Any, dtype: torch.dtype) -> None:
@@ -86,7 +90,7 @@ def _rebuild(rotary: Any, length: int, device: Any, dtype: torch.dtype) -> None:
 def build_users_tables(rotary: Any) -> None:
     """The old constructors ended by calling `_set_cos_sin_cache`, which subclasses override."""
     if users_method(type(rotary), "_set_cos_sin_cache"):
-        _rebuild(rotary, rotary.max_position_embeddings, torch.device("cpu"), torch.get_default_dtype())
+        _rebuild(rotary, rotary.max_position_embeddings, place_of(rotary).device, torch.get_default_dtype())
 
 
 def is_retuned(rotary: Any) -> bool:
@@ -116,6 +120,8 @@ class RotaryEmbedding(nn.Module):
     cos_cached = Restored(lambda rotary: _cached(rotary, 0))
     sin_cached = Restored(lambda rotary: _cached(rotary, 1))
 
+    _apply = moving_assigned(nn.Module._apply)
+
     def __init__(
         self,
         dim: int,
@@ -125,6 +131,7 @@ class RotaryEmbedding(nn.Module):
         scaling_factor: float | None = None,
     ) -> None:
         nn.Module.__init__(self)
+        mark(self, device)
         self.remember(dim, max_position_embeddings, base, scaling_factor)
         build_users_tables(self)
 
@@ -159,7 +166,7 @@ class RotaryEmbedding(nn.Module):
         call, rope = old_call.get(), rope_of(self)
         if call is None or rope.kind == "dynamic" or is_altered(self):
             return _first_rows(self, x, length)
-        key = type(self), rope, length, x.dtype
+        key = type(self), rope, length, x.dtype, x.device
         found = call.memo.get(key)
         if found is None:
             cos, sin = found = _first_rows(self, x, length)
@@ -175,18 +182,15 @@ def _rows(rotary: Any, x: torch.Tensor, positions: torch.Tensor) -> Tables:
     length = int(positions.max()) + 1 if rope.depends_on_length else 0
     if rope.kind == "dynamic":
         length = vars(rotary)["max_seq_len_cached"] = _stretched_for(rotary, length)
-    frequencies = None if rope.depends_on_length else own_frequencies(rotary)
-    call = old_call.get()
-    if (
-        call
-        and call.frequency_dtype != torch.float32
-        and frequencies is None
-        and member_of(rotary, "config") is not None
-    ):
-        rates, amplitude = rope.frequencies(length)
-        cos, sin = (rope.rows(positions, length, rates.to(call.frequency_dtype)) * amplitude).to(x.dtype)
-        return cos, sin
-    cos, sin = rope.rows(positions, length, frequencies).to(x.dtype)
+    frequencies, call = None if rope.depends_on_length else member_of(rotary, "inv_freq"), old_call.get()
+    amplitude = 1.0
+    if frequencies is None:
+        frequencies, amplitude = rope.frequencies_on(positions.device, length)
+        if "lent" in kept(rotary) and not rope.depends_on_length:  # asking whether they were written would wait
+            frequencies = rotary.inv_freq
+        if call and member_of(rotary, "config") is not None:
+            frequencies = frequencies.to(call.frequency_dtype)
+    cos, sin = (rope.rows(positions, length, frequencies) * amplitude).to(x.dtype)
     return cos, sin
 
 

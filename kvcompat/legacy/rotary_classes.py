@@ -15,7 +15,7 @@ from kvcompat.host import capabilities
 from kvcompat.host.compiler import is_compiling, is_tracing
 from kvcompat.host.modules import kept, member_of
 from kvcompat.host.structure import Structure
-from kvcompat.legacy import rope
+from kvcompat.legacy import placement, rope
 from kvcompat.legacy.attributes import Restored, revive
 from kvcompat.legacy.calls import old_call
 from kvcompat.legacy.rotary import RotaryEmbedding, build_users_tables, shaped
@@ -42,6 +42,7 @@ def install(family: Structure, old: type[RotaryEmbedding] | None) -> None:
     for name in ("cos_cached", "sin_cached"):  # read-only properties in 4.38-4.40, which subclasses cannot fill
         journal.set(stock, name, vars(RotaryEmbedding)[name])
     journal.set(stock, "has_neox_quirks", bool(old and old.has_neox_quirks))
+    journal.wrap(stock, "_apply", placement.moving_assigned)
     if not users_method(stock, "__init__"):
         journal.wrap(stock, "__init__", _constructor)
 
@@ -86,6 +87,7 @@ def _constructor(original: Any) -> Any:
         else:
             nn.Module.__init__(self)
             vars(self).update({_BARE: True, "rope_type": given.get("rope_type")})
+            placement.mark(self, given.get("device"))
         settings = given.get("max_position_embeddings", 2048), given.get("base", 10000), given.get("scaling_factor")
         RotaryEmbedding.remember(self, dim, *settings)
         if len(args) > 1:
@@ -116,21 +118,21 @@ def _tables_from_rows(forward: Any, rotary: Any, x: torch.Tensor, position_ids: 
 
 
 def _forward(original: Any, old: type[RotaryEmbedding] | None) -> Any:
-    parameters = inspect.signature(original).parameters
+    parameters = parameter_names(original)
     # What the second argument is. Falcon's took keys up to 4.35.
     takes = "keys" if "key" in parameters else "positions" if "position_ids" in parameters else "length"
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         second = args[1] if len(args) > 1 else kwargs.get("position_ids", kwargs.get("key"))
-        if _BARE not in vars(self):
+        if not hasattr(self, _BARE):
             given = "length"
             if isinstance(second, torch.Tensor) and second.dim():
                 given = "keys" if second.is_floating_point() and second.dim() == 3 else "positions"
             if given == takes and (
                 is_compiling() or not (_stretches_as_before(self) if given == "positions" else _is_old_caller())
             ):
-                if "seq_len" not in parameters:  # it was unused, once positions were given
-                    kwargs.pop("seq_len", None)
+                if "seq_len" in kwargs and "seq_len" not in parameters:  # it was unused, once positions were given
+                    del kwargs["seq_len"]
                 return original(self, *args, **kwargs)
             if old is None and (given, takes) == ("length", "positions") and not is_altered(self):
                 return _tables_from_rows(original, self, *args, **kwargs)
@@ -156,7 +158,11 @@ def _install_apply(modeling: Any, has_tables: bool) -> None:
         journal.set(type(stock), "__call__", __call__)
     elif taken[:4] == ["q", "k", "cos", "sin"]:
         apply = _Apply(modeling, stock, "position_ids" in taken, has_tables).call
-        journal.wrap(modeling, _APPLY, lambda _: lambda *args, **kwargs: apply(*args, **kwargs))
+
+        def rotate(*args: Any, **kwargs: Any) -> Any:
+            return (stock if len(args) == 4 and not kwargs else apply)(*args, **kwargs)
+
+        journal.wrap(modeling, _APPLY, lambda _: rotate)
 
 
 class _Apply(NamedTuple):

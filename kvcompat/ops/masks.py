@@ -7,6 +7,23 @@ import torch
 
 from kvcompat.dating.functions import named
 
+#: On the mask of a step of `generate`, whose new tokens are never padding: whether any earlier one is.
+PADDED = "_kvcompat_padded"
+
+
+def is_padded(mask: torch.Tensor | None) -> bool:
+    """Of a 2-D mask. Reading it waits for the device."""
+    if mask is None:
+        return False
+    return not mask.all() if (known := getattr(mask, PADDED, None)) is None else known
+
+
+def moved(mask: torch.Tensor, device: torch.device) -> torch.Tensor:
+    there = mask.to(device)
+    if hasattr(mask, PADDED):
+        setattr(there, PADDED, getattr(mask, PADDED))
+    return there
+
 
 def additive(hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
@@ -59,26 +76,6 @@ def prepare_4d_causal_attention_mask(
     return causal if padding is None else causal + padding
 
 
-def prepare_4d_causal_attention_mask_for_sdpa(
-    attention_mask: torch.Tensor | None,
-    input_shape: Sequence[int],
-    inputs_embeds: torch.Tensor,
-    past_key_values_length: int,
-    sliding_window: int | None = None,
-) -> torch.Tensor | None:
-    if sdpa_needs_none(attention_mask, input_shape[-1], past_key_values_length, sliding_window):
-        return None
-    return prepare_4d_causal_attention_mask(
-        attention_mask, input_shape, inputs_embeds, past_key_values_length, sliding_window
-    )
-
-
-def prepare_4d_attention_mask_for_sdpa(
-    mask: torch.Tensor, dtype: torch.dtype, tgt_len: int | None = None
-) -> torch.Tensor | None:
-    return None if mask.all() else expand_mask(mask, dtype, tgt_len)
-
-
 def prepare_4d_causal_attention_mask_with_cache_position(
     attention_mask: torch.Tensor | None,
     sequence_length: int,
@@ -109,7 +106,7 @@ def by_columns(
 def sdpa_needs_none(padding: torch.Tensor | None, queries: int, stored: int, window: int | None) -> bool:
     """Whether sdpa's own `is_causal` does the job."""
     fits = window is None or stored + queries < window
-    return fits and (queries == 1 or stored == 0) and (padding is None or bool(padding.all()))
+    return fits and (queries == 1 or stored == 0) and not is_padded(padding)
 
 
 def prepare_decoder_attention_mask(self: Any, *args: Any, **kwargs: Any) -> torch.Tensor | None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 
 from kvcompat.host import rope as host
+from kvcompat.host.compiler import is_compiling
 from kvcompat.host.modules import KEPT, kept, member_of
 
 _shared: WeakValueDictionary[Hashable, torch.Tensor] = WeakValueDictionary()
@@ -72,6 +74,15 @@ class Rope:
             base *= stretch ** (self.dim / (self.dim - 2))
         return 1.0 / base ** (torch.arange(0, self.dim, 2, device="cpu").float() / self.dim), 1.0
 
+    def frequencies_on(self, device: torch.device, length: int = 0) -> tuple[torch.Tensor, float]:
+        """`frequencies`, uploaded once. They must not be written."""
+        if is_compiling():
+            return self.frequencies(length)
+        is_stretched = self.depends_on_length and length > self.first_length
+        return _uploaded(
+            self, device, 0 if not is_stretched else length if self.kind == "dynamic" else self.first_length + 1
+        )
+
     def compute(self, length: int, frequencies: torch.Tensor | None = None) -> torch.Tensor:
         """[2, length, dim] in float32: cosines, then sines."""
         device = "cpu" if frequencies is None else frequencies.device
@@ -79,7 +90,9 @@ class Rope:
 
     def rows(self, positions: torch.Tensor, length: int, frequencies: torch.Tensor | None = None) -> torch.Tensor:
         """[2, *positions.shape, dim] in float32, as in a table of that length. Positions need not be whole."""
-        rates, amplitude = self.frequencies(length) if frequencies is None else (frequencies.float(), 1.0)
+        rates, amplitude = (
+            self.frequencies_on(positions.device, length) if frequencies is None else (frequencies.float(), 1.0)
+        )
         positions = positions.float() / self.factor if self.kind == "linear" else positions.float()
         angles = (positions[..., None] * rates.to(positions.device)).tile(2)
         return torch.stack((angles.cos(), angles.sin())) * amplitude
@@ -89,6 +102,13 @@ class Rope:
         if self.kind != "dynamic":  # rows do not depend on the length, so leave room to grow
             length = self.first_length * -(-length // self.first_length)
         return shared((self, length, device, dtype), lambda: self.compute(length).to(device, dtype))
+
+
+@lru_cache(maxsize=32)
+def _uploaded(rope: Rope, device: torch.device, length: int) -> tuple[torch.Tensor, float]:
+    with torch.inference_mode(False):
+        rates, amplitude = rope.frequencies(length)
+        return rates.to(device), amplitude
 
 
 def signed(sin: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ from kvcompat.host.cache import CACHE_KEYWORDS, given_cache
 from kvcompat.host.modules import backend_of
 from kvcompat.legacy import causal_masks
 from kvcompat.legacy.calls import OldCall
+from kvcompat.ops import masks
 
 _ANGLES = "position_embeddings"
 _HOSTS_OWN = {
@@ -48,7 +49,8 @@ def prepare(
         keyword = signatures.keyword(family, convention.release, "layer" if layer else "attention")
         accepted = convention.accepted(arguments, usual, keyword)
         sources = {name: source for name, source in sources.items() if name in accepted}
-        step.prepared[key] = context_for(step.decoder, convention.release, hidden.device), accepted, sources
+        context = context_for(step.decoder, convention.release, hidden.device, step.reach)
+        step.prepared[key] = context, accepted, sources
     context, shared, sources = step.prepared[key]
     return context, shared | {name: from_host.get(source) for name, source in sources.items()} if sources else shared
 
@@ -59,11 +61,11 @@ def _all(
     family, config = step.family, step.decoder.config
     if step.follows_host:
         return _as_the_hosts(step, call, hidden, from_host, convention)
-    mask = None if call.mask is None else call.mask.to(hidden.device)
+    mask = None if call.mask is None else masks.moved(call.mask, hidden.device)
     flat = mask if mask is not None and mask.dim() == 2 else None
     heads = step.head_mask if step.head_mask is None or step.head_mask.dim() == 1 else step.head_mask[call.index]
     arguments = {
-        "padding_mask": flat if "padding_mask" in convention.parameters and old_masks.is_padded(flat) else None,
+        "padding_mask": flat if "padding_mask" in convention.parameters and masks.is_padded(flat) else None,
         "position_ids": step.positions.to(hidden.device),
         "cache_position": None if step.cache_position is None else step.cache_position.to(hidden.device),
         "output_attentions": step.output_attentions,

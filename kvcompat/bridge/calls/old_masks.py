@@ -45,7 +45,7 @@ def with_cache(step: Step, call: LayerCall, mask: Any, hidden: torch.Tensor, arg
             backend = backend_of(step.decoder.config)
             is_fused = not step.output_attentions and step.head_mask is None
             if "flash" in backend and "flash" in convention.backends and (is_fused or not convention.delegates):
-                return mask if is_padded(mask) else None
+                return mask if masks.is_padded(mask) else None
             # With nothing to hide, no mask also fits however many keys the attention ends up with.
             expects_cut = capabilities.needs_exact_mask and convention.release < history.EXACT_MASK
             hands_on = len(convention.backends) > 1 and queries == 1 and expects_cut
@@ -58,7 +58,11 @@ def with_cache(step: Step, call: LayerCall, mask: Any, hidden: torch.Tensor, arg
         whole = masks.by_columns(mask, columns, batch, capacity or stored + queries, hidden.dtype, window)
         whole = family.with_bias(whole, arguments, step.decoder.config)
     whole = family.in_form(whole, convention.release, step.decoder.config)
-    return with_all_rows(whole, arguments["cache_position"]) if convention.picks_mask_rows else whole
+    if not convention.picks_mask_rows:
+        return whole
+    if queries == 1 and not whole.is_cpu:  # as many rows as it had then, since reading the position would wait
+        return whole.expand(-1, -1, max(step.reach, step.decoder.config.max_position_embeddings), -1)
+    return with_all_rows(whole, arguments["cache_position"])
 
 
 def _causal_mask(
@@ -151,10 +155,6 @@ def as_additive(mask: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         return masks.additive(~mask, hidden.dtype)
     is_additive = mask.is_floating_point() and mask.max() <= 0
     return mask if is_additive or mask.min() < 0 else masks.additive(mask == 0, hidden.dtype)
-
-
-def is_padded(mask: torch.Tensor | None) -> bool:
-    return mask is not None and not mask.all()
 
 
 def _unpadded(hidden: torch.Tensor, stored: int) -> torch.Tensor:

@@ -7,6 +7,7 @@ import torch
 from kvcompat.caches.pairs import PairCache
 from kvcompat.errors import CompatError
 from kvcompat.host.cache import given_cache, only_grows
+from kvcompat.ops.masks import PADDED, is_padded
 
 
 def new_tokens(arguments: dict[str, Any]) -> Any:
@@ -18,7 +19,8 @@ def fit(mask: torch.Tensor, stored: int, queries: int) -> torch.Tensor | None:
     """A 2-D mask for `stored` cached tokens and the new ones, or None if there is no way to line the two up."""
     if mask.shape[1] == stored + queries:
         return mask
-    if mask.shape[1] >= queries and mask[:, :-queries].all():  # no padding among the old tokens, however many are left
+    earlier = mask if hasattr(mask, PADDED) else mask[:, :-queries]
+    if mask.shape[1] >= queries and not is_padded(earlier):  # then it does not matter which of them are left
         return torch.nn.functional.pad(mask[:, -queries:], (stored, 0), value=1)
     return None
 

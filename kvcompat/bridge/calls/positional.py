@@ -12,7 +12,7 @@ from kvcompat.dating.functions import named
 from kvcompat.dating.origin import users_function
 from kvcompat.history.releases import Release
 from kvcompat.host.cache import find_keyword
-from kvcompat.host.compiler import constant_when_compiled, is_compiling
+from kvcompat.host.compiler import constant_for_module, is_compiling
 from kvcompat.host.generation import CACHE_KEYWORD
 from kvcompat.host.version import RELEASE
 from kvcompat.legacy.calls import old_call
@@ -51,7 +51,7 @@ def all_named(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict
     return named(names, args, kwargs)
 
 
-@constant_when_compiled
+@constant_for_module
 def _is_old_caller(decoder: Any) -> bool:
     return state.date_for(decoder).is_old
 

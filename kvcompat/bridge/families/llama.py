@@ -99,4 +99,4 @@ class Phi3(Llama):
         return module.qkv_proj(hidden).split((queries, keys, keys), dim=-1)
 
     def angles(self, module: Any, values: torch.Tensor, past: Any, positions: torch.Tensor) -> Any:
-        return module.rotary_emb(values, positions, seq_len=attention.table_length(past, positions))
+        return module.rotary_emb(values, positions, seq_len=attention.table_length(module, past, positions))

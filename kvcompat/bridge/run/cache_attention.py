@@ -37,7 +37,7 @@ def run(call: DecoderCall, found: Survey, cache: Any, seen: int) -> DecoderResul
     columns = call.columns_by_mask() if call.cache_position is None else call.cache_position
     if columns is None or call.family.counts_stored(found.release):
         columns = columns_after(first, call.tokens)
-    result = old_layers.run(call, found, layer_calls, first, columns)
+    result = old_layers.run(call, found, layer_calls, first, seen, columns)
     returned = layer_calls[-1].present  # old models handed back what their last layer did
     if returned is not None and returned is not cache and call.use_cache:
         result.cache = returned

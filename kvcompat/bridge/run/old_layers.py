@@ -25,9 +25,13 @@ def run(
     found: Survey,
     layer_calls: list[LayerCall],
     stored: int,
+    seen: int,
     cache_position: torch.Tensor | None = None,
 ) -> DecoderResult:
     layers, by_module = found.stack, link(found, layer_calls)
+    reach = max(
+        stored if call.positions is None else seen, call.mask.shape[1] - call.queries if call.has_flat_mask else 0
+    )
     if call.positions is None:
         call.positions = call.family.default_positions(call.mask, stored, call.tokens)
     call.positions = call.positions.reshape(-1, call.queries)
@@ -45,6 +49,7 @@ def run(
         found.layers,
         found.caller,
         frozenset(patch.name for patch in found.patches) & user_masks.BUILDERS,
+        reach=reach + call.queries,
     )
     if call.checkpoints:
         CheckpointLink.attach_within(call.decoder, layers)

@@ -19,7 +19,7 @@ from kvcompat.eviction.probe.memory import architecture_of
 from kvcompat.eviction.probe.watcher import MisfitError
 from kvcompat.host.attention import ATTENTION_FUNCTIONS, takeover, under
 from kvcompat.host.cache import given_cache
-from kvcompat.host.compiler import constant_when_compiled, is_compiling, outside_graph
+from kvcompat.host.compiler import constant_for_module, is_compiling, outside_graph
 from kvcompat.host.structure import takes_masks_by_kind
 from kvcompat.patching import journal
 
@@ -42,7 +42,7 @@ def _serving(original: Callable[..., Any]) -> Callable[..., Any]:
     return _call_impl
 
 
-@constant_when_compiled
+@constant_for_module
 def _is_decoder(model: Any) -> bool:
     """The innermost model, which has no other to hand the cache to."""
     parts = list(model._modules.values())
@@ -54,7 +54,7 @@ def _is_decoder(model: Any) -> bool:
     return True
 
 
-@constant_when_compiled
+@constant_for_module
 def _builds_masks(model: Any) -> bool:
     return takes_masks_by_kind(model.__class__)
 
@@ -71,7 +71,7 @@ def _with_padding_alone(kwargs: dict[str, Any]) -> dict[str, Any]:
     return kwargs if isinstance(mask, dict) else {**kwargs, "attention_mask": {PADDING: mask}}
 
 
-@constant_when_compiled
+@constant_for_module
 def _parameters(decoder: Any) -> Any:
     return parameters_of(inspect.unwrap(type(decoder).forward))[1:]
 

@@ -17,7 +17,7 @@ def run(call: DecoderCall, found: Survey, cache: PairCache) -> DecoderResult:
     slots, seen = cache.slots or [None] * len(found.attentions), cache.seen
     links = [AttentionLink.attach(module) for module in found.attentions]
     layer_calls = _layer_calls(call, found, links, slots, seen)
-    result = old_layers.run(call, found, layer_calls, length_of(slots[0]))
+    result = old_layers.run(call, found, layer_calls, length_of(slots[0]), seen)
     presents = [layer_call.present for layer_call in layer_calls] if call.use_cache else []
     if any(present is None for present in presents):
         raise CompatError("A layer did not call its attention, so the cache would have a gap. Pass use_cache=False.")

@@ -13,6 +13,7 @@ from kvcompat.bridge.context import as_host, current_step, hosting
 from kvcompat.bridge.detect import parts, ranges
 from kvcompat.bridge.families import Family, kernels
 from kvcompat.bridge.families.host_attention import eager, extras_among, flattened, rotary_of
+from kvcompat.bridge.links import is_linked
 from kvcompat.dating.callers import module_caller
 from kvcompat.dating.dates import Date
 from kvcompat.dating.functions import takes_any_keyword
@@ -21,7 +22,7 @@ from kvcompat.dating.register import date_of_frame
 from kvcompat.history.releases import Release
 from kvcompat.host.attention import takeover
 from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache, find_keyword, without_cache
-from kvcompat.host.compiler import is_compiling, is_tracing
+from kvcompat.host.compiler import is_compiling, is_tracing, outside_graph
 from kvcompat.host.modules import backend_of, index_of
 from kvcompat.host.version import RELEASE
 from kvcompat.legacy import attention, causal_masks
@@ -59,7 +60,7 @@ def wrap(family: Family, cls: type, original: Callable[..., Any]) -> Callable[..
         if not family.uses_registry and (call := takeover.call) is not None and call.forward is not None:
             return call.forward(self, *args, **kwargs)
         if is_tracing():
-            return original(self, *args, **kwargs)
+            return (outside_graph(forward) if is_linked(self) else original)(self, *args, **kwargs)
         if (context := old_call.get()) is not None:
             return old(self, context, args, kwargs)
         if not (hosting.get() or is_compiling()) and (caller := module_caller()):

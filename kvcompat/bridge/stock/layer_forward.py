@@ -1,6 +1,7 @@
 """A stock layer that is called by anything but its stock model: an old model forward, or a script."""
 
 from collections.abc import Callable, Container
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,9 +27,10 @@ from kvcompat.dating.register import date_of_frame, date_of_function
 from kvcompat.errors import CompatError
 from kvcompat.history.releases import Release
 from kvcompat.host.cache import CACHE_KEYWORDS, acts_as_cache, find_keyword
-from kvcompat.host.compiler import is_compiling, is_tracing
-from kvcompat.host.version import RELEASE, VERSION, checkpoints_itself
+from kvcompat.host.compiler import is_compiling, is_tracing, outside_graph
+from kvcompat.host.version import RELEASE, VERSION
 from kvcompat.legacy.calls import OldCall, old_call
+from kvcompat.legacy.layers import wrap_method
 from kvcompat.ops.masks import columns_after
 from kvcompat.patching import journal
 
@@ -42,24 +44,18 @@ def install(family: Family, cls: Any) -> None:
         return
     _installed.add(cls)
     journal.on_undo(_installed.clear)
-    checkpoints = checkpoints_itself(cls.forward)  # then that wrapper is made anew, around ours
-
-    def wrap(original: Any) -> Any:
-        return _forward(family, original.__wrapped__ if checkpoints else original)
-
-    journal.wrap(cls, "forward", wrap)
-    if checkpoints:
-        ours = cls.forward
-        cls.__init_subclass__()
-        outermost, cls.forward = cls.forward, ours
-        journal.set(cls, "forward", outermost)
+    wrap_method(cls, "forward", partial(_forward, family))
 
 
 def _forward(family: Family, original: Callable[..., Any]) -> Callable[..., Any]:
     parameters = parameter_names(original)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_tracing() or (hosting.get() and old_call.get() is None) or is_compiling():
+        if is_tracing():
+            return (outside_graph(forward) if links.is_linked(family.held_attention(self)) else original)(
+                self, *args, **kwargs
+            )
+        if (hosting.get() and old_call.get() is None) or is_compiling():
             return original(self, *args, **kwargs)
         attention, context = attention_of(family, self), old_call.get()
         patched, caller = _written_for(family, attention), None if context else module_caller()

@@ -6,6 +6,7 @@ from torch import nn
 
 from kvcompat import history
 from kvcompat.bridge.calls.old_meanings import length_of_call
+from kvcompat.bridge.detect.survey import Survey
 from kvcompat.bridge.families import Family
 from kvcompat.dating.dates import Date
 from kvcompat.dating.origin import users_function
@@ -32,6 +33,23 @@ def parts_for(family: Family, decoder: Any, attentions: list[Any], caller: Date)
         store["old_rotary"] = RotaryEmbedding.from_config(decoder.config)
     store["old_rotary"].written_for = OLDEST if _had_tables(family, caller.last) else caller.last
     return {"rotary_emb": store["old_rotary"]} if owner is decoder else _within(decoder, store["old_rotary"])
+
+
+class _Unused(nn.Module):
+    def forward(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+
+def parts_beside_tuples(family: Family, decoder: Any, found: Survey) -> dict[str, Any]:
+    """Tuple attention makes its own angles. Under dynamic scaling the model's would wait for the device, in vain."""
+    rotary = decoder._modules.get("rotary_emb")
+    if not (family.rotary and isinstance(rotary, family.rotary_class) and rope_of(rotary).depends_on_length):
+        return {}
+    conventions = *found.conventions, *found.layers.values()
+    is_wanted = any(
+        it.release >= family.milestones.rotates_rows or "position_embeddings" in it.parameters for it in conventions
+    )
+    return {} if is_wanted or family.host_indexes_tables else {"rotary_emb": _Unused()}
 
 
 def _within(module: nn.Module, rotary: Any) -> dict[str, Any]:

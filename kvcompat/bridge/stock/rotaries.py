@@ -14,6 +14,7 @@ from kvcompat.host.compiler import is_compiling
 from kvcompat.host.modules import kept, member_of, with_globals
 from kvcompat.host.rope import takes_seq_len
 from kvcompat.legacy.calls import old_call
+from kvcompat.legacy.placement import noting_moves
 from kvcompat.legacy.rotary import RotaryEmbedding, is_retuned
 from kvcompat.legacy.rotary_classes import class_name
 from kvcompat.ops.rotary import Rope, is_altered
@@ -36,6 +37,8 @@ def install(family: Family) -> None:
 
     if family.has_rotary and not users_method(family.decoder_class, "__init__"):
         journal.wrap(family.decoder_class, "__init__", constructor)
+    if family.has_rotary:
+        journal.wrap(family.attention_class, "_apply", noting_moves)
 
 
 def _is_old(cls: Any) -> bool:

@@ -20,7 +20,7 @@ from kvcompat.host import layers as host_layers
 from kvcompat.host.cache import given_cache, without_cache
 from kvcompat.host.generation import GenerateConvention
 from kvcompat.legacy.cache.lengths import limit
-from kvcompat.ops.masks import positions_from
+from kvcompat.ops.masks import PADDED, is_padded, positions_from
 
 
 class StepInputs:
@@ -31,6 +31,7 @@ class StepInputs:
         self.conventions, self.talk, self.preparation = conventions, talk, Preparation(conventions, hook)
         self.model, self.has_beams, self.is_continued = request.model, request.beams > 1, request.cache is not None
         self.is_seq2seq = self.model.config.is_encoder_decoder
+        self.is_padded: bool | None = None
         if not talk.is_as_given and (request.has("position_ids") or getattr(kwargs.get("position_ids"), "ndim", 0) > 2):
             raise CompatError("These position_ids are for the input alone, not the conversation. Pass the history.")
 
@@ -75,6 +76,7 @@ class StepInputs:
         if count := draft.shape[1]:
             ids, columns = torch.cat((ids, draft), dim=1), range(columns.start, columns.stop + count)
             kwargs = {name: self._with_drafts(name, value, count) for name, value in kwargs.items()}
+        whole = kwargs.get("attention_mask")
         if not self.is_seq2seq and (mask := self._mask(sequences, kwargs, cache, columns)) is not None:
             kwargs = {**kwargs, "attention_mask": mask}
 
@@ -86,7 +88,16 @@ class StepInputs:
         if not self.is_seq2seq:
             self._set_positions(inputs, kwargs.get("attention_mask"))
         self._set_columns(inputs, columns)
+        may_add_padding = self.conventions.update or isinstance(cache, BoundedCache)
+        if not (is_first or self.is_seq2seq or may_add_padding) and inputs.get("attention_mask") is whole:
+            self._note_padding(whole)
         return inputs
+
+    def _note_padding(self, mask: Any) -> None:
+        """The steps only add ones to the mask, so one look at it serves them all."""
+        if getattr(mask, "ndim", 0) == 2:
+            self.is_padded = is_padded(mask) if self.is_padded is None else self.is_padded
+            setattr(mask, PADDED, self.is_padded)
 
     def _with_drafts(self, name: str, value: Any, count: int) -> Any:
         if name in LOGIT_COUNTS:
