@@ -1,6 +1,11 @@
+import gc
+
 import pytest
 
 from kvcompat.dating.units import DatedUnit
+
+# torch and transformers are millions of lasting objects. Going over them again and again took a quarter of the time.
+gc.set_threshold(100_000, 20, 100)
 
 
 @pytest.fixture(autouse=True, scope="session")

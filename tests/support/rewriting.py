@@ -19,7 +19,8 @@ NEW_CALLER = OLD_CALLER.replace("[0][0].shape[2]", ".get_seq_length()")
 def run(code, target=(5, 27), skip=()):
     """Migrate, and check that a second run changes nothing and reports as much."""
     options, path = Options(target, RULES, frozenset(skip)), Path("/nowhere/example.py")
-    first = migrate(dedent(code).lstrip("\n"), path, Project(), options)
+    code = code if "\r" in code else dedent(code)  # from Python 3.14, that would change the ends of blank lines
+    first = migrate(code.lstrip("\n"), path, Project(), options)
     second = migrate(first.code, path, Project(), options)
     assert second.code == first.code
     assert bool(second.findings) == bool(first.findings)
