@@ -43,11 +43,12 @@ def stored_in(past: Any) -> int:
 def table_length(module: Any, past: Any, positions: torch.Tensor) -> int:
     """How many rows of a rotary table a step needs.
 
-    Reading positions on a device would wait for it. So there they are trusted, as they were, to lie among the keys,
-    unless tokens have been evicted. Flash attention always read them.
+    Reading positions on a device would wait for it. So there the caller's are trusted, as they were, to lie among the
+    keys, unless tokens have been evicted. Flash attention always read them.
     """
     keys, call = positions.shape[-1] + stored_in(past), old_call.get()
-    is_trusted = not positions.is_cpu and call and call.reach <= keys and "flash" not in backend_of(config_of(module))
+    is_read = positions.is_cpu or "flash" in backend_of(config_of(module))
+    is_trusted = call and call.reach <= keys and (call.has_counted_positions or not is_read)
     return keys if is_trusted else max(keys, int(positions.max()) + 1)
 
 

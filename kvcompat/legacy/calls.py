@@ -28,6 +28,8 @@ class OldCall(NamedTuple):
     frequency_dtype: torch.dtype = torch.float32
     #: How far the positions may go, if that is known without reading them: the tokens seen, with the new ones.
     reach: int = 0
+    #: Whether the caller gave none, so that the bridge has counted them itself.
+    has_counted_positions: bool = False
 
 
 old_call: ContextVar[OldCall | None] = ContextVar("old_call", default=None)

@@ -5,8 +5,6 @@ from typing import Any
 import torch
 
 from kvcompat.host import capabilities, rope
-from kvcompat.host.compiler import is_compiling
-from kvcompat.legacy.calls import old_call
 from kvcompat.ops.rotary import Rope, head_dim, signed, turn
 from kvcompat.patching import journal
 
@@ -26,17 +24,7 @@ def apply_rotary_pos_emb(
     unsqueeze_dim: int = 1,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Tables (2-D or 4-D) are indexed by position. 3-D values have been gathered already."""
-    call = None if is_compiling() else old_call.get()
-    # The layers of a decoding step look up the same row of the step's shared tables. Old code edits positions in
-    # place, so they are compared by value, which is free only on the CPU.
-    is_shared = call is not None and (id(cos), id(sin)) in call.memo
-    if call and is_shared and position_ids is not None and position_ids.is_cpu and position_ids.shape == (1, 1):
-        key = id(cos), id(sin), position_ids.item(), unsqueeze_dim
-        if key not in call.memo:
-            call.memo[key] = _rows(cos, sin, position_ids, unsqueeze_dim)
-        cos, sin = call.memo[key]
-    else:
-        cos, sin = _rows(cos, sin, position_ids, unsqueeze_dim)
+    cos, sin = _rows(cos, sin, position_ids, unsqueeze_dim)
     return turn(q, cos, sin), turn(k, cos, sin)
 
 

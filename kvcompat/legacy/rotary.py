@@ -167,11 +167,9 @@ class RotaryEmbedding(nn.Module):
         if call is None or rope.kind == "dynamic" or is_altered(self):
             return _first_rows(self, x, length)
         key = type(self), rope, length, x.dtype, x.device
-        found = call.memo.get(key)
-        if found is None:
-            cos, sin = found = _first_rows(self, x, length)
-            call.memo[key] = call.memo[id(cos), id(sin)] = found  # the second tells apply_rotary_pos_emb that they last
-        return found
+        if key not in call.memo:
+            call.memo[key] = _first_rows(self, x, length)
+        return call.memo[key]
 
 
 def _rows(rotary: Any, x: torch.Tensor, positions: torch.Tensor) -> Tables:

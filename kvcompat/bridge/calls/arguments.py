@@ -49,7 +49,8 @@ def prepare(
         keyword = signatures.keyword(family, convention.release, "layer" if layer else "attention")
         accepted = convention.accepted(arguments, usual, keyword)
         sources = {name: source for name, source in sources.items() if name in accepted}
-        context = context_for(step.decoder, convention.release, hidden.device, step.reach)
+        context = context_for(step.decoder, convention.release, hidden.device)
+        context = context._replace(reach=step.reach, has_counted_positions=step.has_counted_positions)
         step.prepared[key] = context, accepted, sources
     context, shared, sources = step.prepared[key]
     return context, shared | {name: from_host.get(source) for name, source in sources.items()} if sources else shared

@@ -29,10 +29,8 @@ def run(
     cache_position: torch.Tensor | None = None,
 ) -> DecoderResult:
     layers, by_module = found.stack, link(found, layer_calls)
-    reach = max(
-        stored if call.positions is None else seen, call.mask.shape[1] - call.queries if call.has_flat_mask else 0
-    )
-    if call.positions is None:
+    is_counted, covered = call.positions is None, call.mask.shape[1] if call.has_flat_mask else 0
+    if is_counted:
         call.positions = call.family.default_positions(call.mask, stored, call.tokens)
     call.positions = call.positions.reshape(-1, call.queries)
     positions = call.positions.long() if cache_position is None else call.positions
@@ -49,7 +47,8 @@ def run(
         found.layers,
         found.caller,
         frozenset(patch.name for patch in found.patches) & user_masks.BUILDERS,
-        reach=reach + call.queries,
+        reach=max((stored if is_counted else seen) + call.queries, covered),
+        has_counted_positions=is_counted,
     )
     if call.checkpoints:
         CheckpointLink.attach_within(call.decoder, layers)

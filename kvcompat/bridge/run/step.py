@@ -57,7 +57,9 @@ class Step:
     mask_builders: frozenset[str] = frozenset()
     #: Whether the host runs with the cache, so that old code gets the cache and the masks that the host hands down.
     follows_host: bool = False
+    #: As in `OldCall`.
     reach: int = 0
+    has_counted_positions: bool = False
     #: What the host has last passed to each linked module.
     from_host: dict[Any, dict[str, Any]] = field(default_factory=dict)
     #: What the host's own forward has returned, for each layer that old code is around.
@@ -75,7 +77,7 @@ class Step:
             return as_host(function, *args, **kwargs)
 
 
-def context_for(decoder: Any, release: Release, device: torch.device, reach: int = 0) -> OldCall:
+def context_for(decoder: Any, release: Release, device: torch.device) -> OldCall:
     rotary = decoder._modules.get("rotary_emb")
     frequencies = None if rotary is None else rotary._buffers.get("inv_freq")
-    return OldCall(release, device, {}, torch.float32 if frequencies is None else frequencies.dtype, reach)
+    return OldCall(release, device, {}, torch.float32 if frequencies is None else frequencies.dtype)
