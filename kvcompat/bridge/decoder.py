@@ -16,14 +16,17 @@ from kvcompat.bridge.detect import effects, untouched
 from kvcompat.bridge.detect.convention import OLD_CATEGORIES, STOCK, warn_of_other_base
 from kvcompat.bridge.detect.survey import NO_ATTENTION, Survey, survey
 from kvcompat.bridge.families import Family
-from kvcompat.bridge.run import user_decoder
+from kvcompat.bridge.run import eviction, other_decoders, user_decoder
 from kvcompat.bridge.state import by_keyword
 from kvcompat.bridge.stock import constructors, old_rope
 from kvcompat.dating.dates import Date
 from kvcompat.dating.functions import named
-from kvcompat.dating.origin import users_function, users_method
+from kvcompat.dating.origin import is_users_class, users_function, users_method
+from kvcompat.eviction.bounded import BoundedCache
+from kvcompat.eviction.call import is_traceable
+from kvcompat.host.attention import takeover, under
 from kvcompat.host.cache import given_cache
-from kvcompat.host.compiler import constant_when_compiled, is_compiling
+from kvcompat.host.compiler import constant_for_module, is_compiling, outside_graph
 from kvcompat.host.modules import kept
 from kvcompat.legacy import scaling
 from kvcompat.ops.masks import positions_from
@@ -42,10 +45,15 @@ def _forward(host: HostForward) -> Callable[..., Any]:
     """The stock forward, which leaves alone every call that needs no translation."""
     family, original = host.family, host.function
 
-    @constant_when_compiled
+    @constant_for_module
     def is_old(decoder: Any) -> bool:
         caller = state.date_for(decoder)
-        return caller.is_old or look_at(family, decoder, caller).is_translated
+        if caller.is_old or (found := look_at(family, decoder, caller)).is_translated:
+            return True
+        for module in (*found.stack, *found.attentions):  # an earlier call's links would break the graph
+            if isinstance(link := vars(module).get(links.CallLink.attribute), links.CallLink):
+                link.remove()
+        return False
 
     def run(decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
         caller = state.date_for(decoder)
@@ -65,6 +73,8 @@ def _forward(host: HostForward) -> Callable[..., Any]:
         if caller.is_old and not found.is_translated:
             window = old_meanings.window_for(family, decoder, arguments, caller)
             arranged = arranged.under(window, old_rope.parts_for(family, decoder, found.attentions, caller))
+        if found.is_translated and found.is_legacy:
+            arranged = arranged.under({}, old_rope.parts_beside_tuples(family, decoder, found))
         if found.is_translated or dispatch.is_needed_for(family, decoder, arguments, caller):
             translate = partial(dispatch.translate, arranged, decoder, arguments, found)
             return effects.checked(family, decoder, found.patches, translate) if found.patches else translate()
@@ -73,10 +83,15 @@ def _forward(host: HostForward) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not process.is_installed:
             return original(self, *args, **kwargs)
+        if takeover.call is not None:
+            return under(None, forward, self, *args, **kwargs)
         if not is_compiling():
             return by_keyword(run, self, *args, **kwargs)
-        if is_old(self) or not dispatch.is_traceable(given_cache(named(host.parameters, args, kwargs))):
-            return torch.compiler.disable(run)(self, *args, **kwargs)
+        cache = given_cache(arguments := named(host.parameters, args, kwargs))
+        if is_traceable(cache, arguments):
+            return eviction.step(host, self, arguments, cache.architecture)
+        if is_old(self) or not dispatch.is_traceable(cache):
+            return outside_graph(run)(self, *args, **kwargs)
         return original(self, *args, **kwargs)
 
     return forward
@@ -94,9 +109,16 @@ def _by_mask(family: Family, arguments: dict[str, Any]) -> torch.Tensor | None:
 def _call(host: HostForward, original: Callable[..., Any]) -> Callable[..., Any]:
     """`decoder(...)`, which is still reached when the user has replaced its forward."""
 
-    @constant_when_compiled
+    @constant_for_module
     def has_users_forward(decoder: Any) -> bool:
         return users_function(decoder.forward) is not None
+
+    @constant_for_module
+    def has_own_layer_loop(decoder: Any) -> bool:
+        """Whether it is a decoder of the user's, written for the host, that only derives from the stock one."""
+        own = look_at(host.family, decoder, state.date_for(decoder)).decoder
+        is_current = own is not None and own.category not in OLD_CATEGORIES and not own.delegates
+        return is_current and host.family.uses_registry and is_users_class(type(decoder))
 
     def translate(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         found, call = look_at(host.family, decoder, state.date_for(decoder)), partial(original, decoder)
@@ -110,7 +132,11 @@ def _call(host: HostForward, original: Callable[..., Any]) -> Callable[..., Any]
             kwargs = hooks.as_expected(self, kwargs)
         if not has_users_forward(self):
             return original(self, *args, **kwargs)
-        return (torch.compiler.disable(translate) if is_compiling() else translate)(self, args, kwargs)
+        if takeover.call is not None:
+            return under(None, _call_impl, self, *args, **kwargs)
+        if isinstance(given_cache(kwargs), BoundedCache) and has_own_layer_loop(self):
+            return other_decoders.run(original, self, args, kwargs)
+        return (outside_graph(translate) if is_compiling() else translate)(self, args, kwargs)
 
     return _call_impl
 

@@ -1,10 +1,9 @@
-"""What the caches that keep to a budget have in common."""
+"""What users and transformers can do with either cache that keeps to a budget."""
 
 import copy
 import numbers
 import sys
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -16,10 +15,11 @@ from kvcompat.dating.callers import asking_frame, called_by_host, home, is_users
 from kvcompat.dating.origin import is_library
 from kvcompat.dating.register import date_of_frame
 from kvcompat.errors import CompatError
-from kvcompat.eviction.attention import Scoring, cast
-from kvcompat.eviction.feed import Feed
-from kvcompat.eviction.rotation import Rotary
+from kvcompat.eviction import saving
+from kvcompat.eviction.architecture import Placed, placed
 from kvcompat.eviction.storage import Storage, select_rows
+from kvcompat.eviction.store import CPU, Store
+from kvcompat.eviction.tally import Counter
 from kvcompat.eviction.views import LayerView, PerLayer, refuse_writing
 from kvcompat.host.cache import Cache, Pair
 
@@ -41,11 +41,8 @@ def _means_nothing(frame: FrameType) -> bool:
     return is_library(home(frame))
 
 
-class BoundedCache(Cache):
-    """A cache that holds at most `budget` tokens of each row, and is updated in place.
-
-    On a bridged model it attends by itself: a subclass gives `_step` for one token, and `_read` for many.
-    """
+class BoundedCache(Store, Cache):
+    """A cache that holds at most `budget` tokens of each row, and is updated in place."""
 
     is_compileable = is_croppable = offloading = False
     evicts_by_itself = True
@@ -59,44 +56,7 @@ class BoundedCache(Cache):
         """Forget every token, and free the memory."""
         self._clear()
 
-    def _clear(self) -> None:
-        #: How many columns have been fed, padding included.
-        self.seen = 0
-        self._slots: list[Storage] = []
-        #: For each row, the columns that were padding.
-        self._gaps: list[tuple[int, ...]] = []
-        #: For each row, the most tokens that it has had. That is more than it has now after a crop.
-        self._peaks: list[int] = []
-        self._layers_to_come = 0
-        self._rotary: Rotary | None = None
-        self._filled_as: tuple[Any, ...] | None = None
-
-    # What a subclass decides.
-
-    @property
-    def budget(self) -> int:
-        raise NotImplementedError
-
-    @property
-    def _settings(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def check_model(self, kind: str | None, window: int | None) -> None:
-        """Refuse a model by its kind of RoPE scaling (None without RoPE), or by its narrowest sliding window."""
-        raise NotImplementedError
-
-    def _allocate(self, keys: torch.Tensor, values: torch.Tensor) -> Storage:
-        raise NotImplementedError
-
-    def _step(self, storage: Storage, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
-        """Store one token for each row, and attend from it."""
-        raise NotImplementedError
-
-    def _read(self, storage: Storage, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
-        """The same for any number of tokens, where the rows have no padding and equal counts."""
-        raise NotImplementedError
-
-    def _in_order(self, storage: Storage, count: int, peak: int) -> Pair:
+    def _in_order(self, storage: Storage, layer: Placed, count: int, peak: int) -> Pair:
         """Copies of one row's keys and values, oldest first."""
         raise NotImplementedError
 
@@ -104,79 +64,10 @@ class BoundedCache(Cache):
         """Whether a row that has had `peak` tokens can become just what it was at `count`."""
         raise NotImplementedError
 
-    #: How many slots a layer has beyond the budget.
-    _spare_slots = 0
-    #: How many tokens a row must have before `_step` can be used.
-    _steps_from = 0
-    #: Whether the caller's `position_ids` count, or the cache decides.
-    takes_positions = False
-
-    def _is_step(self, feed: Feed) -> bool:
-        return feed.new == 1 and feed.is_real is None and feed.fewest >= self._steps_from
-
-    # The bridge's side.
-
-    @property
-    def counts(self) -> list[int]:
-        """How many tokens each row has been fed, without its padding."""
-        return [self.seen - len(gaps) for gaps in self._gaps]
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether nothing has been evicted yet."""
-        return max(self._peaks, default=0) <= self.budget
-
-    def check_next(self, batch: int, depth: int) -> None:
-        """Raises if the cache cannot be continued with this many rows and layers."""
-        name = type(self).__name__
-        if self._layers_to_come > 0:
-            raise CompatError(f"The last call with this {name} ended before all layers had run. Call its reset().")
-        if self._slots and (batch, depth) != (len(self._gaps), len(self._slots)):
-            raise CompatError(
-                f"This {name} holds {len(self._gaps)} rows in {len(self._slots)} layers, but was given {batch} rows by "
-                f"a model of {depth}. Call its batch_repeat_interleave() for more rows, or reset() for a new text."
-            )
-
-    def begin(self, feed: Feed, depth: int, keys: torch.Tensor) -> None:
-        """Count a call's tokens, once its first layer has keys to store. Up to here a failure changes nothing."""
-        now = self._settings, (keys.shape[1], keys.shape[3]), keys.dtype, keys.device
-        if self._filled_as not in (None, now):
-            raise CompatError(
-                f"This {type(self).__name__} was filled with other settings, heads, dtype or device: "
-                f"{self._filled_as}, not {now}. Call its reset() first."
-            )
-        gaps = self._gaps or [()] * len(feed.counts)
-        if feed.is_real is not None:
-            added = ((~row).nonzero()[:, 0] + self.seen for row in feed.is_real)
-            gaps = [(*old, *new.tolist()) for old, new in zip(gaps, added, strict=True)]
-        self._layers_to_come, self._filled_as, self._rotary = depth, now, feed.rotary
-        self.seen, self._gaps = self.seen + feed.new, gaps
-        self._peaks = list(map(max, self._peaks or feed.counts, self.counts))
-
-    def _slots_for(self, index: int, keys: torch.Tensor, values: torch.Tensor) -> Storage:
-        if index == len(self._slots):
-            self._slots.append(self._allocate(keys, values))
-        self._slots[index].reserve(max(self._peaks), self.budget + self._spare_slots)
-        return self._slots[index]
-
-    @torch.inference_mode()  # it may write to tensors that were made in that mode or out of it
-    def attend(self, index: int, qkv: Sequence[torch.Tensor], feed: Feed, scoring: Scoring) -> torch.Tensor:
-        """One layer's attention over unrotated [batch, heads, new, size]. Padding's share of the result is zero."""
-        storage = self._slots_for(index, *qkv[1:])
-        if self._is_step(feed):
-            mixed = cast(self._step(storage, qkv, feed, scoring), qkv[0])
-        else:
-            mixed = torch.zeros_like(qkv[0])
-            for rows, columns, part in feed.once("parts", mixed.device, lambda: feed.parts(self._steps_from)):
-                method, real = self._step if self._is_step(part) else self._read, [x[rows, :, columns] for x in qkv]
-                mixed[rows, :, columns] = cast(method(storage.rows(rows), real, part, scoring), mixed)
-        self._layers_to_come -= 1
-        return mixed
-
     def needs_patch(self, reason: str) -> NoReturn:
         raise CompatError(
-            f"{type(self).__name__} {reason}. Call kvcompat.patch(model) first. The model must be built on "
-            "transformers' own Llama, Mistral, Qwen2, Phi-3, GPT-NeoX or Falcon classes, or for H2OCache OPT or GPT-2."
+            f"{type(self).__name__} {reason}. Call kvcompat.patch(model) first. The model must hand the cache to a "
+            "decoder of transformers', or to one of its own that attends through ALL_ATTENTION_FUNCTIONS."
         )
 
     # Going back, and changing rows.
@@ -190,43 +81,66 @@ class BoundedCache(Cache):
             self.reset()
         if length >= self.seen:
             return
-        gaps = [row[: bisect_left(row, length)] for row in self._gaps]
-        for row, now, peak in zip(gaps, self.counts, self._peaks, strict=True):
-            if length - len(row) != now and not self._can_go_back(length - len(row), peak):
-                raise CompatError(
-                    f"This {type(self).__name__} cannot go back from {self.seen} tokens to {length}: the later ones "
-                    "have changed what it holds of the earlier ones. Call its reset(), and feed the shorter text."
-                )
-        self.seen, self._gaps = length, gaps
-        self._peaks = [peak if peak > self.budget else now for peak, now in zip(self._peaks, self.counts, strict=True)]
+        tally = self._counter.tally
+        cropped = tally.cropped(length, self.budget)
+        rows = zip(cropped.counts, tally.counts, tally.peaks, strict=True)
+        if length < tally.exact_from or not all(
+            then == now or self._can_go_back(then, peak) for then, now, peak in rows
+        ):
+            raise CompatError(
+                f"This {type(self).__name__} cannot go back from {self.seen} tokens to {length}: the later ones "
+                "have changed what it holds of the earlier ones. Call its reset(), and feed the shorter text."
+            )
+        self._counter = Counter(cropped, self._counter.counts.device)
 
     def batch_select_indices(self, indices: Any) -> None:
         if not self._slots:
             return
-        rows = torch.arange(len(self._gaps))[torch.as_tensor(indices, device="cpu")].view(-1)
-        chosen = rows.tolist()
-        if chosen == list(range(len(self._gaps))):
-            return
-        for index, storage in enumerate(self._slots):  # one at a time, so that only a layer is ever held twice
-            self._slots[index] = storage.map(lambda tensor: select_rows(tensor, rows))
-        self._gaps, self._peaks = [self._gaps[row] for row in chosen], [self._peaks[row] for row in chosen]
+        tally = self._counter.tally
+        rows = torch.arange(len(tally.gaps), device=CPU)[torch.as_tensor(indices, device=CPU)].view(-1)
+        if (chosen := rows.tolist()) != list(range(len(tally.gaps))):
+            self._counter = Counter(tally.with_rows(chosen), self._counter.counts.device)
+            self._change_slots(lambda storage: storage.map(lambda tensor: select_rows(tensor, rows)))
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(len(self._gaps)).repeat_interleave(repeats))
+        self.batch_select_indices(torch.arange(len(self.counts), device=CPU).repeat_interleave(repeats))
 
+    # Copies.
+
+    @torch.inference_mode(False)
     def __deepcopy__(self, memo: dict[int, Any]) -> "BoundedCache":
         clone = memo[id(self)] = object.__new__(type(self))
-        clone.__dict__.update(copy.deepcopy(vars(self), memo))
+        clone.__dict__.update(copy.deepcopy(vars(self) | {"_groups": []}, memo))
+        if self.can_step:
+            clone._group()
         return clone
 
     def __copy__(self) -> "BoundedCache":
         return copy.deepcopy(self)  # two that shared their slots would overwrite each other's tokens
 
-    def __reduce__(self) -> NoReturn:
-        raise CompatError(f"A {type(self).__name__} cannot be saved. Save its tokens, or use copy.deepcopy in memory.")
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        if self._layers_to_come > 0:
+            raise CompatError(f"The last call with this {type(self).__name__} ended before all layers had run.")
+        record = saving.record(self._filled_as, self._counter.tally, self._layers, self._slots)
+        blank = object.__new__(type(self))
+        blank.__dict__.update(self._settings)
+        BoundedCache.__init__(blank)
+        added = {name: value for name, value in vars(self).items() if name not in (*vars(blank), "config")}
+        return saving.restore, (type(self), record, added)
+
+    @torch.inference_mode(False)
+    def load(self, saved: saving.Saved) -> None:
+        self.__dict__.update(saved.settings)
+        BoundedCache.__init__(self)
+        self._counter, self._layers = Counter(saved.tally, CPU), saved.layers
+        for layer, tensors in zip(saved.layers, saved.tensors, strict=True):
+            slots = self._room_for(max(saved.tally.peaks), 0)
+            self._slots.append(storage := self._allocate(tensors["keys"], tensors["values"], layer, slots))
+            for name, tensor in tensors.items():
+                vars(storage)[name][:, :, : tensor.shape[2]] = tensor
 
     # What other code reads from a Cache.
 
@@ -250,8 +164,9 @@ class BoundedCache(Cache):
     @torch.inference_mode(False)
     def _pair(self, index: int) -> Pair:
         """Shorter rows are filled with zeros on the left."""
-        rows = enumerate(zip(self.counts, self._peaks, strict=True))
-        pairs = [self._in_order(self._slots[index].rows(slice(row, row + 1)), *sizes) for row, sizes in rows]
+        storage, rows = self._slots[index], enumerate(zip(self.counts, self._counter.tally.peaks, strict=True))
+        layer = placed(self._layers[index], storage.keys.device)
+        pairs = [self._in_order(storage.rows(slice(row, row + 1)), layer, *sizes) for row, sizes in rows]
         width = max(keys.shape[2] for keys, _ in pairs)
         keys, values = (
             torch.cat([nn.functional.pad(x, (0, 0, width - x.shape[2], 0)) for x in side])

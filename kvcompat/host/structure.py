@@ -129,7 +129,8 @@ class Structure:
         return [(self.modeling if hasattr(self.modeling, name) else decoder, name) for name in sorted(names)]
 
     def layers(self, decoder: Any) -> list[Any]:
-        return list(getattr(decoder, self.layers_attribute))
+        """Without the wrapper that `torch.compile` puts around a module."""
+        return [layer._modules.get("_orig_mod", layer) for layer in getattr(decoder, self.layers_attribute)]
 
     def held_attention(self, layer: Any) -> Any:
         """What a layer holds where the stock one has its attention, or None."""
@@ -186,6 +187,13 @@ def structure_of(module: Any) -> Structure | None:
     """If this module is a decoder."""
     name = family_of_class(module.__class__)
     return structure_named(name) if name else None
+
+
+@cache
+def takes_masks_by_kind(cls: Any) -> bool:
+    """Whether a model around a family's decoder builds a mask for each kind of layer, unless it is given them."""
+    names = {*inspect.unwrap(cls.forward).__code__.co_names} if family_in(cls.__module__) else set()
+    return "dict" in names and any(name.startswith("create_") and "mask" in name for name in names)
 
 
 def returns_cache(family: str) -> bool:

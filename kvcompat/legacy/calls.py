@@ -26,12 +26,13 @@ class OldCall(NamedTuple):
     memo: dict[Any, Any]
     #: What `model.to(dtype)` has rounded the rotary frequencies to. Loading in that dtype leaves them float32.
     frequency_dtype: torch.dtype = torch.float32
+    #: How far the positions may go, if that is known without reading them: the tokens seen, with the new ones.
+    reach: int = 0
+    #: Whether the caller gave none, so that the bridge has counted them itself.
+    has_counted_positions: bool = False
 
 
 old_call: ContextVar[OldCall | None] = ContextVar("old_call", default=None)
-
-#: Stands in for each stock attention forward, with the module and its arguments. Mask builders return its `mask`.
-takeover: ContextVar[Any] = ContextVar("takeover", default=None)
 
 
 def call_in(context: OldCall, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,7 @@ from kvcompat.ops.attention import merge_heads
 
 
 class Llama(Family):
-    has_fused_forward = has_known_layout = is_described = True
+    has_fused_forward = has_known_layout = has_known_projections = is_described = True
     rotary = RotaryEmbedding
 
     def attributes(self) -> dict[str, Any]:
@@ -99,4 +99,4 @@ class Phi3(Llama):
         return module.qkv_proj(hidden).split((queries, keys, keys), dim=-1)
 
     def angles(self, module: Any, values: torch.Tensor, past: Any, positions: torch.Tensor) -> Any:
-        return module.rotary_emb(values, positions, seq_len=attention.table_length(past, positions))
+        return module.rotary_emb(values, positions, seq_len=attention.table_length(module, past, positions))

@@ -57,6 +57,9 @@ class Step:
     mask_builders: frozenset[str] = frozenset()
     #: Whether the host runs with the cache, so that old code gets the cache and the masks that the host hands down.
     follows_host: bool = False
+    #: As in `OldCall`.
+    reach: int = 0
+    has_counted_positions: bool = False
     #: What the host has last passed to each linked module.
     from_host: dict[Any, dict[str, Any]] = field(default_factory=dict)
     #: What the host's own forward has returned, for each layer that old code is around.
