@@ -15,6 +15,8 @@ import kvcompat
 from benchmarks.caches.common import SINKS, load, seconds
 from benchmarks.caches.speed import ratio
 
+#: The folder also has old code, which would date this module.
+CURRENT = {"benchmarks": transformers.__version__}
 BUDGET, STEPS, PROMPT = 64, 16, 4096
 Turn = Callable[[], float]
 
@@ -38,7 +40,7 @@ def decoding(model: Any, make: Callable[[], Any], forward: Any, installs: bool =
     """Each turn reads a prompt that fills the budget, and then decodes."""
 
     def turn() -> float:
-        with kvcompat.install() if installs else nullcontext():
+        with kvcompat.install(CURRENT) if installs else nullcontext():
             cache, ids = make(), torch.randint(model.config.vocab_size, (1, BUDGET + 2))
             (kvcompat.patch(model) if installs else model)(ids, cache=cache)
             return statistics.median(seconds(lambda: forward(ids[:, :1].clone(), cache=cache)) for _ in range(STEPS))
@@ -59,6 +61,7 @@ def main() -> None:
     if "eager" in options.parts:
         turns = {name: decoding(model, make, model, installs=True) for name, make in ours(BUDGET).items()}
         report("narrow model, a token", default | turns, options.rounds)
+    kvcompat.install(CURRENT)
     kvcompat.patch(model)
     if "compiled" in options.parts:
         static = partial(transformers.StaticCache, config=stock.config, max_cache_len=BUDGET + 2 + STEPS)

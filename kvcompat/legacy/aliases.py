@@ -87,7 +87,11 @@ def _equip_module(path: str) -> None:
                 wrap_method(cls, name, _renaming)
 
 
-def _renaming(original: Callable[..., Any]) -> Callable[..., Any]:
+def _renaming(original: Any) -> Callable[..., Any]:
+    cells = dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
+    if "old_name" in cells and cells["old_name"].cell_contents in CACHE_ALIASES:
+        original = original.__wrapped__  # the host's own renaming would find nothing to do, in every layer
+
     def with_aliases(*args: Any, **kwargs: Any) -> Any:
         for name in CACHE_ALIASES:
             if name in kwargs:
