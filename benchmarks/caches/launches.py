@@ -17,7 +17,7 @@ from benchmarks.caches.speed import ratio
 
 #: The folder also has old code, which would date this module.
 CURRENT = {"benchmarks": transformers.__version__}
-BUDGET, STEPS, PROMPT = 64, 16, 4096
+BUDGET, STEPS, PROMPT = 256, 16, 4096
 Turn = Callable[[], float]
 
 
@@ -52,9 +52,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=(parts := ["eager", "compiled", "prompt"]), default=parts)
     parser.add_argument("--budgets", nargs="+", type=int, default=[512, 2048], help="for the prompt")
+    parser.add_argument("--width", type=int, default=64, help="of the narrow model")
     parser.add_argument("--rounds", type=int, default=20)
     options, wide = parser.parse_args(), load()
-    sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes = {"vocab_size": 64, "hidden_size": options.width, "intermediate_size": options.width, **heads}
     stock = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=32, **sizes)).eval()
     model, default = copy.deepcopy(stock), {"default": decoding(stock, transformers.DynamicCache, stock)}
 

@@ -1,6 +1,7 @@
 """Parsing, with one kind of error."""
 
 import ast
+import sys
 import warnings
 
 import libcst as cst
@@ -21,7 +22,9 @@ def check_syntax(code: str, may_be_newer: bool = True) -> bool:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # bad escapes in the user's strings are not ours to report
-            ast.parse(code)
+            tree = ast.parse(code)
+        if sys.version_info < (3, 11):  # its parser takes any depth, which would crash libcst's
+            ast.NodeVisitor().visit(tree)
     except SyntaxError as error:
         if not may_be_newer or "too many" in error.msg or "null bytes" in error.msg:
             raise
