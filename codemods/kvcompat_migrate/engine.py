@@ -12,11 +12,12 @@ from kvcompat_migrate.analysis.module import Module
 from kvcompat_migrate.analysis.project import Project, is_transformers_itself
 from kvcompat_migrate.apply import apply
 from kvcompat_migrate.plan import TAG, Options, Plan
+from kvcompat_migrate.rules import generation_defaults
 from kvcompat_migrate.rules.names import spell_out_stars
 from kvcompat_migrate.syntax import check_syntax, parse
 
 #: Nearly every file has one of these. They lead to a rewrite only in a file that has an old date, or another word.
-_COMMON_WORDS = ("transformers", "from_pretrained", "apply_chat_template")
+_COMMON_WORDS = ("transformers", "from_pretrained", "apply_chat_template", *generation_defaults.WORDS)
 _CAUTIONS = {
     r"(?:Model|ForC)\w*\.from_pretrained\((?![^)]*dtype)[^)]*\*\*": (
         "unless these keywords name a dtype, this loaded float32 before 5.0, and now loads the checkpoint's"

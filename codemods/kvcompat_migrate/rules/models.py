@@ -10,6 +10,7 @@ from kvcompat.history import migration
 from kvcompat_migrate.analysis.caches import KEYWORD
 from kvcompat_migrate.analysis.roles import STOCK_MODEL
 from kvcompat_migrate.plan import Plan, Rule, call
+from kvcompat_migrate.rules import generation_defaults
 from kvcompat_migrate.rules.shared import BY_HAND, leave_dead_patches, restore, rewrites_keyword_only
 from kvcompat_migrate.tree import called, dotted, keywords, last_name, parameters, positional, string
 
@@ -202,6 +203,7 @@ def _defaults(plan: Plan) -> None:
         _weights(plan)
     if not plan.crosses(history.VERSION_FIVE):
         return
+    generation_defaults.run(plan)
     for method in module.attributes("from_pretrained", "apply_chat_template"):
         node = module.call_of(method)
         if node is None:
@@ -251,6 +253,6 @@ BUFFERS = Rule(
 DEFAULTS = Rule(
     "old-defaults",
     "name the dtype and the chat template's result that were the default",
-    ("from_pretrained", "apply_chat_template", "output_attentions"),
+    ("from_pretrained", "apply_chat_template", "output_attentions", *generation_defaults.WORDS),
     _defaults,
 )

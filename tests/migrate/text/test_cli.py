@@ -225,3 +225,29 @@ def test_nothing_heavy_and_nothing_of_the_users_is_imported(project):
     script = "import sys, kvcompat_migrate.cli as cli; cli.main(['.'])"
     script += "; print({'torch', 'transformers', 'a', 'b'} & {*sys.modules})"
     assert python("-c", script).stdout.splitlines()[-1] == b"set()"
+
+
+@pytest.mark.parametrize(
+    ("call", "release", "reason"),
+    [
+        ("model.generate(ids)", "4.46", "20 tokens in all"),
+        ("model.generate(ids)", "4.47", None),
+        ("model.generate(ids, max_new_tokens=5)", "4.46", None),
+        ("model.generate(ids, max_new_tokens=5, num_beams=3)", "4.35", "no longer counts the prompt"),
+        ("model.generate(ids, max_new_tokens=5, num_beams=3)", "4.36", None),
+        ("pipeline('text-generation', model=model)(text)", "4.51", "settings of its own"),
+        ("pipeline('text-generation', model=model)(text, do_sample=False, max_new_tokens=5)", "4.51", None),
+    ],
+)
+def test_a_changed_default_of_generation_is_reported(project, command, call, release, reason):
+    root = project({"a.py": f"from transformers import pipeline\nmodel = Mine.from_pretrained(name)\n{call}\n"})
+    status = command("--written-for", release, ".").status
+    text = (root / "a.py").read_text()
+    assert (status != 0, "raise" in text) == (bool(reason),) * 2
+    assert reason is None or reason in text
+
+
+def test_a_pipeline_keeps_its_dtype(project, command):
+    root = project({"a.py": "from transformers import pipeline\npipeline('fill-mask', model='name')\n"})
+    assert command("--written-for", "4.52", ".").status == 0
+    assert "model='name', dtype=\"float32\")" in (root / "a.py").read_text()
