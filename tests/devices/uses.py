@@ -29,7 +29,8 @@ def spread(model):
     places = {name: int(name.endswith(("norm", "ln_f"))) for name in parts if name != stack}
     places |= {f"{stack}.{index}": min(index, 1) for index in range(LAYERS)}
     device_map = {name: f"mock:{index}" for name, index in places.items()}
-    return accelerate.dispatch_model(model, device_map, skip_keys=model._skip_keys_device_placement)
+    # accelerate takes any item of a set for the main device, which among the numbers of GPUs is the first.
+    return accelerate.dispatch_model(model, device_map, "mock:0", skip_keys=model._skip_keys_device_placement)
 
 
 def left_padded(model, count):

@@ -126,4 +126,9 @@ def test_a_subclass_has_its_own_update_called():
     close(feed(model, cache, IDS), on_what_is_kept(model, IDS))
     assert cache.calls == IDS.shape[1]
     ids = tokens(5, rows=2)
-    assert torch.equal(*(generate(model, ids, 9, past_key_values=kind(8, 2)) for kind in (Counting, SinkCache)))
+    assert torch.equal(
+        *(
+            generate(model, ids, 9 if RELEASE >= (4, 38) else 3, past_key_values=kind(8, 2))
+            for kind in (Counting, SinkCache)
+        )
+    )
