@@ -15,6 +15,7 @@ from kvcompat.caches.pairs import PairCache, Slot, length_of
 from kvcompat.dating.functions import parameter_names
 from kvcompat.host.cache import cache_keyword, without_cache
 from kvcompat.host.modules import twin
+from kvcompat.host.outputs import option
 
 
 class HostForward:
@@ -44,16 +45,6 @@ class DecoderResult:
     cache: PairCache | Any
     #: Set where the bridge, not the host, has collected them.
     attentions: tuple[Any, ...] | None = None
-
-
-def option(model: Any, arguments: dict[str, Any], name: str, default: bool) -> bool:
-    given = arguments.get(name)
-    return bool(getattr(model.config, name, default) if given is None else given)
-
-
-def as_asked(model: Any, arguments: dict[str, Any], outputs: Any) -> Any:
-    """The bridge always asks the host for a dictionary."""
-    return outputs if option(model, arguments, "return_dict", True) else outputs.to_tuple()
 
 
 def fits(arguments: Mapping[str, Any], cache: PairCache) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvcompat import history
 from kvcompat.bridge import links, state
-from kvcompat.bridge.call import DecoderCall, DecoderResult, HostForward, as_asked, option
+from kvcompat.bridge.call import DecoderCall, DecoderResult, HostForward
 from kvcompat.bridge.calls.padding import new_tokens
 from kvcompat.bridge.context import as_host, is_generating
 from kvcompat.bridge.detect.convention import Category, stock_release
@@ -27,7 +27,7 @@ from kvcompat.host import capabilities
 from kvcompat.host.cache import HAS_LAYERS, Cache, given_cache, is_plain, read_pairs, slides, without_cache
 from kvcompat.host.compiler import is_compiling
 from kvcompat.host.modules import backend_of
-from kvcompat.host.outputs import rebuilt
+from kvcompat.host.outputs import as_asked, option, rebuilt
 from kvcompat.host.version import RELEASE
 from kvcompat.legacy.cache import subclasses
 

@@ -19,6 +19,7 @@ from kvcompat.eviction.takeover import Takeover
 from kvcompat.eviction.tally import Feed
 from kvcompat.host.cache import without_cache
 from kvcompat.host.compiler import is_tracing
+from kvcompat.host.outputs import as_asked, option
 
 #: The key of a caller's mask, in the dictionary that takes it through a model around the decoder.
 PADDING = "padding"
@@ -47,11 +48,10 @@ def is_traceable(cache: Any, arguments: dict[str, Any]) -> bool:
     return cache.can_step
 
 
-def _check_arguments(name: str, config: Any, arguments: dict[str, Any]) -> None:
+def _check_arguments(name: str, decoder: Any, arguments: dict[str, Any]) -> None:
     if arguments.get("use_cache") is False:
         raise CompatError(f"The model was given a {name} and use_cache=False. Leave out one of the two.")
-    wants_weights = arguments.get("output_attentions")
-    if getattr(config, "output_attentions", False) if wants_weights is None else wants_weights:
+    if option(decoder, arguments, "output_attentions", False):
         raise CompatError(f"A {name} never holds all attention weights, so it cannot give output_attentions.")
     for argument in _UNWANTED:
         if arguments.get(argument) is not None:
@@ -115,7 +115,7 @@ class Call(Takeover):
         super().__init__(decoder.config)
         self.decoder, self.cache, self.architecture, self.arguments = decoder, cache, architecture, arguments
         self.tokens = tokens_of(arguments)
-        _check_arguments(type(cache).__name__, self.config, arguments)
+        _check_arguments(type(cache).__name__, decoder, arguments)
         cache.check_next(len(self.tokens), architecture)
         self.feed = _feed(cache, self.tokens, arguments.get("attention_mask"))
         self.positions = _positions(cache, self.feed, arguments.get("position_ids"), architecture.positions)
@@ -164,10 +164,7 @@ class Call(Takeover):
             arguments.pop(name, None)
         if "position_ids" in parameters:
             arguments["position_ids"] = self.positions
-        wants_tuple = arguments.get("return_dict") is False or (
-            arguments.get("return_dict") is None and not getattr(self.config, "return_dict", True)
-        )
-        if wants_tuple:
+        if not option(self.decoder, arguments, "return_dict", True):
             arguments["return_dict"] = True
         arguments |= {"attention_mask": torch.ones_like(self.tokens, dtype=torch.long), "use_cache": False}
         outputs = self.run(forward, **arguments)
@@ -178,4 +175,4 @@ class Call(Takeover):
         first = "last_hidden_state" if "last_hidden_state" in results else "logits"
         results[first] = without_gradient(results[first], self.decoder)
         outputs = type(outputs)(**without_cache(results), **{self.architecture.cache_keyword: self.cache})
-        return outputs.to_tuple() if wants_tuple else outputs
+        return as_asked(self.decoder, self.arguments, outputs)

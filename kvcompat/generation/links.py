@@ -92,6 +92,10 @@ class DefaultCacheLink(RunLink):
         return not run.makes_own_cache and self.target()
 
 
+class _Compileable(Cache):
+    is_compileable = True
+
+
 class CompilationLink(RunLink):
     """The host compiles the steps of a bounded cache where it would compile those of a static one."""
 
@@ -101,7 +105,7 @@ class CompilationLink(RunLink):
         cache = run.cache
         if not isinstance(cache, BoundedCache) or users_method(cache, "update") or run.conventions.is_old:
             return self.target(model_kwargs, generation_config)
-        static: Any = object.__new__(type("Static", (Cache,), {"is_compileable": True}))
+        static = object.__new__(_Compileable)
         run.compiles_eviction = self.target({**model_kwargs, CACHE_KEYWORD: static}, generation_config)
         return run.compiles_eviction
 

@@ -117,13 +117,11 @@ def signed(sin: torch.Tensor) -> torch.Tensor:
     return torch.cat((-first, second), dim=-1)
 
 
-def turn(x: torch.Tensor, cos: torch.Tensor, signed_sin: torch.Tensor, is_fused: bool = False) -> torch.Tensor:
-    """Fusing the sum saves a tensor, and may round otherwise than transformers does."""
+def turn(x: torch.Tensor, cos: torch.Tensor, signed_sin: torch.Tensor) -> torch.Tensor:
     width = cos.shape[-1]
     if width < x.shape[-1]:
-        return torch.cat((turn(x[..., :width], cos, signed_sin, is_fused), x[..., width:]), dim=-1)
-    swapped = x.roll(width // 2, -1)
-    return (x * cos).addcmul_(swapped, signed_sin) if is_fused else x * cos + swapped * signed_sin
+        return torch.cat((turn(x[..., :width], cos, signed_sin), x[..., width:]), dim=-1)
+    return x * cos + x.roll(width // 2, -1) * signed_sin
 
 
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:

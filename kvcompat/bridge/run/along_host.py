@@ -7,7 +7,7 @@ with its own cache, and each call of old code is translated on the way.
 from typing import Any
 
 from kvcompat import history
-from kvcompat.bridge.call import DecoderCall, HostForward, as_asked
+from kvcompat.bridge.call import DecoderCall, HostForward
 from kvcompat.bridge.context import as_host
 from kvcompat.bridge.detect.survey import NO_ATTENTION, Survey
 from kvcompat.bridge.links import CheckpointLink
@@ -17,7 +17,7 @@ from kvcompat.caches.forms import reported_length
 from kvcompat.errors import CompatError
 from kvcompat.host import capabilities
 from kvcompat.host.cache import DynamicCache, check_whole, given_cache, slides, stop_sliding, without_cache
-from kvcompat.host.outputs import rebuilt
+from kvcompat.host.outputs import as_asked, rebuilt
 from kvcompat.host.version import VERSION
 from kvcompat.ops.masks import columns_after
 

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from kvcompat.bridge.attention import AttentionLink
-from kvcompat.bridge.call import DecoderCall, DecoderResult, option
+from kvcompat.bridge.call import DecoderCall, DecoderResult
 from kvcompat.bridge.calls import user_masks
 from kvcompat.bridge.detect.survey import NO_ATTENTION, Survey
 from kvcompat.bridge.layer import LayerLink
 from kvcompat.bridge.links import CheckpointLink
 from kvcompat.bridge.run.step import LayerCall, Step
 from kvcompat.errors import CompatError
+from kvcompat.host.outputs import option
 
 
 def run(

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from kvcompat.bridge import state
-from kvcompat.bridge.call import as_asked, fits, option
+from kvcompat.bridge.call import fits
 from kvcompat.bridge.calls import padding
 from kvcompat.bridge.detect.usage import Usage
 from kvcompat.bridge.families import families_behind
@@ -26,7 +26,7 @@ from kvcompat.errors import CompatError
 from kvcompat.history.families import first_returning_cache
 from kvcompat.host.cache import CACHE_KEYWORDS, HAS_CACHE_CLASSES, Cache, find_keyword, given_cache, without_cache
 from kvcompat.host.compiler import is_compiling
-from kvcompat.host.outputs import rebuilt
+from kvcompat.host.outputs import as_asked, option, rebuilt
 from kvcompat.host.structure import returns_cache
 from kvcompat.host.version import VERSION
 from kvcompat.patching import journal

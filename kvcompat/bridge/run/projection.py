@@ -20,9 +20,8 @@ def describe(family: Family, decoder: Any, attentions: list[Any], cache_keyword:
     return Architecture(
         tuple(Layer(family.window(config, index), rotary and rotary.rotation(size), alibi) for index in range(depth)),
         (config.num_attention_heads,) * depth,
-        tuple(family.scale(module, index, size) for index, module in enumerate(attentions)),
-        NOT_ROTARY if rotary is None else scaling_obstacle(rotary.kind),
-        None if rotary or alibi else config.max_position_embeddings,
+        obstacle=NOT_ROTARY if rotary is None else scaling_obstacle(rotary.kind),
+        positions=None if rotary or alibi else config.max_position_embeddings,
         needs_mask=True,
         cache_keyword=cache_keyword,
         is_traceable=rotary is None or "position_embeddings" in family.passed_keywords,

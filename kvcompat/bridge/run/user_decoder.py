@@ -7,7 +7,7 @@ from transformers.utils import ModelOutput
 
 from kvcompat import history
 from kvcompat.bridge import state
-from kvcompat.bridge.call import DecoderCall, HostForward, as_asked
+from kvcompat.bridge.call import DecoderCall, HostForward
 from kvcompat.bridge.calls import signatures
 from kvcompat.bridge.calls.shapes import check_depth
 from kvcompat.bridge.calls.signatures import PAST
@@ -22,6 +22,7 @@ from kvcompat.caches.pairs import Ownership
 from kvcompat.errors import CompatError
 from kvcompat.history.families import first_returning_cache
 from kvcompat.host.cache import Cache, find_keyword, given_cache, is_plain, without_cache
+from kvcompat.host.outputs import as_asked
 from kvcompat.legacy.calls import call_in
 
 _OPTIONS = {"use_cache", "output_attentions", "output_hidden_states", "return_dict", "cache_position"}

@@ -10,10 +10,11 @@ import torch
 from kvcompat.errors import CompatError
 from kvcompat.eviction.architecture import NOT_ROTARY, Alibi, Architecture, Layer, placed, scaling_obstacle
 from kvcompat.eviction.probe import rotations
-from kvcompat.eviction.probe.watcher import OTHER_MASK, Examiner, MisfitError, Sight, Watcher, hidden_from, quiet_twin
+from kvcompat.eviction.probe.watcher import OTHER_MASK, Examiner, MisfitError, Sight, Watcher, quiet_twin
 from kvcompat.eviction.rotation import Rotation
 from kvcompat.host.cache import DynamicCache, find_keyword
 from kvcompat.host.modules import index_of
+from kvcompat.ops.masks import future
 
 _LENGTH = 6
 _DISTANCES = 1, 3, 9, 27, 81, 194
@@ -119,7 +120,7 @@ def _check_mask(sight: Sight, layer: Layer) -> None:
     wanted = torch.zeros(1, _LENGTH, _LENGTH, device="cpu")
     if layer.alibi is not None:
         wanted = placed(layer, places.device).bias(places[:, None], places.view(1, 1, 1, -1))[0]
-    wanted = torch.where(hidden_from(places[:, None], places, layer.window), -torch.inf, wanted)
+    wanted = torch.where(future(_LENGTH, 0, places.device, layer.window or None), -torch.inf, wanted)
     if not (bias.softmax(-1) - wanted.softmax(-1)).abs().max() <= _slack(sight.query.dtype) / 4:
         raise MisfitError(f"gives {name} a mask that says more than order, a sliding window or ALiBi")
 

@@ -89,12 +89,11 @@ class Examiner(Watcher):
             min=0
         )
         zero = queries.new_zeros(())
-        if (kwargs["mask_function"](zero, zero, queries, keys) == hidden_from(queries, keys, window)).any():
+        if (kwargs["mask_function"](zero, zero, queries, keys) == _hidden_from(queries, keys, window)).any():
             window = OTHER_MASK  # no layer may use it, though the decoder builds it
         if window not in self.windows:
             self.windows.append(window)
-        places = torch.arange(length, device=device)
-        mask = additive(hidden_from(places[:, None], places, max(window or 0, 0)), kwargs["dtype"])
+        mask = additive(future(length, 0, device, max(window or 0, 0) or None), kwargs["dtype"])
         return (mask + self.windows.index(window)).expand(kwargs["batch_size"], 1, -1, -1)
 
     def attend(
@@ -108,7 +107,7 @@ class Examiner(Watcher):
         return super().attend(module, query, key, value, attention_mask, *args, **kwargs)
 
 
-def hidden_from(queries: torch.Tensor, keys: torch.Tensor, window: int | None) -> torch.Tensor:
+def _hidden_from(queries: torch.Tensor, keys: torch.Tensor, window: int | None) -> torch.Tensor:
     return (keys > queries) | (keys <= queries - window) if window else keys > queries
 
 
